@@ -1,0 +1,30 @@
+"""What the submitter asks of an export."""
+
+from __future__ import annotations
+
+from msgspec import Struct
+
+FORMATS = ("onnx", "torchscript", "pt2", "onnx-fp16", "onnx-int8")
+
+
+class Axis(Struct, frozen=True, omit_defaults=True):
+    """A dynamic axis, with the sizes that it may take. Axes of one name have one size."""
+
+    name: str
+    min: int | None = None
+    max: int | None = None
+
+
+class Options(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """The options of `Exporter.submit` that the worker acts on."""
+
+    formats: tuple[str, ...] | None = None
+    """Each must pass. None: ONNX must, and TorchScript is delivered if it does."""
+    dynamic_axes: dict[str, dict[int, Axis]] | str = {}
+    """By input or parameter name. A lone name stands for axis 0 of every input but scalars."""
+    method: str = "forward"
+    opset: int | None = None
+    output_names: tuple[str, ...] | None = None
+    atol: float | None = None
+    rtol: float | None = None
+    merge_lora: bool = False

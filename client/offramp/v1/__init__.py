@@ -1,0 +1,1 @@
+"""Stubs generated from proto/offramp/v1/export.proto by `make stubs`."""

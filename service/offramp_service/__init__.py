@@ -1,0 +1,1 @@
+"""The export service: API, queue, storage, workers and the pipeline that they run."""

@@ -1,0 +1,108 @@
+"""The folder through which a worker and a job's process talk: files in, files out.
+
+The worker fills `input`. The process reads it and writes under `output`, and the worker treats
+whatever it finds there as untrusted data.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
+
+ARTIFACTS = (
+    "model.onnx",
+    "model.onnx.data",
+    "model.pt",
+    "model.pt2",
+    "model.fp16.onnx",
+    "model.fp16.onnx.data",
+    "model.int8.onnx",
+    "model.int8.onnx.data",
+)
+"""The only files that a job's process can have published."""
+
+STAGES = ("rebuild", "trace", "convert", "validate")
+"""The stages that pass inside the job's process."""
+
+
+class Order(Struct, frozen=True):
+    """What the worker tells the process, besides the snapshot."""
+
+    allowed_factories: tuple[str, ...] = ()
+    """`fnmatch` patterns for the `package.module:function` names that a snapshot may call."""
+
+
+class Failure(Struct, frozen=True):
+    code: str
+    message: str
+    traceback: str = ""
+
+
+class Report(Struct, frozen=True):
+    """What the process tells the worker when it ends."""
+
+    failure: Failure | None = None
+    stage: str = ""
+    """The stage in which it failed."""
+    artifacts: tuple[str, ...] = ()
+    """The files under `output` that passed validation."""
+    warnings: tuple[str, ...] = ()
+    timings: dict[str, float] = {}
+    graph_reused: bool = False
+    graph_key: str | None = None
+    """A SHA-256. Set when `new_graph` holds a graph for the run's later jobs."""
+    details: dict[str, Any] = {}
+    """For the manifest: `inputs`, `outputs`, `formats` (routes and errors) and `versions`."""
+
+
+@dataclass(frozen=True)
+class Workspace:
+    root: Path
+
+    def create(self) -> None:
+        for folder in (self.snapshot, self.graphs, self.new_graph, self.scratch):
+            folder.mkdir(mode=0o700, parents=True)
+
+    @property
+    def input(self) -> Path:
+        return self.root / "input"
+
+    @property
+    def snapshot(self) -> Path:
+        """As `offramp.snapshot.assemble` leaves it."""
+        return self.input / "snapshot"
+
+    @property
+    def order(self) -> Path:
+        return self.input / "order.json"
+
+    @property
+    def graphs(self) -> Path:
+        """The run's latest graphs, each as `KEY.onnx` and `KEY.json`."""
+        return self.input / "graphs"
+
+    @property
+    def output(self) -> Path:
+        return self.root / "output"
+
+    @property
+    def stage(self) -> Path:
+        """Holds the name of the stage in progress."""
+        return self.output / "stage"
+
+    @property
+    def report(self) -> Path:
+        return self.output / "report.json"
+
+    @property
+    def new_graph(self) -> Path:
+        """Holds `KEY.onnx` and `KEY.json`, for the report's `graph_key`."""
+        return self.output / "graph"
+
+    @property
+    def scratch(self) -> Path:
+        """The process's working, home and temporary folder."""
+        return self.output / "scratch"
