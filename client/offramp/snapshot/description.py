@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from offramp.errors import SnapshotError
 from offramp.snapshot.options import FORMATS, Options
+from offramp.snapshot.tensorfile import Count, Shape
 
 FORMAT_VERSION = 1
 
@@ -64,9 +65,9 @@ class Placement(Struct, frozen=True, omit_defaults=True):
     that begins at element `start`.
     """
 
-    shape: tuple[int, ...]
-    offset: tuple[int, ...] | None = None
-    start: int = 0
+    shape: Shape
+    offset: Shape | None = None
+    start: Count = 0
 
 
 class Description(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -77,7 +78,7 @@ class Description(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields
     """None for weights alone."""
     options: Options = Options()
     inputs: Any = None
-    """For a named architecture, a `tree` over the extras. See `rebuild.Inputs` for its keys."""
+    """For a named architecture, a `tree` over the extras. `inputs.Inputs` has its keys."""
     ties: dict[str, str] = {}
     """Keys of the state dict whose tensor is sent once, under the key that they map to."""
     objects: dict[str, Any] = {}

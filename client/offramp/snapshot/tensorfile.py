@@ -39,16 +39,18 @@ DTYPES: dict[str, tuple[str, int]] = {
 MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 _ALIGNMENT = 64
 _METADATA = "__metadata__"
+_STRUCTURE = "offramp.v1"
 
-_Count = Annotated[int, Meta(ge=0, lt=2**62)]
+Count = Annotated[int, Meta(ge=0, lt=2**62)]
+Shape = Annotated[tuple[Count, ...], Meta(max_length=32)]
 
 
 class Entry(Struct, frozen=True, gc=False):
     """One tensor. Its offsets count from the end of the header."""
 
     dtype: str
-    shape: Annotated[tuple[_Count, ...], Meta(max_length=32)]
-    data_offsets: tuple[_Count, _Count]
+    shape: Shape
+    data_offsets: tuple[Count, Count]
 
     @property
     def itemsize(self) -> int:
@@ -70,6 +72,24 @@ class Header:
     def position(self, key: str) -> int:
         """Where the tensor begins in the file."""
         return len(self.encoded) + self.entries[key].data_offsets[0]
+
+
+class Structure(Struct, frozen=True, omit_defaults=True):
+    """What a published weights file says, in its metadata, that the format itself cannot."""
+
+    ties: dict[str, str] = {}
+    objects: dict[str, Any] = {}
+
+    def to_metadata(self) -> dict[str, str]:
+        # Transformers loads a file only if it has the first entry.
+        return {"format": "pt", _STRUCTURE: msgspec.json.encode(self).decode()}
+
+    @staticmethod
+    def from_metadata(metadata: Mapping[str, str]) -> Structure:
+        try:
+            return msgspec.json.decode(metadata.get(_STRUCTURE, "{}"), type=Structure)
+        except (msgspec.DecodeError, RecursionError) as error:
+            raise SnapshotError(f"The weights have malformed metadata: {error}") from None
 
 
 def lay_out(
@@ -114,6 +134,8 @@ def read_header(name: str, size: int, read: Callable[[int, int], Any]) -> Header
     for key, entry in entries.items():
         if entry.dtype not in DTYPES:
             raise SnapshotError(f"{key!r} in {name} has the unknown dtype {entry.dtype!r}.")
+        if math.prod(size or 1 for size in entry.shape) >= 2**62:
+            raise SnapshotError(f"{key!r} in {name} has the impossible shape {entry.shape}.")
         if entry.size != math.prod(entry.shape) * entry.itemsize:
             raise SnapshotError(
                 f"{key!r} in {name} has {entry.size} bytes, which does not fit its shape "
