@@ -1,0 +1,34 @@
+"""The environment of the fork server and of a job. It is built up from nothing."""
+
+from __future__ import annotations
+
+import os
+import site
+from pathlib import Path
+
+_SEARCH_PATHS = ("PYTHONPATH", "LD_LIBRARY_PATH")
+_PASSED_ON = ("PYTHONHOME", "PYTHONNOUSERSITE", "OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
+
+
+def clean(home: Path, threads: int) -> dict[str, str]:
+    variables = {
+        "PATH": "/usr/bin:/bin",
+        "HOME": str(home),
+        "TMPDIR": str(home),
+        # Without a name, `getpass.getuser` opens /etc/passwd, and torch calls it.
+        "USER": "offramp",
+        "PYTHONUTF8": "1",
+        "PYTHONUNBUFFERED": "1",
+        "PYTHONHASHSEED": "0",
+        "PYTHONUSERBASE": site.getuserbase(),
+        "OMP_NUM_THREADS": str(threads),
+        "MKL_NUM_THREADS": str(threads),
+        "OPENBLAS_NUM_THREADS": str(threads),
+        "CUDA_VISIBLE_DEVICES": "",
+        "HF_HUB_OFFLINE": "1",
+    }
+    for name in _SEARCH_PATHS:
+        if value := os.environ.get(name):
+            folders = (str(Path(entry).absolute()) for entry in value.split(os.pathsep))
+            variables[name] = os.pathsep.join(folders)
+    return variables | {name: os.environ[name] for name in _PASSED_ON if name in os.environ}

@@ -1,0 +1,133 @@
+"""Reads what a job's process left behind, and trusts none of it."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+import stat
+import uuid
+from pathlib import Path
+
+import msgspec
+
+from offramp_service.workspace import ARTIFACTS, STAGES, Failure, Report, Workspace
+
+MAX_REPORT_BYTES = 4 * 2**20
+MAX_TEXT = 16_000
+MAX_WARNINGS = 50
+_MAX_WARNING_TEXT = 2_000
+
+
+class InvalidOutput(Exception):
+    """Its text completes the sentence "The job's process ..."."""
+
+
+def read_plain(path: Path, limit: int) -> bytes | None:
+    """None unless `path` is a regular file of at most `limit` bytes. It never blocks."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+    except OSError:
+        return None
+    try:
+        file = os.fstat(descriptor)
+        plain = stat.S_ISREG(file.st_mode) and file.st_size <= limit
+        return os.read(descriptor, file.st_size) if plain else None
+    finally:
+        os.close(descriptor)
+
+
+def read_stage(workspace: Workspace, otherwise: str) -> str:
+    stage = (read_plain(workspace.stage, 64) or b"").decode(errors="replace").strip()
+    return stage if stage in STAGES else otherwise
+
+
+def read_report(workspace: Workspace) -> Report:
+    data = read_plain(workspace.report, MAX_REPORT_BYTES)
+    if data is None:
+        raise InvalidOutput(f"left a report that is no plain file within {MAX_REPORT_BYTES} bytes")
+    try:
+        report = msgspec.json.decode(data, type=Report)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise InvalidOutput(f"left a malformed report ({clip(str(error), 200)})") from None
+    for name in report.artifacts:
+        if name not in ARTIFACTS:
+            raise InvalidOutput(f"reported {name[:200]!r}, which is not the name of an artifact")
+    if report.graph_key is not None:
+        if not re.fullmatch(r"[0-9a-f]{64}", report.graph_key):
+            raise InvalidOutput(f"reported {report.graph_key[:200]!r} as the key of its graph")
+        if workspace.new_graph.is_symlink():
+            raise InvalidOutput("replaced the folder for its graph with a link")
+    for path in _named_files(workspace, report):
+        if not _is_plain(path):
+            raise InvalidOutput(f"reported {path.name}, which is missing or not a plain file")
+    return _bounded(report)
+
+
+def remove_all_but(workspace: Workspace, report: Report) -> None:
+    """Leaves only the files that `report` names, so that the folder is safe to walk and delete."""
+    keep = set(_named_files(workspace, report))
+    folders = [workspace.output]
+    if report.graph_key is not None:
+        keep.add(workspace.new_graph)
+        folders.append(workspace.new_graph)
+        _open_up(workspace.new_graph)
+    doomed = [path for folder in folders for path in folder.iterdir() if path not in keep]
+    while doomed:
+        path = doomed.pop()
+        if not _open_up(path):
+            path.unlink()
+            continue
+        # Moving subfolders to the top keeps paths short, however deep the tree is.
+        for child in list(path.iterdir()):
+            if _open_up(child):
+                doomed.append(child.rename(workspace.output / uuid.uuid4().hex))
+            else:
+                child.unlink()
+        path.rmdir()
+
+
+def clip(text: str, limit: int = MAX_TEXT) -> str:
+    # PostgreSQL cannot store a NUL.
+    text = text.replace("\0", "")
+    return text if len(text) <= limit else f"{text[: limit // 2]} [...] {text[-limit // 2 :]}"
+
+
+def _open_up(path: Path) -> bool:
+    """Makes a folder ours to empty, whatever mode it was made with. False for anything else."""
+    if is_folder := stat.S_ISDIR(path.lstat().st_mode):
+        path.chmod(0o700)
+    return is_folder
+
+
+def _named_files(workspace: Workspace, report: Report) -> list[Path]:
+    files = [workspace.output / name for name in report.artifacts]
+    if report.graph_key is not None:
+        files += [workspace.new_graph / f"{report.graph_key}.{end}" for end in ("onnx", "json")]
+    return files
+
+
+def _is_plain(path: Path) -> bool:
+    try:
+        file = path.lstat()
+    except OSError:
+        return False
+    return stat.S_ISREG(file.st_mode) and file.st_nlink == 1 and os.access(path, os.R_OK)
+
+
+def _bounded(report: Report) -> Report:
+    if failure := report.failure:
+        code = failure.code if re.fullmatch(r"[a-z0-9_]{1,64}", failure.code) else "failed"
+        failure = Failure(code, clip(failure.message), clip(failure.traceback))
+    return msgspec.structs.replace(
+        report,
+        failure=failure,
+        stage=report.stage if report.stage in STAGES else "",
+        artifacts=tuple(dict.fromkeys(report.artifacts)),
+        warnings=tuple(clip(text, _MAX_WARNING_TEXT) for text in report.warnings[:MAX_WARNINGS]),
+        timings={
+            stage: seconds
+            for stage, seconds in report.timings.items()
+            if stage in STAGES and 0 <= seconds < math.inf
+        },
+    )

@@ -1,0 +1,42 @@
+"""Runs short scripts as jobs."""
+
+import os
+import tempfile
+import textwrap
+import time
+from pathlib import Path
+
+import psutil
+
+from offramp_service.sandbox import Limits, Sandbox
+from offramp_service.workspace import Workspace
+
+ENTRIES = Path(__file__).parent / "entries"
+
+
+def open_sandbox(monkeypatch, *, limits=None, path=(), entry="script_entry", private=()):
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(map(str, (ENTRIES, *path))))
+    return Sandbox(limits or Limits(seconds=60), entry_module=entry, private=private)
+
+
+def workspace_for(script, folder):
+    (folder / "jobs").mkdir(exist_ok=True)
+    workspace = Workspace(Path(tempfile.mkdtemp(dir=folder / "jobs")))
+    workspace.create()
+    (workspace.input / "script.py").write_text(textwrap.dedent(script))
+    return workspace
+
+
+def eventually(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.02)
+    return result
+
+
+def is_dead(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
