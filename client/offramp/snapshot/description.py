@@ -35,6 +35,16 @@ def is_snapshot_file(name: str) -> bool:
     return name in (DESCRIPTION, EXTRAS, CODE) or is_weights_file(name)
 
 
+class Extent(Struct, frozen=True):
+    """Where one file lies, while a snapshot's files are kept end to end."""
+
+    start: int
+    size: int
+
+    def of(self, memory: memoryview) -> memoryview:
+        return memory[self.start : self.start + self.size]
+
+
 class Captured(Struct, frozen=True, tag_field="kind", tag="captured"):
     """The model and its inputs are in `model.pkl`."""
 

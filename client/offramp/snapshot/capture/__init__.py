@@ -1,0 +1,63 @@
+"""Pickles a live model without its tensors, along with as much of the user's code as it needs.
+
+The user's modules are rebuilt from their live namespaces, not from their files, so a global that
+was set at run time keeps its value and a later edit on disk changes nothing. The live model is
+only ever read.
+"""
+
+from __future__ import annotations
+
+import pickle
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from offramp.errors import CaptureError
+from offramp.snapshot.capture.pickler import ModelPickler
+from offramp.snapshot.capture.reach import Reach
+from offramp.snapshot.capture.sources import Sources
+from offramp.snapshot.inputs import Inputs
+from offramp.snapshot.sharding import Shards
+from offramp.snapshot.weights import Weights
+
+
+@dataclass(frozen=True)
+class Capture:
+    code: bytes
+    """The contents of `model.pkl`."""
+    extras: dict[str, torch.Tensor]
+    source_files: tuple[str, ...]
+    versions: dict[str, str]
+    """Of the libraries whose classes the model is made of."""
+
+
+class Capturer:
+    """Remembers what does not change between captures: which names matter, and source text."""
+
+    def __init__(self) -> None:
+        self._reaches: dict[tuple[type, str], Reach] = {}
+        self._sources = Sources()
+
+    def capture(
+        self, model: nn.Module, inputs: Inputs, method: str, weights: Weights, shards: Shards
+    ) -> Capture:
+        reach = self._reaches.setdefault((type(model), method), Reach(method))
+        # What travels depends on the names that travelling code mentions, and those are found on
+        # the way. So pickle until nothing was left out in error: once, after the first capture.
+        while True:
+            reach.begin()
+            pickler = ModelPickler(reach, self._sources, weights, shards)
+            try:
+                body = pickler.dump_model(model, inputs)
+            except (pickle.PicklingError, RecursionError) as error:
+                raise CaptureError(
+                    f"The model cannot be captured: {error}. Keep that object outside the model, "
+                    "or name the architecture with `architecture=`."
+                ) from error
+            if reach.is_settled():
+                break
+        code = pickler.code
+        header = pickle.dumps((code.texts, code.unimported), protocol=5)
+        files = tuple(sorted(name for name, text in code.texts.items() if text))
+        return Capture(header + body, pickler.extras, files, code.library_versions())

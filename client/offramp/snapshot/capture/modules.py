@@ -1,0 +1,135 @@
+"""Pickles an `nn.Module` as it would be had training never touched it."""
+
+from __future__ import annotations
+
+import functools
+from collections import OrderedDict
+from typing import Any
+
+from torch import nn
+
+from offramp.snapshot import wrappers
+from offramp.snapshot.capture import lightning
+from offramp.snapshot.capture.code import CodeReducer, Reduced
+from offramp.snapshot.capture.leave import Sieve
+from offramp.snapshot.capture.origin import is_user_module
+from offramp.snapshot.rebuild import makers
+from offramp.snapshot.sharding import FLAT_PARAMETER, Shards, original_class
+
+_BUILT_IN = frozenset(vars(nn.Module()))
+_CONTENTS = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
+_FORWARD_HOOKS = {
+    "_forward_pre_hooks": ("_forward_pre_hooks_with_kwargs",),
+    "_forward_hooks": ("_forward_hooks_with_kwargs", "_forward_hooks_always_called"),
+}
+# Their hooks shard, move or watch a model. Transformers puts its own back when it needs them.
+_TRAINING_HOOKS = (
+    "torch.distributed.",
+    "torch.profiler.",
+    "torch.utils.module_tracker",
+    "transformers.utils.output_capturing",
+    "accelerate.",
+    "deepspeed.",
+    "lightning.",
+    "pytorch_lightning.",
+    "wandb.",
+)
+_TRAINING_ATTRIBUTES = (
+    "__composable_api_",
+    "_compiled_call_impl",
+    "_output_capturing_hooks_installed",
+    "_hf_hook",
+    "_wandb_",
+    FLAT_PARAMETER,
+)
+# Accelerate replaces `forward` on the instance, for autocast or offloading, and keeps it here.
+_SAVED_FORWARDS = ("_original_forward", "_old_forward")
+
+
+class ModuleReducer:
+    def __init__(self, sieve: Sieve, code: CodeReducer, shards: Shards) -> None:
+        self._sieve = sieve
+        self._code = code
+        self._shards = shards
+        self._noted: set[type] = set()
+
+    def reduce(self, module: nn.Module) -> Reduced | None:
+        """None where the module has its own way of being pickled."""
+        if wrappers.inner_name(type(module)):
+            # A parent's code may reach through the wrapper, as in `self.ema.module(x)`.
+            names = map(wrappers.inner_name, map(type, wrappers.layers(module)))
+            aliases = [name for name in names if name and self._sieve.reach.mentioned(name)]
+            return makers.unwrapped, (wrappers.inner_module(module), aliases)
+
+        cls = original_class(type(module))
+        if cls not in self._noted:
+            self._noted.add(cls)
+            self._code.note_class(cls)
+        if _has_own_reduce(cls):
+            return None
+        state = _state_of(module, cls)
+        if isinstance(state, dict):
+            state = self._filter(module, cls, state)
+        return makers.module, (cls,), state
+
+    def _filter(self, module: nn.Module, cls: type, state: dict[str, Any]) -> dict[str, Any]:
+        parameters = self._shards.parameters(module) if self._shards else state.get("_parameters", {})
+        own = {
+            name: value
+            for name, value in state.items()
+            if name not in _BUILT_IN
+            and name not in parameters  # FSDP1 leaves views of them as plain attributes.
+            and not name.startswith(_TRAINING_ATTRIBUTES)
+        }
+        for name in _SAVED_FORWARDS:
+            if name in own:
+                own["forward"] = own.pop(name)
+                if getattr(own["forward"], "__func__", None) is getattr(cls, "forward", cls):
+                    del own["forward"]
+
+        kept = lightning.take_state(module, own, self._sieve) if _is_lightning(cls) else {}
+        if _is_users(cls):
+            kept |= self._sieve.sift(cls.__name__, own)
+        elif self._sieve.on_accelerator:
+            kept |= {name: self._sieve.moved(name, value) for name, value in own.items()}
+        else:
+            kept |= own
+
+        # What is empty is left out, since the worker's torch supplies its own.
+        kept |= {name: state[name] for name in _CONTENTS if state.get(name)}
+        if parameters or "_parameters" in kept:
+            kept["_parameters"] = parameters
+        kept["training"] = module.training
+        for name, flags in _FORWARD_HOOKS.items():
+            if state.get(name):
+                kept[name] = OrderedDict(
+                    (key, hook) for key, hook in state[name].items() if not _is_training_hook(hook)
+                )
+                kept |= {flag: state[flag] for flag in flags if state.get(flag)}
+        return kept
+
+
+def _state_of(module: nn.Module, cls: type[nn.Module]) -> Any:
+    getstate = cls.__getstate__
+    # Parametrized modules refuse to be pickled, only because pickle cannot find their class.
+    if getstate is nn.Module.__getstate__ or getstate.__module__ == "torch.nn.utils.parametrize":
+        return vars(module)
+    return getstate(module)
+
+
+def _is_training_hook(hook: Any) -> bool:
+    function = hook.func if isinstance(hook, functools.partial) else hook
+    return str(getattr(function, "__module__", "")).startswith(_TRAINING_HOOKS)
+
+
+@functools.cache
+def _has_own_reduce(cls: type) -> bool:
+    return cls.__reduce__ is not object.__reduce__ or cls.__reduce_ex__ is not object.__reduce_ex__
+
+
+@functools.cache
+def _is_users(cls: type) -> bool:
+    return any(is_user_module(base.__module__) for base in cls.__mro__)
+
+
+_is_lightning = functools.cache(lightning.is_lightning)

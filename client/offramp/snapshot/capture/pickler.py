@@ -1,0 +1,183 @@
+"""The pickler: sends each kind of object to what knows how to reduce it."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import enum
+import functools
+import io
+import marshal
+import pickle
+import sys
+import types
+import weakref
+from collections import OrderedDict
+from typing import Any
+
+import cloudpickle
+import torch
+from torch import nn
+
+from offramp.snapshot import tree
+from offramp.snapshot.capture import leave
+from offramp.snapshot.capture.code import CodeReducer, Reduced, cell_contents
+from offramp.snapshot.capture.modules import ModuleReducer
+from offramp.snapshot.capture.origin import is_importable, is_user_globals, is_user_module
+from offramp.snapshot.capture.reach import Reach
+from offramp.snapshot.capture.sources import Sources
+from offramp.snapshot.inputs import Inputs
+from offramp.snapshot.rebuild import absent, makers
+from offramp.snapshot.sharding import Shard, Shards
+from offramp.snapshot.weights import Weights, check_copyable, is_dense
+
+_PROTOCOL = 5
+_PLAIN = frozenset({leave.Call, OrderedDict, torch.Size, torch.dtype, torch.device})
+_BAGS = (argparse.Namespace, types.SimpleNamespace)
+_LRU_CACHE = type(functools.cache(len))
+_SINGLETONS = {
+    id(getattr(module, name)): (module, name)
+    for module, name in (
+        (dataclasses, "MISSING"),
+        (dataclasses, "KW_ONLY"),
+        (sys, "stdout"),
+        (sys, "stderr"),
+    )
+}
+
+
+class ModelPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Good for one model, once. cloudpickle supplies the interpreter's odd types."""
+
+    def __init__(self, reach: Reach, sources: Sources, weights: Weights, shards: Shards) -> None:
+        self._file = io.BytesIO()
+        super().__init__(self._file, protocol=_PROTOCOL)
+        on_accelerator = not all(tensor.is_cpu for tensor in weights.tensors.values())
+        self._sieve = leave.Sieve(reach, on_accelerator=on_accelerator)
+        self._weights = weights
+        self._shards = shards
+        self.code = CodeReducer(self._sieve, sources)
+        self._modules = ModuleReducer(self._sieve, self.code, shards)
+        self.extras: dict[str, torch.Tensor] = {}
+
+    def dump_model(self, model: nn.Module, inputs: Inputs) -> bytes:
+        """Two pickles that share their memo, in the order in which `rebuild` reads them."""
+        self.dump((model, vars(inputs), self._weights.extra_states, torch.get_default_dtype()))
+        self.dump(self.code.patches())
+        return self._file.getvalue()
+
+    def reducer_override(self, value: Any) -> Any:
+        cls = type(value)
+        if cls in _PLAIN:
+            return NotImplemented
+        if issubclass(cls, (torch.Tensor, Shard)):
+            return self._tensor(value)
+        if issubclass(cls, type):
+            return self._class(value)
+        if cls is types.FunctionType:
+            return self._function(value)
+        if id(value) in _SINGLETONS:
+            return getattr, _SINGLETONS[id(value)]
+        if leave.is_training_only(cls):
+            maker = absent.left_module if issubclass(cls, nn.Module) else absent.left_behind
+            return maker, (leave.why_training_only(cls),)
+        if issubclass(cls, (torch.jit.ScriptModule, torch.jit.ScriptFunction)):
+            return self._script(value)
+        if issubclass(cls, nn.Module):
+            return self._modules.reduce(value) or self._object(value)
+        if issubclass(cls, types.ModuleType):
+            return self.code.module(value)
+        return _machinery(value) or self._object(value)
+
+    def _class(self, cls: type) -> Any:
+        if cls.__module__ == "builtins":
+            return super().reducer_override(cls)
+        is_native = not cls.__flags__ & (1 << 9)  # Py_TPFLAGS_HEAPTYPE
+        return NotImplemented if is_native or is_importable(cls) else self.code.cls(cls)
+
+    def _function(self, function: types.FunctionType) -> Any:
+        if is_importable(function) and not is_user_module(function.__globals__.get("__name__")):
+            return NotImplemented
+        compiled = vars(function).get("_torchdynamo_orig_callable")
+        if compiled is not None and not is_user_globals(function.__globals__):
+            return makers.same, (compiled,)
+        return self.code.function(function)
+
+    def _tensor(self, tensor: Any) -> Reduced:
+        key = self._weights.keys.get(id(tensor)) or self._weights.keys.get(id(self._shards.of(tensor)))
+        if isinstance(self._shards.of(tensor), Shard):
+            shard = self._shards.of(tensor)
+            if key is None:
+                return absent.left_behind, ("a sharded tensor outside the state dict",)
+            return makers.weight, (key, nn.Parameter if shard.is_parameter else None, shard.requires_grad)
+
+        cls = None if type(tensor) is torch.Tensor else type(tensor)
+        if key is not None:
+            reduced: Reduced = makers.weight, (key, cls, tensor.requires_grad)
+        elif tensor.is_meta:
+            return absent.left_behind, ("a tensor on the meta device, which has no values",)
+        elif is_dense(tensor):
+            requires_grad = isinstance(tensor, nn.Parameter) and tensor.requires_grad
+            reduced = makers.extra, (self._add_extra(tensor), cls, requires_grad)
+        else:
+            return makers.extra_tree, (tree.encode(tensor, "", self._add_extra),)
+        marks = {name: mark for name, mark in vars(tensor).items() if self._sieve.reach.mentioned(name)}
+        return (*reduced, marks, None, None, makers.fill_attributes) if marks else reduced
+
+    def _add_extra(self, tensor: torch.Tensor, _path: str = "") -> str:
+        check_copyable(tensor, f"A tensor of shape {list(tensor.shape)}")
+        key = str(len(self.extras))
+        self.extras[key] = tensor
+        return key
+
+    def _script(self, script: Any) -> Reduced:
+        if isinstance(script, torch.jit.ScriptFunction):
+            return makers.script_function, (script.name, script.save_to_buffer())
+        saved = io.BytesIO()
+        torch.jit.save(script, saved)
+        state = dict(script.state_dict(keep_vars=True))
+        return makers.script_module, (saved.getvalue(), state)
+
+    def _object(self, value: Any) -> Any:
+        """Whatever pickle would do, but what cannot be pickled stays behind and stops nothing."""
+        cls = type(value)
+        try:
+            reducer = self.dispatch_table.get(cls)
+            reduced = reducer(value) if reducer else value.__reduce_ex__(_PROTOCOL)
+        except Exception as error:
+            reason = f"a {cls.__qualname__}, which cannot be pickled ({error})"
+            return absent.left_behind, (reason,)
+        if isinstance(reduced, str):
+            if is_user_module(pickle.whichmodule(value, reduced)):
+                return absent.left_behind, (f"{reduced}, which can be pickled only by its name",)
+            return reduced
+        if _is_bag(cls) and len(reduced) > 2 and type(reduced[2]) is dict:
+            return (*reduced[:2], self._sieve.sift(cls.__name__, reduced[2]), *reduced[3:])
+        return reduced
+
+
+def _machinery(value: Any) -> Reduced | None:
+    """The parts of functions and classes that pickle, or cloudpickle, would get wrong or refuse."""
+    cls = type(value)
+    if cls is types.CodeType:  # cloudpickle would drop the file's name.
+        return marshal.loads, (marshal.dumps(value),)
+    if cls is types.CellType:
+        return makers.cell, (), cell_contents(value), None, None, makers.fill_cell
+    if cls is _LRU_CACHE and not is_importable(value):
+        return makers.lru_cache, (value.__wrapped__, value.cache_parameters())
+    if cls is functools.cached_property:
+        return makers.cached_property, (value.func, value.attrname)
+    if cls is weakref.ref and isinstance(target := value(), nn.Module):
+        return weakref.ref, (target,)
+    if issubclass(cls, enum.Enum) and is_user_module(cls.__module__) and value.name in cls.__members__:
+        own = {name: item for name, item in vars(value).items() if not name.endswith("_")}
+        return getattr, (cls, value.name), own, None, None, makers.fill_attributes
+    if issubclass(cls, (torch._ops.OpOverload, torch._ops.OpOverloadPacket)):
+        return makers.operator, (str(value),)
+    return None
+
+
+@functools.cache
+def _is_bag(cls: type) -> bool:
+    """Whether only the user's code reads the attributes, so that their names tell which matter."""
+    return cls in _BAGS or all(is_user_module(base.__module__) for base in cls.__mro__[:-1])

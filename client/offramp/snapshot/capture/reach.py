@@ -1,0 +1,142 @@
+"""Decides, by name, which of the user's methods, attributes and globals an export may need.
+
+The exported method is needed, and so is anything whose name needed code mentions. That errs on the
+side of sending. Where it still leaves out too much, the worker holds a placeholder that raises on
+use, so the job fails by name and never computes with a wrong value.
+"""
+
+from __future__ import annotations
+
+import functools
+from types import CodeType, FunctionType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from offramp.snapshot.capture.bytecode import Mentions, blocks, strings_in
+
+_SMALL = 4096
+"""Up to this many numbers travel unasked. They cost nothing, and hold no secret as text may."""
+
+# Unpickling skips the first, and the others have had their effect in the trainer.
+_CONSTRUCTION = frozenset({"__init__", "__init_subclass__", "__set_name__"})
+_REFLECTION = frozenset({"vars", "__dict__", "dir", "eval", "exec"})
+_LOOKUP = frozenset({"getattr", "hasattr", "attrgetter", "methodcaller"})
+_MODULE_METHODS = frozenset(name for name, value in vars(nn.Module).items() if callable(value))
+
+
+class Reach:
+    """Only ever grows, so that later captures of a model start from what the first one found."""
+
+    def __init__(self, method: str) -> None:
+        self._names = {"forward", *method.split(".")} | (_MODULE_METHODS - _CONSTRUCTION)
+        self._library_names: set[str] = set()
+        self._affixes: tuple[str, ...] = ()
+        self._everything = False
+        self._read: set[Mentions] = set()
+        self._libraries: set[type] = set()
+        self._constructed: set[type] = set()
+        self._refused: set[str] = set()
+        self._unconstructed: set[type] = set()
+
+    def begin(self) -> None:
+        self._refused.clear()
+        self._unconstructed.clear()
+
+    def is_settled(self) -> bool:
+        """Whether everything refused since `begin` would be refused again."""
+        return not any(map(self._needs, self._refused)) and not (
+            self._unconstructed & self._constructed
+        )
+
+    def read_code(self, code: Mentions) -> None:
+        if code in self._read:
+            return
+        self._read.add(code)
+        used = code.globals | code.attributes
+        self._names |= code.attributes | code.strings
+        self._names |= {part for text in code.strings for part in text.split(".")}
+        self._everything |= bool(used & _REFLECTION)
+        if used & _LOOKUP:  # As in `getattr(self, f"block_{index}")`.
+            pieces = (piece for text in code.strings for piece in text.split("{}"))
+            self._affixes += tuple(piece.partition("%")[0] or piece for piece in pieces if piece)
+
+    def read_value(self, value: Any) -> None:
+        """Note a value that needed code can reach: it may name an attribute, or be a class."""
+        self._names.update(strings_in(value))
+        items = value.values() if type(value) is dict else value
+        for item in items if type(value) in (dict, list, tuple) and len(value) < 1000 else [value]:
+            if issubclass(type(item), type):
+                self._constructed.update(item.__mro__)
+
+    def read_library_class(self, cls: type) -> None:
+        """A library's class may call a subclass's methods, or read a child's attributes."""
+        if cls not in self._libraries:
+            self._libraries.add(cls)
+            self._library_names |= _names_in(cls) - _CONSTRUCTION
+
+    def mentioned(self, name: str) -> bool:
+        """Whether the user's own needed code mentions the name."""
+        found = name in self._names
+        if not found and not self._needs(name):
+            self._refused.add(name)
+        return found
+
+    def needs(self, name: str) -> bool:
+        needed = self._needs(name)
+        if not needed:
+            self._refused.add(name)
+        return needed
+
+    def needs_member(self, cls: type, name: str) -> bool:
+        if name == "__init__":
+            if issubclass(cls, nn.Module) and cls not in self._constructed:
+                self._unconstructed.add(cls)
+                return False
+            return True
+        return name not in _CONSTRUCTION and self.needs(name)
+
+    def _needs(self, name: str) -> bool:
+        return (
+            self._everything
+            or name in self._names
+            or name in self._library_names
+            or (name.startswith("__") and name.endswith("__"))
+            or name.startswith(self._affixes)
+            or name.endswith(self._affixes)
+        )
+
+
+def is_small_and_numeric(value: Any, depth: int = 2) -> bool:
+    kind = type(value)
+    if value is None or issubclass(kind, (int, float, complex, np.number, torch.dtype)):
+        return True
+    if kind is torch.Tensor:
+        return bool(value.numel() <= _SMALL)
+    if kind is np.ndarray:
+        return bool(value.size <= _SMALL and value.dtype.kind in "biufc")
+    if depth and kind in (tuple, list, torch.Size) and len(value) <= 64:
+        return all(is_small_and_numeric(item, depth - 1) for item in value)
+    return False
+
+
+@functools.cache
+def _names_in(cls: type) -> frozenset[str]:
+    names = set(vars(cls))
+    for member in vars(cls).values():
+        if (code := _code_of(member)) is not None:
+            for block in blocks(code):
+                names.update(block.co_names, strings_in(block.co_consts))
+    return frozenset(names)
+
+
+def _code_of(member: Any) -> CodeType | None:
+    if isinstance(member, property):
+        member = member.fget
+    elif isinstance(member, staticmethod | classmethod):
+        member = member.__func__
+    while isinstance(member, FunctionType) and hasattr(member, "__wrapped__"):
+        member = member.__wrapped__
+    return member.__code__ if isinstance(member, FunctionType) else None

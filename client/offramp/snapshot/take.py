@@ -1,0 +1,187 @@
+"""Takes a snapshot: first plans its files, then writes them into memory in one pass."""
+
+from __future__ import annotations
+
+import platform
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from offramp._version import __version__
+from offramp.snapshot import replacement, tree, weights
+from offramp.snapshot.assemble import Region, assemble
+from offramp.snapshot.capture import Capturer
+from offramp.snapshot.description import (
+    CODE,
+    DESCRIPTION,
+    EXTRAS,
+    FORMAT_VERSION,
+    WEIGHTS,
+    Architecture,
+    Captured,
+    Description,
+    Extent,
+)
+from offramp.snapshot.inputs import Inputs
+from offramp.snapshot.options import Options
+from offramp.snapshot.sharding import Shards
+from offramp.snapshot.tensorfile import Header
+from offramp.snapshot.tensors import header_for, views
+from offramp.snapshot.weights import Weights
+
+# A file of their own keeps the frozen weights' chunks the same from one snapshot to the next.
+_FROZEN = "weights-frozen.safetensors"
+_PAGE = 4096
+
+
+@dataclass(frozen=True)
+class TensorFile:
+    header: Header
+    tensors: Mapping[str, torch.Tensor]
+
+
+class Plan:
+    """The files of a snapshot, laid end to end. Its tensors are still the live ones."""
+
+    def __init__(
+        self,
+        tensors: Mapping[str, Mapping[str, torch.Tensor]],
+        blobs: Mapping[str, bytes],
+        *,
+        distributed: bool,
+        source_files: tuple[str, ...],
+    ) -> None:
+        self.tensor_files = {name: TensorFile(header_for(t), t) for name, t in tensors.items()}
+        self.distributed = distributed
+        self.source_files = source_files
+        self._blobs = blobs
+        sizes = {name: file.header.file_size for name, file in self.tensor_files.items()}
+        sizes |= {name: len(blob) for name, blob in blobs.items()}
+        self.extents: dict[str, Extent] = {}
+        self.size = 0
+        for name, size in sizes.items():
+            self.extents[name] = Extent(self.size, size)
+            self.size += size + -size % _PAGE
+
+    def write(self, memory: memoryview) -> None:
+        """Copy everything. When this returns, no later change to the model can reach `memory`."""
+        targets: list[torch.Tensor] = []
+        sources: list[torch.Tensor] = []
+        for name, blob in self._blobs.items():
+            self.extents[name].of(memory)[:] = blob
+        for name, file in self.tensor_files.items():
+            region = self.extents[name].of(memory)
+            region[: len(file.header.encoded)] = file.header.encoded
+            for key, view in views(file.header, region).items():
+                targets.append(view)
+                sources.append(file.tensors[key])
+        _copy(targets, sources)
+
+    @property
+    def uses_cuda(self) -> bool:
+        files = self.tensor_files.values()
+        return any(tensor.is_cuda for file in files for tensor in file.tensors.values())
+
+
+def _copy(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    # CUDA copies are queued on the current stream, behind whatever last wrote the tensor, and are
+    # awaited once. Returning before they end would let work on another stream overtake them.
+    devices = set()
+    with torch.no_grad():
+        for target, source in zip(targets, sources, strict=True):
+            if source.is_cuda:
+                devices.add(source.device)
+            target.copy_(source, non_blocking=source.is_cuda)
+    for device in devices:
+        torch.cuda.current_stream(device).synchronize()
+
+
+def list_weights(
+    model: nn.Module | None, state_dict: Mapping[str, Any] | None
+) -> tuple[Weights, Shards]:
+    shards = Shards(model)
+    if state_dict is None:
+        assert model is not None
+        return weights.of_model(model, shards), shards
+    replacement.check_whole(state_dict)
+    if model is not None:
+        return replacement.replace(model, shards, state_dict), shards
+    replacement.check_not_fragments(state_dict)
+    return weights.of_state_dict(replacement.without_wrappers(state_dict)), shards
+
+
+def plan(
+    held: Weights,
+    shards: Shards,
+    *,
+    model: nn.Module | None,
+    inputs: Inputs,
+    options: Options,
+    architecture: Architecture | None,
+    capturer: Capturer,
+) -> Plan:
+    """With no architecture, the plan is of weights alone."""
+    frozen = {key: tensor for key, tensor in held.tensors.items() if key in held.frozen}
+    trained = {key: tensor for key, tensor in held.tensors.items() if key not in held.frozen}
+    versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
+    versions["offramp"] = __version__
+    extras: dict[str, torch.Tensor] = {}
+    blobs: dict[str, bytes] = {}
+    source_files: tuple[str, ...] = ()
+    input_tree = None
+
+    if isinstance(architecture, Captured):
+        assert model is not None
+        capture = capturer.capture(model, inputs, options.method, held, shards)
+        extras, source_files, blobs[CODE] = capture.extras, capture.source_files, capture.code
+        versions |= capture.versions
+    elif architecture is not None:
+
+        def store(tensor: torch.Tensor, path: str) -> str:
+            weights.check_copyable(tensor, path)
+            extras[key := f"{len(extras)}:{path}"] = tensor
+            return key
+
+        input_tree = tree.encode(vars(inputs), "", store)
+
+    blobs[DESCRIPTION] = Description(
+        format=FORMAT_VERSION,
+        architecture=architecture,
+        options=options,
+        inputs=input_tree,
+        ties=held.ties,
+        objects=held.objects,
+        shards=held.shards,
+        versions=versions,
+    ).encode()
+    files = {_FROZEN: frozen, WEIGHTS: trained, EXTRAS: extras}
+    return Plan(
+        {name: tensors for name, tensors in files.items() if tensors or name == WEIGHTS},
+        blobs,
+        distributed=held.distributed,
+        source_files=source_files,
+    )
+
+
+def save(folder: Path, model: nn.Module, inputs: Inputs, options: Options) -> Description:
+    """Write a model into `folder` as a worker would find it there, with no server between."""
+    planned = plan(
+        *list_weights(model, None),
+        model=model,
+        inputs=inputs,
+        options=options,
+        architecture=Captured(),
+        capturer=Capturer(),
+    )
+    memory = memoryview(bytearray(planned.size))
+    planned.write(memory)
+    with tempfile.TemporaryFile(dir=folder) as file:
+        file.write(memory)
+        file.flush()
+        part = {name: Region(file.fileno(), e.start, e.size) for name, e in planned.extents.items()}
+        return assemble([part], folder)
