@@ -1,0 +1,99 @@
+"""The service's own types as protobuf messages."""
+
+from __future__ import annotations
+
+from google.protobuf.timestamp_pb2 import Timestamp
+
+from offramp.v1 import export_pb2 as pb
+from offramp_service.jobs.model import Digest, Job, Policy, State
+from offramp_service.jobs.runs import Run
+from offramp_service.jobs.workers import Sighting
+from offramp_service.storage import Storage
+
+STATES = {
+    State.PENDING: pb.JOB_STATE_PENDING,
+    State.QUEUED: pb.JOB_STATE_QUEUED,
+    State.RUNNING: pb.JOB_STATE_RUNNING,
+    State.SUCCEEDED: pb.JOB_STATE_SUCCEEDED,
+    State.FAILED: pb.JOB_STATE_FAILED,
+    State.CANCELLED: pb.JOB_STATE_CANCELLED,
+    State.SKIPPED: pb.JOB_STATE_SKIPPED,
+}
+
+
+def digest(value: Digest) -> pb.Digest:
+    return pb.Digest(sha256=value.sha256, size=value.size)
+
+
+def job(value: Job, storage: Storage) -> pb.Job:
+    spec, error = value.spec, value.error
+    return pb.Job(
+        id=value.id,
+        spec=pb.JobSpec(
+            run=spec.run,
+            name=spec.name,
+            step=spec.step,
+            metrics=spec.metrics,
+            policy=_policy(spec.policy),
+            submit_time=_from_micros(value.submit_micros),
+            dry_run=spec.dry_run,
+        ),
+        state=STATES[value.state],
+        stage=value.stage,
+        error=pb.JobError(code=error.code, message=error.message, traceback=error.traceback)
+        if error
+        else None,
+        warnings=value.warnings,
+        artifacts=[
+            pb.Artifact(name=name, digest=digest(each))
+            for name, each in sorted(value.artifacts.items())
+        ],
+        timings=value.timings,
+        graph_reused=value.graph_reused,
+        uploaded_bytes=value.uploaded_bytes,
+        attempts=value.attempts,
+        create_time=_time(value.create_time),
+        start_time=_time(value.start_time),
+        finish_time=_time(value.finish_time),
+        pinned=value.pinned,
+        aliases=value.aliases,
+        location=storage.location(value.prefix) if value.prefix else "",
+    )
+
+
+def run(value: Run) -> pb.Run:
+    return pb.Run(
+        name=value.name,
+        policy=_policy(value.policy),
+        job_counts=value.job_counts,
+        last_submit_time=_from_micros(value.last_submit_micros),
+        aliases=value.aliases,
+    )
+
+
+def worker(value: Sighting, running: list[Job]) -> pb.Worker:
+    return pb.Worker(
+        id=value.worker.id,
+        host=value.worker.host,
+        alive=value.alive,
+        heartbeat_time=_time(value.time),
+        job_ids=[each.id for each in running if each.worker == value.worker.id],
+        versions=value.worker.versions,
+    )
+
+
+def _policy(value: Policy) -> pb.Policy:
+    return pb.Policy(
+        monitor=value.monitor,
+        mode=pb.MODE_MAX if value.maximize else pb.MODE_MIN,
+        keep_best=value.keep_best,
+        keep_last=value.keep_last,
+    )
+
+
+def _time(seconds: float | None) -> Timestamp | None:
+    return None if seconds is None else _from_micros(round(seconds * 1e6))
+
+
+def _from_micros(micros: int) -> Timestamp:
+    return Timestamp(seconds=micros // 10**6, nanos=micros % 10**6 * 1000)

@@ -1,0 +1,146 @@
+"""The gRPC server: its routes, its port, health and reflection."""
+
+from __future__ import annotations
+
+import asyncio
+import socket
+import ssl
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+import grpc
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from grpc_health.v1.health import SERVICE_NAME as HEALTH
+from grpc_health.v1.health import aio as health_aio
+from grpc_reflection.v1alpha import reflection
+
+from offramp_service.api.calls import Calls
+from offramp_service.api.requests import LIMITS
+from offramp_service.api.routing import SERVICE, Handler, Lane, dispatcher, unary
+from offramp_service.api.tokens import Role, Tokens
+from offramp_service.api.transfers import Transfers
+from offramp_service.api.waiting import Waiting
+from offramp_service.backend import Backend
+from offramp_service.errors import BadSetting
+from offramp_service.health import Health
+from offramp_service.settings import Address, ServeSettings, spell
+from offramp_service.threads import Periodic
+
+_GRACE_SECONDS = 5
+_OPTIONS = {
+    "grpc.so_reuseport": 0,  # Or two servers share a port without a word.
+    "grpc.max_receive_message_length": LIMITS.max_message_bytes,
+    "grpc.max_send_message_length": LIMITS.max_message_bytes,
+    # A frozen client would hold its upload's place for ever.
+    "grpc.keepalive_time_ms": 30_000,
+    "grpc.http2.ping_timeout_ms": 30_000,
+    "grpc.http2.max_pings_without_data": 0,
+    "grpc.keepalive_permit_without_calls": 1,
+    "grpc.http2.min_ping_interval_without_data_ms": 5_000,
+    # A fixed window bounds what a stream that waits for its turn can make us buffer.
+    "grpc.http2.bdp_probe": 0,
+    "grpc.http2.lookahead_bytes": 2**20,
+    "grpc.http2.max_frame_size": 2**20,
+}
+
+
+def _routes(
+    calls: Calls, transfers: Transfers, waiting: Waiting, reads: Lane
+) -> dict[str, tuple[Role, Handler]]:
+    lists, writes = Lane("list", 2), Lane("write", 4)
+    return {
+        "GetServerInfo": (Role.READ, unary(reads, calls.get_server_info)),
+        "GetJob": (Role.READ, unary(reads, calls.get_job)),
+        "WaitJob": (Role.READ, waiting.wait_job),
+        "GetJobLogs": (Role.READ, unary(reads, calls.get_job_logs)),
+        "ListJobs": (Role.READ, unary(lists, calls.list_jobs)),
+        "ListRuns": (Role.READ, unary(lists, calls.list_runs)),
+        "ListWorkers": (Role.READ, unary(lists, calls.list_workers)),
+        "ReadArtifact": (Role.READ, transfers.read_artifact),
+        "FindMissingChunks": (Role.NAMED, unary(writes, calls.find_missing_chunks)),
+        "PutChunk": (Role.NAMED, transfers.put_chunk),
+        "CreateJob": (Role.NAMED, unary(writes, calls.create_job)),
+        "CancelJob": (Role.NAMED, unary(writes, calls.cancel_job)),
+        "RetryJob": (Role.NAMED, unary(writes, calls.retry_job)),
+        "DeleteJob": (Role.NAMED, unary(writes, calls.delete_job)),
+        "PinJob": (Role.NAMED, unary(writes, calls.pin_job)),
+        "SetAlias": (Role.NAMED, unary(writes, calls.set_alias)),
+        "DeleteAlias": (Role.NAMED, unary(writes, calls.delete_alias)),
+    }
+
+
+@asynccontextmanager
+async def serving(
+    settings: ServeSettings, backend: Backend, tokens: Tokens, health: Health
+) -> AsyncIterator[str]:
+    """Yields the address as a client spells it."""
+    reads = Lane("read", 4)
+    waiting = Waiting(backend, reads)
+    routes = _routes(Calls(settings, backend), Transfers(settings, backend, reads), waiting, reads)
+    server = grpc.aio.server(handlers=[dispatcher(routes, tokens)], options=[*_OPTIONS.items()])
+    health_servicer = health_aio.HealthServicer()
+    health_pb2_grpc.add_HealthServicer_to_server(health_servicer, server)
+    reflection.enable_server_reflection(
+        [SERVICE.full_name, HEALTH, reflection.SERVICE_NAME], server
+    )
+    address = Address(settings.listen.host, _bind(server, settings))
+
+    async def report_health() -> None:
+        response, reported = health_pb2.HealthCheckResponse, None
+        while True:
+            status = response.SERVING if health.is_good() else response.NOT_SERVING
+            for name in ("", SERVICE.full_name) if status != reported else ():
+                await health_servicer.set(name, status)
+            reported = status
+            await asyncio.sleep(0.25)
+
+    reporter = asyncio.create_task(report_health())
+    rotation = Periodic("tokens", 1, tokens.refresh)
+    rotation.start()
+    await server.start()
+    try:
+        yield f"grpcs://{address}" if settings.tls_cert else str(address)
+    finally:
+        reporter.cancel()
+        rotation.stop()
+        waiting.close()
+        await server.stop(_GRACE_SECONDS)
+
+
+def _bind(server: grpc.aio.Server, settings: ServeSettings) -> int:
+    address = settings.listen
+    try:
+        # gRPC does not say why it failed, and is content if one of a name's addresses is free.
+        for family, _, _, _, where in socket.getaddrinfo(
+            address.host, address.port, type=socket.SOCK_STREAM, flags=socket.AI_ADDRCONFIG
+        ):
+            socket.create_server(where, family=family).close()
+        if credentials := _credentials(settings):
+            return server.add_secure_port(str(address), credentials)
+        return server.add_insecure_port(str(address))
+    except (OSError, RuntimeError, UnicodeError) as error:
+        raise BadSetting(f"{spell('listen')}: cannot listen on {address}: {error}.") from None
+
+
+def _credentials(settings: ServeSettings) -> grpc.ServerCredentials | None:
+    cert, key, authority = settings.tls_cert, settings.tls_key, settings.tls_client_ca
+    if not (cert and key):
+        return None
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)  # Only to learn what is wrong with a file.
+    try:
+        context.load_cert_chain(cert, key, password="")
+    except OSError as error:
+        raise BadSetting(
+            f"{spell('tls_cert')} and {spell('tls_key')} must be a certificate and its own key, "
+            f"in PEM and with no passphrase: {error}."
+        ) from None
+    try:
+        if authority:
+            context.load_verify_locations(authority)
+    except OSError as error:
+        raise BadSetting(f"{spell('tls_client_ca')} holds no certificate: {error}.") from None
+    return grpc.ssl_server_credentials(
+        [(key.read_bytes(), cert.read_bytes())],
+        root_certificates=authority.read_bytes() if authority else None,
+        require_client_auth=authority is not None,
+    )

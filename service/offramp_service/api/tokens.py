@@ -1,0 +1,156 @@
+"""Tokens and their roles."""
+
+from __future__ import annotations
+
+import codecs
+import hashlib
+import hmac
+import re
+import secrets
+import tempfile
+from contextlib import suppress
+from dataclasses import dataclass
+from enum import IntEnum
+from pathlib import Path
+
+import platformdirs
+
+from offramp_service.errors import BadSetting, Forbidden, Unauthenticated
+from offramp_service.logs import log
+from offramp_service.settings import ServeSettings, spell
+
+_TOKEN = re.compile(r"[!-~]+")
+_UNFIT = "a token can have only ASCII letters, digits and punctuation"
+
+
+class Role(IntEnum):
+    """Each includes those before it."""
+
+    READ = 1
+    NAMED = 2
+    CODE = 3
+
+
+@dataclass(frozen=True)
+class Caller:
+    role: Role
+    digest: bytes
+
+    @property
+    def identity(self) -> str:
+        """Stands for the token in the database."""
+        return hashlib.sha256(b"offramp owner" + self.digest).hexdigest()[:32]
+
+    def require(self, role: Role) -> None:
+        if self.role < role:
+            raise Forbidden(
+                f"This call needs a token with the role `{role.name.lower()}`, and this token has "
+                f"`{self.role.name.lower()}`."
+            )
+
+
+class Tokens:
+    def __init__(self, token: str | None, file: Path | None) -> None:
+        self._own = [Caller(Role.CODE, _digest(token))] if token else []
+        self._file = file
+        self._contents = b""
+        self._listed: list[Caller] = []
+        self._complaint = ""
+
+    @staticmethod
+    def load(settings: ServeSettings) -> Tokens:
+        token = settings.token.get_secret_value().strip() if settings.token else None
+        if token is not None and not _TOKEN.fullmatch(token):
+            raise BadSetting(f"OFFRAMP_TOKEN: {_UNFIT}.")
+        if not (token or settings.tokens_file):
+            token = _user_token()
+        tokens = Tokens(token, settings.tokens_file)
+        tokens._read()
+        if not (tokens._own or tokens._listed):
+            raise BadSetting(f"{spell('tokens_file')}: it lists no token.")
+        return tokens
+
+    def authenticate(self, authorization: str | None) -> Caller:
+        scheme, _, token = (authorization or "").strip().partition(" ")
+        if scheme.lower() != "bearer":
+            raise Unauthenticated("The call has no token. Set OFFRAMP_TOKEN to the server's.")
+        # Hashes have one length, and all are compared, so the time taken says nothing.
+        digest = _digest(token.strip())
+        known = [*self._own, *self._listed]
+        matches = [each for each in known if hmac.compare_digest(each.digest, digest)]
+        if not matches:
+            raise Unauthenticated("The server does not know this token. Check OFFRAMP_TOKEN.")
+        return matches[0]
+
+    def refresh(self) -> None:
+        """Take up a change of the file. While it is faulty, the earlier tokens stay."""
+        try:
+            if self._read():
+                log.info("tokens changed", count=len(self._listed))
+            self._complaint = ""
+        except BadSetting as error:
+            if str(error) != self._complaint:
+                log.error("keeping the earlier tokens", reason=str(error))
+            self._complaint = str(error)
+
+    def _read(self) -> bool:
+        if self._file is None:
+            return False
+        try:
+            contents = self._file.read_bytes()
+            if contents == self._contents:
+                return False
+            if not contents:  # Likely the moment between an editor's truncating and writing.
+                raise ValueError("it is empty. To allow no token, leave a comment in it")
+            self._listed = parse(contents)
+        except (OSError, ValueError) as error:
+            raise BadSetting(f"{spell('tokens_file')}: {self._file}: {error}.") from None
+        self._contents = contents
+        if self._file.stat().st_mode & 0o004:
+            log.warning("every user can read the tokens file", path=str(self._file))
+        return True
+
+
+def parse(contents: bytes) -> list[Caller]:
+    """Read lines of `ROLE TOKEN`. No message repeats a word of the file: any may be a token."""
+    wide = contents.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    text = contents.decode("utf-16" if wide else "utf-8-sig", errors="replace")
+    roles: dict[bytes, Role] = {}
+    for number, line in enumerate(re.split(r"\r\n|\r|\n", text), 1):
+        words = re.sub(r"(^|\s)#.*", "", line).split()
+        if not words:
+            continue
+        role = Role.__members__.get(words[0].upper())
+        if len(words) != 2 or role is None:
+            raise ValueError(f"line {number} is not `read`, `named` or `code`, a space and a token")
+        if not _TOKEN.fullmatch(words[1]):
+            raise ValueError(f"line {number}: {_UNFIT}")
+        if words[1][0] in "'\"" and words[1][0] == words[1][-1]:
+            raise ValueError(f"line {number}: write the token without quotes")
+        if roles.setdefault(_digest(words[1]), role) != role:
+            raise ValueError(f"line {number} gives another role to a token of an earlier line")
+    return [Caller(role, digest) for digest, role in roles.items()]
+
+
+def _digest(token: str) -> bytes:
+    return hashlib.sha256(token.encode(errors="replace")).digest()
+
+
+def _user_token() -> str:
+    """The token that this user's clients find by themselves. It is made on first use."""
+    path = platformdirs.user_config_path("offramp") / "token"
+    try:
+        if not path.exists():
+            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:
+                print(secrets.token_urlsafe(32), file=draft, flush=True)
+                with suppress(FileExistsError):  # Servers that start together agree on one.
+                    path.hardlink_to(draft.name)
+        path.chmod(0o600)
+        token = path.read_text("utf-8-sig", errors="replace").strip()
+    except OSError as error:
+        raise BadSetting(f"Cannot keep a token in {path}: {error}. Set OFFRAMP_TOKEN.") from None
+    if not _TOKEN.fullmatch(token):
+        raise BadSetting(f"{path} holds no usable token. Delete it, or set OFFRAMP_TOKEN.")
+    log.info("using this user's token", path=str(path))
+    return token

@@ -1,0 +1,55 @@
+"""What the API and the workers of one process share."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+
+from offramp_service.errors import BadSetting, Outage
+from offramp_service.jobs.database import Database
+from offramp_service.jobs.lifecycle import Lifecycle
+from offramp_service.scratch import Scratch, locked
+from offramp_service.settings import Settings, spell
+from offramp_service.storage import Storage, open_storage
+from offramp_service.threads import patiently
+
+
+@dataclass(frozen=True)
+class Backend:
+    database: Database
+    storage: Storage
+    scratch: Scratch
+    lifecycle: Lifecycle
+
+
+@contextmanager
+def open_backend(settings: Settings) -> Iterator[Backend]:
+    """Create or upgrade the data folder, the schema and the storage."""
+    storage = open_storage(settings)
+    with ExitStack() as stack:
+        database = stack.enter_context(closing(Database.open(settings)))
+        try:
+            settings.data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+            if not database.is_shared:
+                stack.enter_context(locked(settings.data_dir))
+            scratch = stack.enter_context(closing(Scratch(settings.data_dir / "work")))
+        except BlockingIOError:
+            raise BadSetting(
+                f"{spell('data_dir')}: another server is using {settings.data_dir}. Stop it, "
+                "choose another folder, or let both use PostgreSQL."
+            ) from None
+        except OSError as error:
+            raise BadSetting(f"{spell('data_dir')}: {error}.") from None
+
+        for setting, prepare in (
+            ("database_url", database.migrate),
+            ("storage_url", storage.prepare),
+        ):
+            try:
+                patiently(prepare, settings.startup_seconds)
+            except Outage as outage:
+                raise Outage(f"{spell(setting)}: {outage}") from None
+        database.listen()
+        lifecycle = Lifecycle(settings.snapshot_seconds, settings.max_attempts)
+        yield Backend(database, storage, scratch, lifecycle)

@@ -1,0 +1,106 @@
+"""Deadlines, pointer objects and garbage. Any number of janitors may work at once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import msgspec
+
+from offramp_service.jobs import chunks, garbage, graphs, pointers, records, runs, snapshots
+from offramp_service.jobs.database import Database, Transaction, outages
+from offramp_service.jobs.lifecycle import Lifecycle
+from offramp_service.jobs.model import Job, State
+from offramp_service.jobs.schema import jobs
+from offramp_service.jobs.signals import UNTIDY
+from offramp_service.jobs.submission import stop_waiting
+from offramp_service.storage import Storage, layout
+
+T = TypeVar("T")
+
+_BATCH = 100
+_POINTER_FORMAT = 1
+
+
+class Janitor:
+    def __init__(self, database: Database, storage: Storage, lifecycle: Lifecycle) -> None:
+        self._database = database
+        self._storage = storage
+        self._lifecycle = lifecycle
+
+    def sweep(self) -> None:
+        """Do a batch of each chore, and signal if there may be more."""
+        self._each(_overdue, self._expire)
+        self._each(chunks.unused, chunks.collect)
+        self._each(graphs.idle, graphs.drop)
+        self._each(runs.forgettable, runs.forget)
+        with outages():
+            self._database.queue.forget_finished()
+        # In this order, a pointer never names files that are gone.
+        condemned = self._condemn()
+        self._write_pointers()
+        self._delete(condemned)
+
+    def _each(
+        self, find: Callable[[Transaction, int], Sequence[T]], act: Callable[[Transaction, T], None]
+    ) -> None:
+        with self._database.read() as tx:
+            if not find(tx, 1):
+                return
+        with self._database.write() as tx:
+            for item in find(tx, _BATCH):
+                act(tx, item)
+            tx.topics.add(UNTIDY)
+
+    def _expire(self, tx: Transaction, job: Job) -> None:
+        if job.state is State.PENDING:
+            stop_waiting(tx, self._lifecycle, job)
+        elif job.spec.dry_run and not job.is_protected:
+            runs.delete(tx, job)
+        else:
+            snapshots.give_up(tx, job)
+
+    def _condemn(self) -> list[str]:
+        with self._database.read() as tx:
+            if not garbage.is_due(tx):
+                return []
+        with self._database.write() as tx:
+            return garbage.condemn(tx, _BATCH)
+
+    def _delete(self, keys: list[str]) -> None:
+        for key in keys:
+            self._storage.delete(key)
+        if keys:
+            with self._database.write() as tx:
+                garbage.strike(tx, keys)
+                if len(keys) == _BATCH:
+                    tx.topics.add(UNTIDY)
+
+    def _write_pointers(self) -> None:
+        with self._database.read() as tx:
+            stale = [(each, records.find(tx, each.job_id or "")) for each in pointers.stale(tx)]
+        for pointer, job in stale:
+            key = layout.pointer(pointer.run, pointer.name)
+            if job:
+                self._storage.put(key, _pointer_object(job))
+            elif pointer.job_id is None:
+                self._storage.delete(key)
+            with self._database.write() as tx:
+                pointers.note_written(tx, pointer)
+
+
+def _overdue(tx: Transaction, limit: int) -> list[Job]:
+    return records.select(tx, jobs.c.due <= tx.now, limit=limit)
+
+
+def _pointer_object(job: Job) -> bytes:
+    contents = {
+        "format": _POINTER_FORMAT,
+        "job_id": job.id,
+        "run": job.run,
+        "step": job.spec.step,
+        # Beside the pointer, so that a copy of the run's folder works wherever it is put.
+        "folder": (job.prefix or "").split("/")[-2],
+        "files": {name: msgspec.structs.asdict(digest) for name, digest in job.artifacts.items()},
+    }
+    return msgspec.json.format(msgspec.json.encode(contents)) + b"\n"

@@ -1,0 +1,171 @@
+"""A job's way from the queue to a final state."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from offramp_service import metrics
+from offramp_service.errors import WrongState
+from offramp_service.jobs import garbage, records, runs, snapshots
+from offramp_service.jobs.database import Transaction
+from offramp_service.jobs.model import Job, Result, State
+from offramp_service.jobs.schema import jobs
+from offramp_service.logs import log
+from offramp_service.storage import layout
+from offramp_service.workspace import Failure
+
+_DAY = 24 * 3600
+
+
+def enqueue(tx: Transaction, job: Job, **changes: Any) -> Job:
+    """Queue a job. Whoever was running it loses it."""
+    garbage.discard(tx, job.draft)
+    tx.topics.add(job.id)
+    tx.afterwards(lambda: log.info("job queued", job_id=job.id, run=job.run))
+    return records.update(
+        tx,
+        job,
+        state=State.QUEUED,
+        stage="queue",
+        ticket=tx.enqueue(job.id, job.run),
+        queue_time=tx.now,
+        error=None,
+        finish_time=None,
+        due=None,
+        worker=None,
+        draft=None,
+        **changes,
+    )
+
+
+def retry(tx: Transaction, job: Job) -> Job:
+    if job.state not in (State.FAILED, State.CANCELLED):
+        raise WrongState(
+            f"Job {job.id} is {job.state.name}. Only a failed or cancelled job can be retried."
+        )
+    if not job.holds_snapshot:
+        raise WrongState(f"The snapshot of job {job.id} is no longer kept. Submit the model again.")
+    if not job.is_whole:
+        raise WrongState(
+            f"Job {job.id} has {job.arrived} of its {job.world_size} parts. Send the others, with "
+            "`offramp flush` on the nodes that hold them."
+        )
+    timings = {"upload": job.timings.get("upload", 0.0)}
+    return enqueue(tx, job, warnings=(), timings=timings, graph_reused=False, lost_workers=0)
+
+
+def claim(tx: Transaction, job_id: str, ticket: str, worker: str) -> Job | None:
+    """Start an attempt. None if the ticket is void."""
+    job = held(tx, job_id, ticket)
+    if job is None or job.state is State.RUNNING:
+        # It is ours if the answer to an earlier claim was lost.
+        return job if job and job.worker == worker else None
+    attempt = job.attempts + 1
+    spec = job.spec
+    return records.update(
+        tx,
+        job,
+        state=State.RUNNING,
+        stage="rebuild",
+        worker=worker,
+        attempts=attempt,
+        start_time=tx.now,
+        warnings=(),
+        timings=job.timings | {"queue": max(0.0, tx.now - (job.queue_time or tx.now))},
+        draft=layout.export(spec.run, spec.step, spec.name, job.id, attempt),
+    )
+
+
+def held(tx: Transaction, job_id: str, ticket: str | None) -> Job | None:
+    """The job, if the ticket is still good for it."""
+    job = records.find(tx, job_id)
+    return job if job and ticket and job.ticket == ticket else None
+
+
+def discard_draft(tx: Transaction, job_id: str, draft: str | None) -> None:
+    """For a worker that finds its job gone: it may have written since the job was taken away."""
+    job = records.find(tx, job_id)
+    if job is None or job.prefix != draft:  # Else it did finish, and never heard that it had.
+        garbage.discard(tx, draft)
+
+
+@dataclass(frozen=True)
+class Lifecycle:
+    """The steps that depend on the operator's settings."""
+
+    snapshot_seconds: float
+    max_attempts: int
+
+    def cancel(self, tx: Transaction, job: Job) -> Job:
+        if job.state.is_final:
+            return job
+        return self.end(tx, job, State.CANCELLED, Failure("cancelled", "The job was cancelled."))
+
+    def lose_worker(self, tx: Transaction, job: Job) -> None:
+        lost = job.lost_workers + 1
+        tx.afterwards(lambda: log.warning("job lost its worker", job_id=job.id, worker=job.worker))
+        if lost < self.max_attempts:
+            enqueue(tx, job, lost_workers=lost)
+            return
+        message = (
+            f"{lost} worker{'s' * (lost > 1)} died while running this job, last in the stage "
+            f"{job.stage!r}. It may need more memory than the machine has: see the workers' logs."
+        )
+        self.end(tx, job, State.FAILED, Failure("worker_lost", message))
+
+    def finish(self, tx: Transaction, job: Job, result: Result) -> None:
+        """Make the running attempt the one that counts."""
+        records.write_log(tx, job.id, result.log)
+        if result.artifacts:
+            garbage.discard(tx, job.prefix)
+            job = records.update(tx, job, prefix=job.draft, artifacts=result.artifacts, draft=None)
+        job = self.end(
+            tx,
+            job,
+            State.FAILED if result.failure else State.SUCCEEDED,
+            result.failure,
+            stage=result.stage if result.failure else "",
+            warnings=result.warnings,
+            timings=job.timings | result.timings,
+            graph_reused=result.graph_reused,
+        )
+        if job.state is State.SUCCEEDED and not job.spec.dry_run:
+            for earlier in _successes_with_snapshots(tx, job):
+                snapshots.give_up(tx, earlier)
+            runs.admit(tx, job)
+
+    def end(
+        self, tx: Transaction, job: Job, state: State, error: Failure | None, **changes: Any
+    ) -> Job:
+        # A success cannot be retried. Its chunks stay a while all the same, so that the run's
+        # next upload can leave out those that have not changed.
+        brief = state is State.SUCCEEDED or job.spec.dry_run
+        if job.draft and not job.spec.dry_run:
+            garbage.discard(tx, job.draft)
+        job = records.update(
+            tx,
+            job,
+            state=state,
+            error=error,
+            finish_time=tx.now,
+            due=tx.now + (min(_DAY, self.snapshot_seconds) if brief else self.snapshot_seconds),
+            ticket=None,
+            worker=None,
+            draft=None,
+            **changes,
+        )
+        tx.topics.add(job.id)
+        tx.afterwards(lambda: _announce(job))
+        return job
+
+
+def _successes_with_snapshots(tx: Transaction, but: Job) -> list[Job]:
+    holders = records.select(tx, jobs.c.run == but.run, jobs.c.due > 0, jobs.c.id != but.id)
+    return [job for job in holders if job.state is State.SUCCEEDED and not job.spec.dry_run]
+
+
+def _announce(job: Job) -> None:
+    code = job.error.code if job.error else None
+    log.info(f"job {job.state}", job_id=job.id, run=job.run, error=code, timings=job.timings)
+    metrics.count_finished(job)

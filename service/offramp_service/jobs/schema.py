@@ -1,0 +1,142 @@
+"""The tables. A change here needs a revision under `migrations/versions`.
+
+Times are seconds since the epoch by the database's clock. A `record` is a struct of `model` in
+MessagePack, which unlike JSON can hold a metric that is NaN.
+"""
+
+from __future__ import annotations
+
+from sqlalchemy import (
+    BigInteger,
+    Boolean,
+    Column,
+    Double,
+    Index,
+    Integer,
+    LargeBinary,
+    MetaData,
+    Table,
+    Text,
+)
+
+metadata = MetaData()
+
+_Name = Text().with_variant(Text(collation="C"), "postgresql")  # Sorts as it does in SQLite.
+
+# The columns beside `record` repeat those of its fields that queries go by.
+jobs = Table(
+    "jobs",
+    metadata,
+    Column("id", _Name, primary_key=True),
+    Column("run", _Name, nullable=False),
+    Column("state", Text, nullable=False),
+    Column("dry_run", Boolean, nullable=False),
+    Column("submit_micros", BigInteger, nullable=False),
+    Column("score", Double),  # Under the run's policy, for a job that can be its best.
+    Column("queue_time", Double),
+    Column("due", Double),
+    Column("record", LargeBinary, nullable=False),
+    Index("jobs_by_time", "submit_micros", "id"),
+    Index("jobs_by_state", "state", "submit_micros", "id"),
+    Index("jobs_by_run", "run", "submit_micros", "id"),
+    Index("jobs_by_run_state", "run", "state", "dry_run", "submit_micros", "id"),
+    Index("jobs_by_score", "run", "score", "submit_micros", "id"),
+    Index("jobs_by_run_due", "run", "due"),
+    Index("jobs_by_due", "due"),
+)
+
+parts = Table(
+    "parts",
+    metadata,
+    Column("job_id", _Name, primary_key=True),
+    Column("rank", Integer, primary_key=True),
+    Column("nonce", Text, nullable=False),
+    Column("fingerprint", Text, nullable=False),
+    Column("record", LargeBinary),  # Null once the snapshot is given up.
+)
+
+job_logs = Table(
+    "job_logs",
+    metadata,
+    Column("job_id", _Name, primary_key=True),
+    Column("text", LargeBinary, nullable=False),
+)
+
+tombstones = Table(
+    "tombstones",
+    metadata,
+    Column("job_id", _Name, primary_key=True),
+    Column("record", LargeBinary),  # For a while, of a job that retention removed.
+    Column("due", Double),
+    Index("tombstones_by_due", "due"),
+)
+
+runs = Table(
+    "runs",
+    metadata,
+    Column("name", _Name, primary_key=True),
+    Column("policy", LargeBinary, nullable=False),
+    Column("policy_micros", BigInteger, nullable=False),
+)
+
+# The aliases of each run, with `latest` and `best`.
+pointers = Table(
+    "pointers",
+    metadata,
+    Column("run", _Name, primary_key=True),
+    Column("name", _Name, primary_key=True),
+    Column("job_id", _Name),  # Null until the pointer's object is removed too.
+    Column("stale", Boolean, nullable=False),
+    Index("pointers_by_stale", "stale"),
+)
+
+# The training processes that have completed a sharded job together share a `team`.
+members = Table(
+    "members",
+    metadata,
+    Column("run", _Name, primary_key=True),
+    Column("nonce", Text, primary_key=True),
+    Column("rank", Integer, primary_key=True),
+    Column("world_size", Integer, primary_key=True),
+    Column("team", Text, nullable=False),
+)
+
+chunks = Table(
+    "chunks",
+    metadata,
+    Column("sha256", _Name, primary_key=True),
+    Column("size", BigInteger, nullable=False),
+    Column("key", Text),  # Null if the object turned out to be damaged.
+    Column("pins", Integer, nullable=False),
+    Column("leases", Integer, nullable=False),
+    Column("lease_end", Double, nullable=False),
+    Index("chunks_by_use", "pins", "lease_end"),
+)
+
+graphs = Table(
+    "graphs",
+    metadata,
+    Column("run", _Name, primary_key=True),
+    Column("owner", Text, primary_key=True),
+    Column("key", Text, primary_key=True),
+    Column("prefix", Text, nullable=False),
+    Column("create_time", Double, nullable=False),
+    Column("due", Double, nullable=False),
+    Index("graphs_by_due", "due"),
+)
+
+garbage = Table(
+    "garbage",
+    metadata,
+    Column("key", Text, primary_key=True),
+    Column("due", Double, nullable=False),
+    Index("garbage_by_due", "due"),
+)
+
+workers = Table(
+    "workers",
+    metadata,
+    Column("id", _Name, primary_key=True),
+    Column("heartbeat_time", Double, nullable=False),
+    Column("record", LargeBinary, nullable=False),
+)

@@ -1,0 +1,164 @@
+"""Creating a job from its parts."""
+
+from __future__ import annotations
+
+import hashlib
+from dataclasses import dataclass
+from itertools import groupby
+
+import msgspec
+
+from offramp_service.errors import Conflict, Forbidden, WrongState
+from offramp_service.jobs import chunks, records, runs, snapshots
+from offramp_service.jobs.database import Transaction
+from offramp_service.jobs.lifecycle import Lifecycle, enqueue
+from offramp_service.jobs.model import Digest, Job, Part, Spec, State
+from offramp_service.jobs.schema import tombstones
+from offramp_service.workspace import Failure
+
+_MISSING_RANKS = "missing_ranks"
+_MIXED = Failure(
+    "mixed_launches",
+    "Training was restarted while this job's shards were being sent, so some are from before the "
+    "restart and some from after it. They were not combined. Later steps are not affected.",
+)
+
+
+@dataclass(frozen=True)
+class Submission:
+    job_id: str
+    spec: Spec
+    part: Part
+    owner: str = ""
+    may_send_code: bool = False
+    uploaded_bytes: int = 0
+    upload_seconds: float = 0
+
+    @property
+    def fingerprint(self) -> str:
+        contents = msgspec.msgpack.encode((self.spec, self.part), order="deterministic")
+        return hashlib.sha256(contents).hexdigest()
+
+
+def submit(
+    tx: Transaction, lifecycle: Lifecycle, new: Submission, shard_seconds: float
+) -> Job | list[Digest]:
+    """Take a part and return its job, or change nothing and return the chunks that it lacks."""
+    part = new.part
+    job = records.find(tx, new.job_id)
+    check_code(part.has_code or bool(job and job.has_code), new.may_send_code)
+    if job is None:
+        if tx.execute(tombstones.select().where(tombstones.c.job_id == new.job_id)).first():
+            raise WrongState(f"Job {new.job_id} was deleted, and its id cannot be used again.")
+    elif answer := _answer_without_taking(tx, lifecycle, job, new):
+        return answer
+
+    if missing := chunks.missing(tx, part.digests):
+        return missing
+    job = _describe(tx, job, new)
+    if part.skip_reason:
+        return _skip(tx, lifecycle, job, part)
+
+    snapshots.add(tx, job, part, new.fingerprint)
+    job = records.update(
+        tx,
+        job,
+        arrived=job.arrived + 1,
+        has_code=job.has_code or part.has_code,
+        uploaded_bytes=job.uploaded_bytes + new.uploaded_bytes,
+        timings={"upload": max(job.timings.get("upload", 0.0), new.upload_seconds)},
+    )
+    if job.is_whole and not snapshots.join_team(tx, job):
+        return _refuse_mixture(tx, lifecycle, job)
+    if job.state is State.CANCELLED:
+        return job
+    if job.is_whole:
+        return enqueue(tx, job)
+    due = tx.now + shard_seconds
+    return records.update(tx, job, state=State.PENDING, error=None, finish_time=None, due=due)
+
+
+def check_code(has_code: bool, allowed: bool) -> None:
+    if has_code and not allowed:
+        raise Forbidden(
+            "This job holds a captured model, which is code, and the token lacks the role `code`. "
+            "Use a token that has it, or name the architecture."
+        )
+
+
+def stop_waiting(tx: Transaction, lifecycle: Lifecycle, job: Job) -> None:
+    """Fail a job whose parts did not all come."""
+    absent = sorted(set(range(job.world_size)) - set(snapshots.nonces(tx, job)))
+    message = (
+        f"No shard came from rank{'s' * (len(absent) > 1)} {_spans(absent)} of {job.world_size}. "
+        "With a sharded model, every rank must call submit() with the same step, and must reach "
+        "the server. If the shards still arrive, the job is queued by itself."
+    )
+    lifecycle.end(tx, job, State.FAILED, Failure(_MISSING_RANKS, message))
+
+
+def _answer_without_taking(
+    tx: Transaction, lifecycle: Lifecycle, job: Job, new: Submission
+) -> Job | None:
+    """The job, if the part is a repetition or of no use to it."""
+    part = new.part
+    conflict = Conflict(f"The id {job.id} belongs to a job with other contents. Use a new id.")
+    if (job.run, job.spec.dry_run, job.world_size) != (
+        new.spec.run,
+        new.spec.dry_run,
+        part.world_size,
+    ):
+        raise conflict
+    earlier = snapshots.earlier(tx, job, part.rank)
+    if earlier is None:
+        return None if job.holds_snapshot else job
+    nonce, fingerprint = earlier
+    if fingerprint == new.fingerprint:
+        return job
+    if nonce != part.nonce and not job.is_whole:
+        return _refuse_mixture(tx, lifecycle, job) if job.holds_snapshot else job
+    if part.skip_reason:
+        return job  # The sender never heard that its part had arrived.
+    raise conflict
+
+
+def _describe(tx: Transaction, job: Job | None, new: Submission) -> Job:
+    """Create the job from the first part to arrive, and let rank 0 have the last word."""
+    micros = new.spec.submit_micros
+    micros = int(tx.now * 1e6) if micros is None else micros
+    decides = new.part.rank == 0
+    if job is None:
+        job = Job(
+            id=new.job_id,
+            spec=new.spec,
+            owner=new.owner,
+            submit_micros=micros,
+            create_time=tx.now,
+            world_size=new.part.world_size,
+        )
+        records.insert(tx, job)
+    elif decides:
+        job = records.update(tx, job, spec=new.spec, owner=new.owner, submit_micros=micros)
+    if not job.spec.dry_run:
+        runs.enter(tx, job, decides=decides)
+    return job
+
+
+def _skip(tx: Transaction, lifecycle: Lifecycle, job: Job, part: Part) -> Job:
+    sender = f"Rank {part.rank}: " if part.world_size > 1 else ""
+    if job.state is not State.CANCELLED:
+        job = lifecycle.end(tx, job, State.SKIPPED, Failure("skipped", sender + part.skip_reason))
+    return snapshots.give_up(tx, job)
+
+
+def _refuse_mixture(tx: Transaction, lifecycle: Lifecycle, job: Job) -> Job:
+    return snapshots.give_up(tx, lifecycle.end(tx, job, State.FAILED, _MIXED))
+
+
+def _spans(numbers: list[int]) -> str:
+    """Such as `1, 2, 4-7`."""
+    words: list[str] = []
+    for _, pairs in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]):
+        span = [number for _, number in pairs]
+        words += map(str, span) if len(span) < 4 else [f"{span[0]}-{span[-1]}"]
+    return ", ".join(words[:100]) + (" and more" if len(words) > 100 else "")

@@ -1,0 +1,64 @@
+"""Which workers are alive. DBOS does not notice one that dies."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import msgspec
+
+from offramp_service.jobs import records
+from offramp_service.jobs.database import Transaction
+from offramp_service.jobs.model import Job, State
+from offramp_service.jobs.schema import jobs, workers
+
+_LISTED_SECONDS = 600
+"""How long a dead worker is still shown."""
+
+
+class Identity(msgspec.Struct, frozen=True):
+    id: str
+    host: str
+    slots: int
+    timeout_seconds: float
+    versions: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Sighting:
+    worker: Identity
+    time: float
+    age: float
+
+    @property
+    def alive(self) -> bool:
+        return self.age < self.worker.timeout_seconds
+
+    @property
+    def forgettable(self) -> bool:
+        return self.age > self.worker.timeout_seconds + _LISTED_SECONDS
+
+
+def beat(tx: Transaction, worker: Identity) -> None:
+    """Commits by itself, in a transaction for reading: a heartbeat must not wait for its turn."""
+    record = msgspec.msgpack.encode(worker)
+    tx.upsert(workers, {"id": worker.id, "heartbeat_time": tx.now, "record": record})
+    tx.connection.commit()
+
+
+def sightings(tx: Transaction) -> list[Sighting]:
+    return [
+        Sighting(
+            msgspec.msgpack.decode(row.record, type=Identity),
+            row.heartbeat_time,
+            tx.now - row.heartbeat_time,
+        )
+        for row in tx.execute(workers.select().order_by(workers.c.id)).all()
+    ]
+
+
+def running(tx: Transaction) -> list[Job]:
+    return records.select(tx, jobs.c.state == State.RUNNING.value)
+
+
+def forget(tx: Transaction, worker_id: str) -> None:
+    tx.execute(workers.delete().where(workers.c.id == worker_id))

@@ -1,0 +1,20 @@
+"""Where chunks, graphs and exports are kept: a folder or an S3 bucket."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from offramp_service.settings import Settings
+from offramp_service.storage.base import MissingObject, Storage
+from offramp_service.storage.folder import FolderStorage
+
+__all__ = ["MissingObject", "Storage", "open_storage"]
+
+
+def open_storage(settings: Settings) -> Storage:
+    url = settings.storage_url or str(settings.data_dir / "storage")
+    if url.startswith("s3://"):
+        from offramp_service.storage.s3 import S3Storage
+
+        return S3Storage(url, settings.s3_endpoint)
+    return FolderStorage(Path(url.removeprefix("file://")).expanduser().absolute())

@@ -1,0 +1,133 @@
+"""Storage in a folder."""
+
+from __future__ import annotations
+
+import errno
+import fcntl
+import os
+import shutil
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from offramp_service.errors import BadSetting, disk_errors
+from offramp_service.settings import spell
+from offramp_service.storage.base import BLOCK_BYTES, Storage
+
+_WHAT = "its storage folder"
+_CANNOT_LINK = (errno.EXDEV, errno.EPERM, errno.EOPNOTSUPP, errno.EEXIST, errno.EMLINK)
+
+
+class FolderStorage(Storage):
+    def __init__(self, root: Path) -> None:
+        self._root = root
+
+    @property
+    def folder(self) -> Path:
+        return self._root
+
+    def put(self, key: str, data: bytes) -> None:
+        with disk_errors(_WHAT), _replacing(self._make_way(key)) as file:
+            file.write(data)
+
+    def put_file(self, key: str, path: Path) -> None:
+        with disk_errors(_WHAT):
+            target = self._make_way(key)
+            try:
+                os.link(path, target, follow_symlinks=False)
+            except OSError as error:
+                if error.errno not in _CANNOT_LINK:
+                    raise
+                with path.open("rb") as source, _replacing(target) as file:
+                    shutil.copyfileobj(source, file, BLOCK_BYTES)
+            else:
+                target.chmod(0o600)
+                _sync(target)
+                _sync(target.parent)
+
+    def delete(self, key: str) -> None:
+        self.check()  # On a disk that is not mounted, every object would seem to be gone already.
+        path = self._root / key
+        with disk_errors(_WHAT):
+            if key.endswith("/"):
+                with suppress(FileNotFoundError):
+                    shutil.rmtree(path)
+            else:
+                path.unlink(missing_ok=True)
+                _draft(path).unlink(missing_ok=True)
+
+    def location(self, key: str) -> str:
+        return f"{self._root}/{key}"
+
+    def _read(self, key: str, offset: int, block_bytes: int) -> Generator[bytes]:
+        with disk_errors(_WHAT), suppress(FileNotFoundError):
+            with (self._root / key).open("rb", buffering=0) as file:
+                size = os.fstat(file.fileno()).st_size
+                file.seek(offset)
+                while block := file.read(max(0, min(block_bytes, size - file.tell()))):
+                    yield block
+            return
+        raise FileNotFoundError(key)
+
+    def _create(self) -> None:
+        try:
+            self._root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        except OSError as error:
+            raise BadSetting(f"{spell('storage_url')}: {error}") from None
+
+    def _make_way(self, key: str) -> Path:
+        """Make the key's folders, but never the root: without that, its disk is missing."""
+        *folders, name = key.split("/")
+        parent = self._root
+        for folder in folders:
+            parent /= folder
+            with suppress(FileExistsError):
+                parent.mkdir(mode=0o700)
+                _sync(parent.parent)
+        return parent / name
+
+
+def _draft(path: Path) -> Path:
+    return path.with_name(f".{path.name}.draft")
+
+
+@contextmanager
+def _replacing(path: Path) -> Iterator[BinaryIO]:
+    """Write a file beside `path` and move it there.
+
+    The draft has a fixed name, so that one left by a crash goes with the next write or deletion.
+    Writers take turns at it.
+    """
+    draft = _draft(path)
+    while True:
+        with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            if not _is_at(file, draft):
+                continue  # The writer before us moved it.
+            try:
+                file.truncate()
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+                draft.replace(path)
+            except BaseException:
+                draft.unlink(missing_ok=True)
+                raise
+        _sync(path.parent)
+        return
+
+
+def _is_at(file: BinaryIO, path: Path) -> bool:
+    try:
+        return os.path.samestat(os.fstat(file.fileno()), path.stat())
+    except FileNotFoundError:
+        return False
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,143 @@
+"""Storage in an S3 bucket. Only plain S3 calls are made, so any compatible server will do."""
+
+from __future__ import annotations
+
+import io
+import math
+import os
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import certifi
+import urllib3
+from minio import Minio
+from minio.error import MinioException, S3Error
+from minio.helpers import check_bucket_name
+
+from offramp_service.errors import BadSetting, DiskFull, Outage, disk_errors
+from offramp_service.settings import spell
+from offramp_service.storage.base import Storage
+
+_PART_BYTES = 16 * 2**20
+_MAX_PARTS = 10_000
+_PARALLEL_PARTS = 3
+_FULL = ("XMinioStorageFull", "XMinioAdminBucketQuotaExceeded", "QuotaExceeded")
+_REFUSED = ("InvalidAccessKeyId", "SignatureDoesNotMatch", "AccessDenied")
+
+
+class S3Storage(Storage):
+    def __init__(self, url: str, endpoint: str | None) -> None:
+        self._bucket, _, prefix = url.removeprefix("s3://").partition("/")
+        self._prefix = f"{prefix.strip('/')}/".lstrip("/")
+        # Credentials come from these variables alone. No file and no metadata service is asked.
+        key, secret = os.getenv("AWS_ACCESS_KEY_ID"), os.getenv("AWS_SECRET_ACCESS_KEY")
+        if not (key and secret):
+            raise BadSetting(
+                f"{spell('storage_url')} names a bucket, so AWS_ACCESS_KEY_ID and "
+                "AWS_SECRET_ACCESS_KEY must be set."
+            )
+        try:
+            check_bucket_name(self._bucket)
+            if self._prefix and {"", ".", ".."} & set(self._prefix[:-1].split("/")):
+                raise ValueError("its prefix cannot have an empty part, '.' or '..'")
+        except ValueError as error:
+            raise BadSetting(f"{spell('storage_url')}: {error}.") from None
+        server = urlsplit(endpoint or "https://s3.amazonaws.com")
+        self._client = Minio(
+            endpoint=server.netloc,
+            secure=server.scheme == "https",
+            access_key=key,
+            secret_key=secret,
+            session_token=os.getenv("AWS_SESSION_TOKEN") or None,
+            region=os.getenv("AWS_REGION") or None,
+            # The client's own pool waits 300 s and tries six times, which would hide an outage.
+            http_client=urllib3.PoolManager(
+                maxsize=32,
+                timeout=urllib3.Timeout(connect=10, read=60),
+                retries=urllib3.Retry(total=1, status_forcelist=(500, 502, 503, 504)),
+                ca_certs=os.getenv("SSL_CERT_FILE") or certifi.where(),
+            ),
+        )
+
+    def put(self, key: str, data: bytes) -> None:
+        with self._errors():
+            self._client.put_object(
+                bucket_name=self._bucket,
+                object_name=self._prefix + key,
+                data=io.BytesIO(data),
+                length=len(data),
+                content_type=_content_type(key),
+            )
+
+    def put_file(self, key: str, path: Path) -> None:
+        with disk_errors("its data folder"), self._errors():
+            self._client.fput_object(
+                bucket_name=self._bucket,
+                object_name=self._prefix + key,
+                file_path=str(path),
+                content_type=_content_type(key),
+                part_size=max(_PART_BYTES, math.ceil(path.stat().st_size / _MAX_PARTS)),
+                num_parallel_uploads=_PARALLEL_PARTS,
+            )
+
+    def delete(self, key: str) -> None:
+        names = [self._prefix + key]
+        with self._errors():
+            if key.endswith("/"):
+                found = self._client.list_objects(
+                    bucket_name=self._bucket, prefix=self._prefix + key, recursive=True
+                )
+                names = [item.object_name for item in found if item.object_name]
+            for name in names:
+                self._client.remove_object(bucket_name=self._bucket, object_name=name)
+
+    def location(self, key: str) -> str:
+        return f"s3://{self._bucket}/{self._prefix}{key}"
+
+    def _read(self, key: str, offset: int, block_bytes: int) -> Generator[bytes]:
+        with self._errors():
+            try:
+                response = self._client.get_object(
+                    bucket_name=self._bucket, object_name=self._prefix + key, offset=offset
+                )
+            except S3Error as error:
+                if error.code in ("NoSuchKey", "NoSuchBucket"):
+                    raise FileNotFoundError(key) from None
+                raise
+            try:
+                yield from response.stream(block_bytes)
+            finally:
+                response.close()
+                response.release_conn()
+
+    def _create(self) -> None:
+        with self._errors():
+            try:
+                if not self._client.bucket_exists(bucket_name=self._bucket):
+                    self._client.make_bucket(bucket_name=self._bucket)
+            except S3Error as error:
+                if error.code in _REFUSED:
+                    raise BadSetting(
+                        f"The S3 server refused the bucket {self._bucket!r} ({error.code}). Check "
+                        f"AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and {spell('storage_url')}."
+                    ) from None
+                if error.code != "BucketAlreadyOwnedByYou":
+                    raise
+
+    @contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            yield
+        except S3Error as error:
+            if error.code in _FULL:
+                raise DiskFull(f"The storage at {self.location('')} is full.") from None
+            raise Outage(f"The storage answered {error.code}: {error.message}") from None
+        except (MinioException, urllib3.exceptions.HTTPError) as error:
+            reason = getattr(error, "reason", None) or error
+            raise Outage(f"The storage is out of reach: {reason}") from None
+
+
+def _content_type(key: str) -> str:
+    return "application/json" if key.endswith(".json") else "application/octet-stream"

@@ -1,0 +1,168 @@
+"""One attempt at a job: assemble its snapshot, run its process, publish."""
+
+from __future__ import annotations
+
+import hashlib
+import shutil
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+import msgspec
+
+from offramp.errors import SnapshotError
+from offramp.snapshot.assemble import assemble
+from offramp.snapshot.description import WEIGHTS, Description
+from offramp_service import metrics
+from offramp_service.backend import Backend
+from offramp_service.errors import DiskFull, disk_errors
+from offramp_service.jobs import chunks, snapshots
+from offramp_service.jobs.model import Digest, Job, Part, Result
+from offramp_service.sandbox import Outcome, Sandbox, SandboxError
+from offramp_service.scratch import remove_tree
+from offramp_service.settings import Settings
+from offramp_service.storage.layout import MANIFEST
+from offramp_service.worker import graph_cache, manifest, sources
+from offramp_service.worker.hold import Halted, Hold
+from offramp_service.workspace import Failure, Order, Report, Workspace
+
+_THREADS = 4
+_FULL_BYTES = 16 * 2**20
+
+
+class Attempt:
+    def __init__(
+        self, settings: Settings, backend: Backend, sandbox: Sandbox, job: Job, hold: Hold
+    ) -> None:
+        self._settings = settings
+        self._backend = backend
+        self._sandbox = sandbox
+        self._job = job
+        self._hold = hold
+        self._workspace = Workspace(backend.scratch.new_path())
+        self._pool = ThreadPoolExecutor(_THREADS, thread_name_prefix="transfer")
+        self._digests: dict[str, Future[Digest]] = {}
+        self._writes: list[Future[None]] = []
+
+    def run(self, cleanup: ExitStack) -> Result:
+        """The workspace goes when `cleanup` closes, so that the result need not wait for that."""
+        cleanup.callback(remove_tree, self._workspace.root)
+        try:
+            with disk_errors("its data folder"):
+                return self._export()
+        finally:
+            self._pool.shutdown(cancel_futures=True)
+
+    def _export(self) -> Result:
+        began = time.monotonic()
+        self._workspace.create()
+        try:
+            description = self._assemble()
+        except SnapshotError as error:
+            return Result(Failure("bad_snapshot", str(error)), "rebuild")
+        except sources.DamagedChunk as error:
+            if error.key:
+                with self._backend.database.write() as tx:
+                    chunks.drop_damaged(tx, error.digest.sha256, error.key)
+            return Result(Failure("damaged_storage", str(error)), "rebuild")
+        assembly = time.monotonic() - began
+
+        # The weights do not pass through the job's process, so no crash there can lose them.
+        self._publish(self._workspace.snapshot / WEIGHTS)
+        outcome = Outcome(Report(), "")
+        if description.architecture is not None and description.options.formats != ():
+            outcome = self._convert()
+        report = outcome.report
+
+        began = time.monotonic()
+        self._hold.keep_going("publish")
+        for name in () if report.failure else report.artifacts:
+            self._publish(self._workspace.output / name)
+        if report.graph_key:
+            self._write(
+                graph_cache.keep, self._backend, self._job, self._workspace, report.graph_key
+            )
+        for write in self._writes:
+            write.result()
+        result = Result(
+            failure=report.failure,
+            stage=report.stage,
+            warnings=report.warnings,
+            graph_reused=report.graph_reused,
+            artifacts={name: digest.result() for name, digest in self._digests.items()},
+            timings={
+                **report.timings,
+                "rebuild": assembly + report.timings.get("rebuild", 0),
+                "publish": time.monotonic() - began,
+            },
+            log=outcome.log,
+        )
+        return result if self._job.spec.dry_run else self._seal(result, description, report)
+
+    def _assemble(self) -> Description:
+        parts, keys = self._hold.patiently(self._locate)
+
+        def load(digest: Digest) -> bytes:
+            fetch = partial(sources.fetch, self._backend.storage, digest, keys.get(digest))
+            return self._hold.patiently(fetch)
+
+        cache = sources.ChunkCache(self._pool, load)
+        files = [
+            {name: sources.ChunkedFile(digests, cache) for name, digests in part.files.items()}
+            for part in parts
+        ]
+        return assemble(files, self._workspace.snapshot)
+
+    def _locate(self) -> tuple[list[Part], dict[Digest, str]]:
+        with self._backend.database.read() as tx:
+            parts = snapshots.load(tx, self._job)
+            if not parts:
+                raise Halted  # Cancelled and deleted since we claimed it.
+            return parts, chunks.locate(tx, (each for part in parts for each in part.digests))
+
+    def _convert(self) -> Outcome:
+        order = Order(allowed_factories=self._settings.allowed_factories)
+        self._workspace.order.write_bytes(msgspec.json.encode(order))
+        self._hold.patiently(partial(graph_cache.fetch, self._backend, self._job, self._workspace))
+        try:
+            outcome = self._sandbox.run(self._workspace, self._hold.keep_going)
+        except SandboxError as error:
+            if self._job.lost_workers + 1 < self._settings.max_attempts:
+                raise
+            return Outcome(Report(Failure("worker_lost", str(error)), self._hold.stage), "")
+        if outcome.stopped:
+            raise Halted
+        failure = outcome.report.failure
+        if failure is None:
+            metrics.CONVERSIONS.labels("reused" if outcome.report.graph_reused else "new").inc()
+        elif shutil.disk_usage(self._workspace.root).free < _FULL_BYTES:
+            raise DiskFull("The server's disk is full: there is no room in its data folder.")
+        return outcome
+
+    def _publish(self, path: Path) -> None:
+        """Begin to hash and to store a file."""
+        if not self._job.spec.dry_run:
+            self._digests[path.name] = self._pool.submit(_digest, path)
+            self._write(self._backend.storage.put_file, f"{self._job.draft}{path.name}", path)
+
+    def _write(self, action: Callable[..., None], *arguments: object) -> None:
+        self._writes.append(self._pool.submit(self._hold.patiently, partial(action, *arguments)))
+
+    def _seal(self, result: Result, description: Description, report: Report) -> Result:
+        """Store the manifest. It comes last, so a folder that has one is complete."""
+        data = manifest.encode(self._job, result, description.versions, report.details)
+        key = f"{self._job.draft}{MANIFEST}"
+        self._hold.patiently(partial(self._backend.storage.put, key, data))
+        artifacts = result.artifacts | {
+            MANIFEST: Digest(hashlib.sha256(data).hexdigest(), len(data))
+        }
+        metrics.PUBLISHED_BYTES.inc(sum(digest.size for digest in artifacts.values()))
+        return msgspec.structs.replace(result, artifacts=artifacts)
+
+
+def _digest(path: Path) -> Digest:
+    with path.open("rb", buffering=0) as file:
+        return Digest(hashlib.file_digest(file, "sha256").hexdigest(), file.tell())

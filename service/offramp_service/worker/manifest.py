@@ -1,0 +1,45 @@
+"""`manifest.json`: what an export holds, and how it was made and checked."""
+
+from __future__ import annotations
+
+import math
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+import msgspec
+
+from offramp_service.jobs.model import Job, Result
+
+FORMAT_VERSION = 1
+
+_EPOCH = datetime.fromtimestamp(0, UTC)
+
+
+def encode(
+    job: Job, result: Result, trainer_versions: dict[str, str], details: dict[str, Any]
+) -> bytes:
+    """`details` come from the job's process, and cannot replace what the worker knows."""
+    own = {
+        "format": FORMAT_VERSION,
+        "job_id": job.id,
+        "run": job.run,
+        "name": job.spec.name,
+        "step": job.spec.step,
+        "metrics": {name: _number(value) for name, value in sorted(job.spec.metrics.items())},
+        "submit_time": _EPOCH + timedelta(microseconds=job.submit_micros),
+        "error": result.failure,
+        "warnings": result.warnings,
+        "files": {name: msgspec.structs.asdict(each) for name, each in result.artifacts.items()},
+        "timings": job.timings | result.timings,
+        "graph_reused": result.graph_reused,
+        "trainer_versions": trainer_versions,
+    }
+    others = {key: value for key, value in details.items() if key not in own}
+    return msgspec.json.format(msgspec.json.encode(own | others)) + b"\n"
+
+
+def _number(value: float) -> float | str:
+    """JSON has no NaN and no infinity. Both Python's `float` and JavaScript's read these."""
+    if math.isfinite(value):
+        return value
+    return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"

@@ -1,0 +1,102 @@
+"""Says that this worker is alive, and moves the jobs of those that are not."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Container
+from contextlib import suppress
+
+from offramp_service.backend import Backend
+from offramp_service.errors import Outage
+from offramp_service.jobs import lifecycle, workers
+from offramp_service.jobs.database import Transaction, outages
+from offramp_service.jobs.model import Job, State
+from offramp_service.jobs.queue import job_of
+
+
+class Recovery:
+    def __init__(self, backend: Backend, me: workers.Identity, tickets: Container[str]) -> None:
+        """`tickets` holds, at any time, those that this worker is busy with."""
+        self._database = backend.database
+        self._lifecycle = backend.lifecycle
+        self._me = me
+        self._tickets = tickets
+        self._last_beat = -math.inf
+        self._steady_since = math.inf
+        self._suspects: set[str] = set()
+        self._queue_slots = 0
+
+    def join(self) -> None:
+        if not self._database.is_shared:
+            # We hold the data folder's lock, so whoever worked here before is dead.
+            with self._database.write() as tx:
+                for sighting in workers.sightings(tx):
+                    workers.forget(tx, sighting.worker.id)
+            with outages():
+                self._replace(list(self._database.queue.taken()))
+        self.beat()
+        self._resize_queue()
+
+    def leave(self) -> None:
+        with suppress(Outage), self._database.write() as tx:
+            workers.forget(tx, self._me.id)
+
+    def beat(self) -> None:
+        with self._database.read() as tx:
+            workers.beat(tx, self._me)
+        now = time.monotonic()
+        if now - self._last_beat > self._me.timeout_seconds / 2:
+            self._steady_since = now
+        self._last_beat = now
+
+    def rescue(self) -> None:
+        self._resize_queue()
+        with outages():
+            taken = self._database.queue.taken()
+        with self._database.read() as tx:
+            taken |= {job.ticket or "": job.worker for job in workers.running(tx)}
+            sightings = workers.sightings(tx)
+        # Whatever interrupted our own beats may have stopped the others' too.
+        present = {each.worker.id for each in sightings if each.alive or not self._is_steady()}
+        abandoned = {ticket for ticket, worker in taken.items() if worker not in present}
+        # A ticket of ours that no thread has was lost between DBOS and us, or is just arriving.
+        strays = {t for t, worker in taken.items() if worker == self._me.id} - {
+            ticket for ticket in taken if ticket in self._tickets
+        }
+        self._replace(list(abandoned | (strays & self._suspects)))
+        self._suspects = strays
+        for sighting in sightings:
+            if sighting.forgettable and self._is_steady():
+                with self._database.write() as tx:
+                    workers.forget(tx, sighting.worker.id)
+
+    def _is_steady(self) -> bool:
+        now, timeout = time.monotonic(), self._me.timeout_seconds
+        return now - self._steady_since > timeout and now - self._last_beat < timeout / 2
+
+    def _replace(self, tickets: list[str]) -> None:
+        """Give new tickets to the jobs that still depend on these."""
+        if not tickets:
+            return
+        with self._database.write() as tx:
+            for ticket in tickets:
+                if job := lifecycle.held(tx, job_of(ticket), ticket):
+                    self._requeue(tx, job)
+        with outages():
+            self._database.queue.withdraw(tickets)
+
+    def _requeue(self, tx: Transaction, job: Job) -> None:
+        if job.state is State.RUNNING:
+            self._lifecycle.lose_worker(tx, job)
+        else:
+            lifecycle.enqueue(tx, job)
+
+    def _resize_queue(self) -> None:
+        with self._database.read() as tx:
+            others = [each.worker.slots for each in workers.sightings(tx) if each.alive]
+        slots = max([self._me.slots, *others])
+        if slots != self._queue_slots:
+            with outages():
+                self._database.queue.resize(slots)
+            self._queue_slots = slots

@@ -1,0 +1,184 @@
+"""The worker: takes tickets while it has a free slot, and hands jobs back when it stops."""
+
+from __future__ import annotations
+
+import math
+import secrets
+import socket
+import threading
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from structlog.contextvars import bound_contextvars
+
+from offramp_service.backend import Backend
+from offramp_service.errors import Outage
+from offramp_service.jobs import lifecycle, workers
+from offramp_service.jobs.database import Transaction, outages
+from offramp_service.jobs.model import Job, Result
+from offramp_service.jobs.signals import QUEUED
+from offramp_service.logs import log
+from offramp_service.sandbox import Limits, Sandbox, SandboxError
+from offramp_service.settings import Settings
+from offramp_service.threads import Periodic, patiently
+from offramp_service.versions import versions
+from offramp_service.worker.attempt import Attempt
+from offramp_service.worker.hold import Halted, Hold
+from offramp_service.worker.recovery import Recovery
+from offramp_service.workspace import Failure
+
+_SLOT_SECONDS = 2
+_REST_SECONDS = 5
+_HAND_BACK_SECONDS = 10
+
+Ending = Callable[[Transaction, Job], object]
+"""What to do with a job after an attempt, if it is still ours."""
+
+
+class Worker:
+    def __init__(self, settings: Settings, backend: Backend) -> None:
+        self._settings = settings
+        self._backend = backend
+        self._database = backend.database
+        host = socket.gethostname()
+        self._identity = workers.Identity(
+            id=f"{host}-{secrets.token_hex(3)}",
+            host=host,
+            slots=settings.workers,
+            timeout_seconds=settings.worker_timeout_seconds,
+            versions=versions(),
+        )
+        self._sandbox = Sandbox(_limits(settings), private=_private_paths(settings, backend))
+        self._slots = threading.Semaphore(settings.workers)
+        self._holds: dict[str, Hold] = {}
+        self._draining = False
+        self._cleanup = ExitStack()
+
+    def start(self) -> None:
+        for gap in self._sandbox.gaps():
+            log.warning("jobs are not fully confined", gap=gap)
+        if self._settings.warm_start:
+            self._sandbox.start()
+        recovery = Recovery(self._backend, self._identity, self._holds)
+
+        def join() -> None:
+            recovery.join()
+            with outages():
+                self._database.queue.consume(self._identity.id, self._take)
+
+        patiently(join, self._settings.startup_seconds)
+        self._cleanup.callback(recovery.leave)
+        self._cleanup.callback(self._database.queue.stop_consuming)
+        self._cleanup.enter_context(self._database.signals.listening(QUEUED, self._wake))
+        interval = min(2.0, self._identity.timeout_seconds / 5)
+        for task in (
+            Periodic("heartbeat", interval, recovery.beat),
+            Periodic("recovery", interval, recovery.rescue),
+        ):
+            task.start()
+            self._cleanup.callback(task.stop)
+        log.info("worker ready", worker=self._identity.id, slots=self._identity.slots)
+
+    def stop(self, hurry: threading.Event) -> None:
+        """Let running jobs finish, until the time for that is up or `hurry` is set."""
+        self._draining = True
+        if self._holds:
+            seconds = self._settings.drain_seconds
+            log.info("waiting for running jobs; signal again to stop now", seconds=seconds)
+            self._await_idle(seconds, hurry)
+        for hold in list(self._holds.values()):
+            hold.halted.set()
+        self._await_idle(_HAND_BACK_SECONDS, threading.Event())
+        self._sandbox.close()
+        self._cleanup.close()
+
+    def _await_idle(self, seconds: float, hurry: threading.Event) -> None:
+        deadline = time.monotonic() + seconds
+        while self._holds and time.monotonic() < deadline and not hurry.wait(0.05):
+            pass
+
+    def _wake(self) -> None:
+        if not self._draining:
+            self._database.queue.wake()
+
+    def _wake_soon(self) -> None:
+        """DBOS counts a slot as free some moments after we return, and then waits for its poll."""
+        for pause in (0.01, 0.02, 0.04, 0.08):
+            time.sleep(pause)
+            if len(self._holds) < self._identity.slots:
+                self._wake()
+
+    def _take(self, job_id: str, ticket: str) -> None:
+        """Returns only once the job's row no longer depends on this ticket."""
+        hold = Hold(self._database, job_id, ticket)
+        if self._holds.setdefault(ticket, hold) is not hold:
+            return
+        try:
+            with bound_contextvars(job_id=job_id):
+                # DBOS delivers as many tickets as the cluster's largest worker can run.
+                if self._draining or not self._slots.acquire(timeout=_SLOT_SECONDS):
+                    self._end(hold, lifecycle.enqueue)
+                    return
+                with ExitStack() as cleanup:
+                    cleanup.callback(self._slots.release)
+                    if job := patiently(partial(self._claim, hold), math.inf):
+                        self._end(hold, self._attempt(job, hold, cleanup))
+        finally:
+            del self._holds[ticket]
+            threading.Thread(target=self._wake_soon, daemon=True).start()
+
+    def _claim(self, hold: Hold) -> Job | None:
+        with self._database.write() as tx:
+            return lifecycle.claim(tx, hold.job_id, hold.ticket, self._identity.id)
+
+    def _attempt(self, job: Job, hold: Hold, cleanup: ExitStack) -> Ending:
+        log.info("job started", run=job.run, attempt=job.attempts)
+        hold.draft = job.draft
+        try:
+            with hold.watched():
+                attempt = Attempt(self._settings, self._backend, self._sandbox, job, hold)
+                result = attempt.run(cleanup)
+        except Halted:
+            return lifecycle.enqueue
+        except Outage as outage:
+            log.warning("job put off by an outage", reason=str(outage))
+            hold.halted.wait(_REST_SECONDS)
+            return partial(lifecycle.enqueue, warnings=(f"{outage} The job will be tried again.",))
+        except SandboxError as error:
+            log.error("the job's process was lost", reason=str(error))
+            return self._backend.lifecycle.lose_worker
+        except Exception as error:
+            log.exception("job hit a fault in the worker")
+            message = f"The worker failed with {type(error).__name__}. Its log has the details."
+            result = Result(Failure("internal_error", message), hold.stage)
+        return partial(self._backend.lifecycle.finish, result=result)
+
+    def _end(self, hold: Hold, ending: Ending) -> None:
+        def end() -> None:
+            with self._database.write() as tx:
+                if job := lifecycle.held(tx, hold.job_id, hold.ticket):
+                    ending(tx, job)
+                else:
+                    lifecycle.discard_draft(tx, hold.job_id, hold.draft)
+
+        patiently(end, math.inf)
+
+
+def _limits(settings: Settings) -> Limits:
+    given: dict[str, Any] = {
+        "seconds": settings.job_seconds,
+        "memory_bytes": settings.job_memory_bytes and int(settings.job_memory_bytes),
+        "output_bytes": settings.job_output_bytes and int(settings.job_output_bytes),
+        "processes": settings.job_processes,
+        "threads": settings.job_threads,
+    }
+    return Limits(**{name: value for name, value in given.items() if value is not None})
+
+
+def _private_paths(settings: Settings, backend: Backend) -> list[Path]:
+    values = [backend.storage.folder, *dict(settings).values()]
+    return [value for value in values if isinstance(value, Path)]

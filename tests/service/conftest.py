@@ -1,0 +1,30 @@
+from contextlib import ExitStack, closing
+
+import pytest
+
+from tests.support import Server
+from tests.support.protocol import Api
+
+
+@pytest.fixture
+def connect():
+    """`connect(server, token=None)` gives an `Api` that is closed after the test."""
+    with ExitStack() as stack:
+        yield lambda *args, **options: stack.enter_context(closing(Api(*args, **options)))
+
+
+@pytest.fixture(scope="session", params=["sqlite+folder", "postgresql+s3"])
+def either_server(request, tmp_path_factory):
+    """A server of each kind. It waits only two seconds for a shard."""
+    env = {"OFFRAMP_SHARD_TIMEOUT_SECONDS": 2}
+    if request.param == "postgresql+s3":
+        env |= request.getfixturevalue("minio").new_bucket()
+        env |= request.getfixturevalue("postgres").new_database()
+    with Server(tmp_path_factory.mktemp("server"), env=env) as server:
+        yield server
+    assert "Traceback" not in server.log
+
+
+@pytest.fixture
+def api(either_server, connect):
+    return connect(either_server)
