@@ -1,0 +1,9 @@
+"""What runs inside a job's disposable process: local files in, local files out.
+
+`job.run` rebuilds the model, and `export.export_model` reads top to bottom from there.
+"""
+
+from offramp_service.pipeline.job import run
+from offramp_service.pipeline.warmup import warm_up
+
+__all__ = ["run", "warm_up"]

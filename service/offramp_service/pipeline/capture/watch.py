@@ -1,0 +1,141 @@
+"""Watching a trace for the places where Python looks at what the trace cannot record."""
+
+from __future__ import annotations
+
+import ast
+import linecache
+import operator
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import IntEnum
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from offramp_service.pipeline.internals import Assumption
+from offramp_service.pipeline.refusal import origin, place
+from offramp_service.pipeline.signature import Sizes, Tensors
+from offramp_service.pipeline.validation.observe import tensors_in
+
+_TO_PYTHON = frozenset(
+    {"__bool__", "__int__", "__float__", "__contains__", "__array__", "item", "tolist", "numpy"}
+    | {"equal", "allclose", "is_nonzero"}
+)
+_SIZE_TO_PYTHON = frozenset({"__len__", "__iter__", "unbind"})
+_SIZES = frozenset({"size", "numel", "shape"})
+_BLANKS = frozenset({"new_zeros", "new_ones", "new_empty", "zeros_like", "ones_like", "empty_like"})
+_FIRST_ONLY = frozenset({"to", "type_as", "expand_as", "view_as", "reshape_as"})
+_SELECTIONS = frozenset({"nonzero", "argwhere", "masked_select", "unique", "unique_consecutive"})
+_COMPARISONS = {name: getattr(operator, name) for name in ("gt", "ge", "lt", "le", "eq", "ne")}
+
+
+class _Depends(IntEnum):
+    """What about a tensor depends on the values of the inputs."""
+
+    NOTHING = 0
+    VALUES = 1
+    SHAPE = 2
+
+
+class Watch(TorchFunctionMode):
+    """TracerWarnings also fire for sizes and weights, so this follows the inputs' values."""
+
+    def __init__(self, sizes: Sizes) -> None:
+        super().__init__()
+        self.escape: list[traceback.FrameSummary] | None = None
+        """The stack at the first place where Python read a value that depends on the inputs."""
+        self.assumptions: list[Assumption] = []
+        """Guessed from comparisons of a size with a number."""
+        self._sizes = sizes
+        self._depends = WeakTensorKeyDictionary()
+
+    @contextmanager
+    def __call__(self, inputs: Tensors) -> Iterator[None]:
+        for tensor in inputs:
+            self._depends[tensor] = _Depends.VALUES
+        with self:
+            yield
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
+        given = list(
+            tensors_in(args[:1] if name in _FIRST_ONLY else (args, *(kwargs or {}).values()))
+        )
+        level = max((self._depends.get(t, _Depends.NOTHING) for t in given), default=0)
+        if not level:
+            self._note_comparison(name.strip("_"), args)
+            return result
+        if name in _TO_PYTHON or (name in _SIZE_TO_PYTHON and level == _Depends.SHAPE):
+            self._note_escape(name)
+        elif name == "__index__" and _is_python_asking():
+            self._note_escape(name)
+        elif name in _SIZES or name in _BLANKS:
+            level = level if level == _Depends.SHAPE else _Depends.NOTHING
+        elif _selects(name, args):
+            level = _Depends.SHAPE
+        written = [args[0], args[0]._base] if name == "__setitem__" else []
+        for tensor in tensors_in([result, written]):
+            if level:
+                is_scalar = tensor.dim() == 0
+                self._depends[tensor] = _Depends.VALUES if is_scalar else level
+        return result
+
+    def _note_escape(self, name: str) -> None:
+        stack = traceback.extract_stack()
+        caller = _caller(stack)
+        if (
+            self.escape is None
+            and origin(caller.filename) != "machinery"
+            and not _only_checks(caller)
+        ):
+            self.escape = list(stack)
+
+    def _note_comparison(self, name: str, args: Any) -> None:
+        if name not in _COMPARISONS or len(args) != 2 or type(args[1]) is not int:
+            return
+        if not isinstance(args[0], Tensor) or args[0].dim() or args[0].dtype != torch.int64:
+            return
+        compare, seen, limit = _COMPARISONS[name], args[0].item(), args[1]
+        for axis, size in self._sizes.items():
+            if size and seen and seen % size == 0:
+
+                def holds(sizes: Sizes, axis: str = axis, factor: int = seen // size) -> bool:
+                    return bool(compare(sizes[axis] * factor, limit) == compare(seen, limit))
+
+                self.assumptions.append(Assumption(frozenset({axis}), holds, place()))
+
+
+def _selects(name: str, args: Any) -> bool:
+    if name == "__getitem__":
+        return any(index.dtype == torch.bool for index in tensors_in(args[1]))
+    return name in _SELECTIONS or (name == "where" and len(args) == 1)
+
+
+def _caller(stack: traceback.StackSummary) -> traceback.FrameSummary:
+    """The frame that made the call which the watch is handling."""
+    plumbing = (__file__, "/torch/overrides.py", "/torch/_tensor.py", "/pipeline/prepare.py")
+    return next(frame for frame in reversed(stack) if not frame.filename.endswith(plumbing))
+
+
+def _is_python_asking() -> bool:
+    """torch's argument parser also calls `__index__`, to test a type, and traces the tensor."""
+    return "range(" in (_caller(traceback.extract_stack()).line or "")
+
+
+def _only_checks(frame: traceback.FrameSummary) -> bool:
+    """Whether the line is an `assert`, or an `if` that only raises: no other result hides there."""
+    try:
+        tree = ast.parse("".join(linecache.getlines(frame.filename)))
+    except SyntaxError:
+        return False
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Assert | ast.If):
+            raises = isinstance(node, ast.Assert) or isinstance(node.body[-1], ast.Raise)
+            if node.test.lineno <= (frame.lineno or 0) <= (node.test.end_lineno or 0):
+                return raises
+    return False

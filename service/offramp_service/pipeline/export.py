@@ -1,0 +1,123 @@
+"""From a live model to validated files."""
+
+from __future__ import annotations
+
+import platform
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from importlib.metadata import version
+
+from torch import nn
+
+from offramp.snapshot.inputs import Inputs
+from offramp.snapshot.options import Options
+from offramp_service.pipeline.fingerprint import Footprint
+from offramp_service.pipeline.flat import Flat
+from offramp_service.pipeline.formats import FORMATS
+from offramp_service.pipeline.journal import Journal
+from offramp_service.pipeline.nesting import map_tensors
+from offramp_service.pipeline.prepare import (
+    has_bfloat16,
+    inference,
+    named_tensors,
+    prepare,
+    upcast,
+    widened,
+)
+from offramp_service.pipeline.refusal import Refusal
+from offramp_service.pipeline.signature import Call, declare, parameters_of
+from offramp_service.pipeline.subject import Subject
+from offramp_service.pipeline.validation.examine import examine
+from offramp_service.pipeline.validation.reference import Reference
+
+VERSIONS = {
+    "python": platform.python_version(),
+    **{name: version(name) for name in ("offramp", "torch", "onnx", "onnxscript", "onnxruntime")},
+}
+
+
+def export_model(
+    model: nn.Module,
+    inputs: Inputs,
+    options: Options,
+    journal: Journal,
+    trainer_versions: Mapping[str, str],
+) -> None:
+    """Leave each format's files in the workspace, or raise a refusal. The model is changed."""
+    with inference(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # The exporters warn of much, and validation decides.
+        flat = _flatten(model, inputs, options, journal)
+        signature = declare(flat.call, options.dynamic_axes)
+        journal.details["inputs"] = [port.describe() for port in signature.inputs]
+
+        journal.enter("validate")
+        footprint = Footprint()
+        reference = examine(flat, signature, inputs, options, footprint, journal)
+
+        journal.enter("convert")
+        key = footprint.key(
+            flat.model,
+            repr((signature, reference.example.sizes, reference.output_paths)),
+            flat.call.constants(),
+            repr((options, VERSIONS, sorted(trainer_versions.items()))),
+        )
+        try:
+            _deliver(Subject(reference, options, key, journal), options.formats)
+        finally:
+            _describe(reference, journal)
+
+
+def _flatten(model: nn.Module, inputs: Inputs, options: Options, journal: Journal) -> Flat:
+    had_bfloat16 = has_bfloat16(named_tensors(model).values())
+    model = prepare(model, merge_lora=options.merge_lora)
+    call = Call.bind(parameters_of(model, options.method), inputs.args, inputs.kwargs)
+    widen = had_bfloat16 or has_bfloat16(call.tensors().values())
+    journal.details.update(method=options.method, upcast={"bfloat16": "float32"} if widen else {})
+    if widen:
+        upcast(model)
+        call = replace(call, arguments=map_tensors(call.arguments, widened))
+        journal.log("bfloat16 was upcast: the artifacts take, compute in and return float32.")
+    journal.details["constants"] = {
+        name: repr(value)[:80] for name, value in call.constants().items()
+    }
+    return Flat(model, options.method, call, len(inputs.args), widen)
+
+
+def _deliver(subject: Subject, listed: Sequence[str] | None) -> None:
+    required = {"onnx"} if listed is None else set(listed)
+    wanted = required | ({"torchscript"} if listed is None else set())
+    needed = wanted | {kind.needs for kind in FORMATS if kind.name in wanted}
+    formats = [kind(subject) for kind in FORMATS if kind.name in needed]
+    for format in formats:
+        try:
+            format.deliver()
+        except Refusal as refusal:
+            if listed is not None or format.name in required:
+                raise
+            subject.journal.warn(f"{format.file} was left out. {refusal.message}")
+    for format in formats:
+        if format.name in wanted:
+            subject.journal.artifacts += [path.name for path in format.files()]
+        else:
+            format.discard()
+            del subject.journal.details["formats"][format.name]
+
+
+def _describe(reference: Reference, journal: Journal) -> None:
+    unchecked = reference.unchecked_axes()
+    for name in unchecked:
+        axis, size = reference.signature.axes[name], reference.example.sizes[name]
+        outcome = (
+            "take that size only" if axis.min == axis.max == size else "may be wrong at others"
+        )
+        journal.warn(
+            f"The axis {name!r} is unchecked: PyTorch accepted no size but {size}, and the "
+            f"artifacts {outcome}. Give another size in check_inputs, or leave the axis fixed."
+        )
+    journal.details.update(
+        outputs=[port.describe() for port in reference.outputs()],
+        axes={name: {"min": a.min, "max": a.max} for name, a in reference.signature.axes.items()},
+        unchecked_axes=unchecked,
+        probes=[probe.name for probe in reference.probes],
+    )

@@ -1,0 +1,9 @@
+"""The formats. To add one, write a `Format` and list it here, after any that it needs."""
+
+from offramp_service.pipeline.formats.base import Format
+from offramp_service.pipeline.formats.onnx import Onnx
+from offramp_service.pipeline.formats.pt2 import Pt2
+from offramp_service.pipeline.formats.reduced import OnnxFloat16, OnnxInt8
+from offramp_service.pipeline.formats.torchscript import TorchScript
+
+FORMATS: tuple[type[Format], ...] = (Onnx, TorchScript, Pt2, OnnxFloat16, OnnxInt8)

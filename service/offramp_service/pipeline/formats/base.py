@@ -1,0 +1,107 @@
+"""What a format provides, and the search for a route to it that passes validation."""
+
+from __future__ import annotations
+
+import traceback
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, ClassVar
+
+from offramp_service.pipeline.refusal import Refusal, refusal_for
+from offramp_service.pipeline.subject import Subject
+from offramp_service.pipeline.validation.compare import AverageTolerance
+from offramp_service.pipeline.validation.judge import Runner, judge
+
+Route = Callable[[Path], None]
+"""Writes an artifact that may be wrong."""
+
+# When every route fails, the reason that says most about the model is the one reported.
+_MOST_TELLING = (
+    "unstable",
+    "size_dependent_branch",
+    "value_dependent_branch",
+    "precision_lost",
+    "mismatch",
+    "conversion_failed",
+)
+_ADVICE = (
+    "The job's log has each route's traceback. Rewrite that operation, or pick another format."
+)
+
+
+class Format(ABC):
+    name: ClassVar[str]
+    file: ClassVar[str]
+    stage: ClassVar[str]
+    needs: ClassVar[str | None] = None
+    """The format from whose file this one is made."""
+    tolerance: ClassVar[AverageTolerance | None] = None
+    """Replaces the usual comparison."""
+
+    def __init__(self, subject: Subject) -> None:
+        self.subject = subject
+        self.path = subject.journal.workspace.output / self.file
+
+    @abstractmethod
+    def routes(self) -> Mapping[str, Route]:
+        """By name, best first."""
+
+    @abstractmethod
+    def load(self, path: Path) -> Runner:
+        """Open the saved file as a user would."""
+
+    def passed(self, entry: dict[str, Any], run: Runner) -> None:  # noqa: B027
+        """A route passed validation. `entry` is the format's part of the manifest."""
+
+    def files(self) -> list[Path]:
+        return [path for path in (self.path, Path(f"{self.path}.data")) if path.exists()]
+
+    def discard(self) -> None:
+        for path in self.files():
+            path.unlink()
+
+    def deliver(self) -> None:
+        """Leave a validated artifact, or nothing and raise a refusal."""
+        journal = self.subject.journal
+        entry: dict[str, Any] = {"rejected_routes": []}
+        journal.details["formats"][self.name] = entry
+        journal.enter(self.stage)
+        refusals = []
+        for name, route in self.routes().items():
+            try:
+                run, findings = self._attempt(name, route)
+            except Refusal as refusal:
+                self.discard()
+                refusals.append(refusal.with_traceback(None))
+                entry["rejected_routes"].append({"route": name, "reason": refusal.message})
+                journal.log(f"{self.name}: rejected the route '{name}'. {refusal.message}")
+                continue
+            size = sum(path.stat().st_size for path in self.files())
+            entry.update(file=self.file, size=size, route=name, **findings)
+            self.passed(entry, run)
+            journal.log(
+                f"{self.name}: the route '{entry['route']}' matched on {entry['probes']} probes. "
+                f"The largest error is {entry['max_abs_error']:.3g}."
+            )
+            return
+        worst = min(refusals, key=lambda refusal: _MOST_TELLING.index(refusal.code))
+        lines = worst.lines or next((refusal.lines for refusal in refusals if refusal.lines), "")
+        raise Refusal(worst.code, f"No route gave a correct {self.file}. {worst.message}", lines)
+
+    def _attempt(self, name: str, route: Route) -> tuple[Runner, dict[str, Any]]:
+        journal = self.subject.journal
+        try:
+            journal.enter(self.stage)
+            route(self.path)
+            journal.enter("validate")
+            run = self.load(self.path)
+        except MemoryError:
+            raise
+        except Exception as error:
+            if isinstance(error, Refusal) and error.code in _MOST_TELLING:
+                raise
+            journal.log("".join(traceback.format_exception(error)))
+            raise refusal_for(error, "conversion_failed", f"The route '{name}'", _ADVICE) from None
+        return run, asdict(judge(run, self.subject.reference, self.tolerance))

@@ -1,0 +1,72 @@
+"""`model.onnx`: a graph without weights, converted or reused, and then the weights bound to it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+
+from offramp_service.pipeline.formats.base import Format, Route
+from offramp_service.pipeline.onnx import cache, convert
+from offramp_service.pipeline.onnx.finish import finish
+from offramp_service.pipeline.onnx.graph import Graph
+from offramp_service.pipeline.onnx.runtime import open_session
+from offramp_service.pipeline.prepare import named_tensors
+from offramp_service.pipeline.subject import Subject
+from offramp_service.pipeline.validation.judge import Runner
+
+_REUSE = "reuse"
+
+
+class Onnx(Format):
+    name = "onnx"
+    file = "model.onnx"
+    stage = "convert"
+
+    def __init__(self, subject: Subject) -> None:
+        super().__init__(subject)
+        self._earlier = cache.load(subject.journal.workspace.graphs, subject.key)
+        self._graph: Graph | None = None
+
+    def routes(self) -> Mapping[str, Route]:
+        routes = {name: partial(self._convert, how) for name, how in convert.ROUTES.items()}
+        return {_REUSE: partial(self._reuse, *self._earlier), **routes} if self._earlier else routes
+
+    def _reuse(self, graph: Graph, history: cache.History, path: Path) -> None:
+        self.subject.recall(history.edges)
+        self._write(graph, path)
+
+    def _convert(self, how: Callable[[Subject], ir.Model], path: Path) -> None:
+        self._write(finish(how(self.subject), self.subject), path)
+
+    def _write(self, graph: Graph, path: Path) -> None:
+        self._graph = graph
+        graph.write(path, named_tensors(self.subject.flat.model))
+
+    def load(self, path: Path) -> Runner:
+        return open_session(path)
+
+    def passed(self, entry: dict[str, Any], run: Runner) -> None:
+        assert self._graph is not None
+        subject, journal = self.subject, self.subject.journal
+        entry["opset"] = self._graph.opset
+        if self._earlier and entry["route"] == _REUSE:
+            history = self._earlier[1]
+            entry.update(route=history.route, rejected_routes=history.rejected_routes)
+            journal.graph_reused = True
+        elif entry["route"] != "script" or self._binds_everything(self._graph):
+            rejected = [lost for lost in entry["rejected_routes"] if lost["route"] != _REUSE]
+            history = cache.History(entry["route"], rejected, subject.reference.edges)
+            cache.store(journal.workspace.new_graph, subject.key, self._graph, history)
+            journal.graph_key = subject.key
+
+    def _binds_everything(self, graph: Graph) -> bool:
+        """A stale value in a branch that no probe takes would pass validation."""
+        tensors = named_tensors(self.subject.flat.model)
+        bound = {id(tensors[weight.source]) for weight in graph.weights.values()}
+        return all(
+            id(t) in bound or name.endswith("num_batches_tracked") for name, t in tensors.items()
+        )

@@ -1,0 +1,146 @@
+"""Every private torch API that the pipeline uses. tests/pipeline/test_internals.py pins them."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.fx.experimental._config as shape_config
+from torch.autograd.function import FunctionCtx, _SingleLevelFunction
+from torch.export import ExportedProgram, _patches
+from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, ShapeEnv
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._sympy.printers import PythonPrinter
+
+from offramp_service.pipeline.refusal import place
+
+__all__ = [
+    "Assumption",
+    "TorchDispatchMode",
+    "assumptions_of",
+    "autocast_disabled",
+    "autograd_functions_inlined",
+    "drop_assumptions",
+    "require",
+    "symbolic_sizes",
+]
+
+require: Callable[[Any], None] = torch._check
+"""Make torch.export assume something of a size, and its program check that."""
+
+
+@contextmanager
+def autograd_functions_inlined() -> Iterator[None]:
+    """Run an `autograd.Function` as plain code, which a trace can hold.
+
+    Reentrant activation checkpointing is one such function.
+    """
+
+    def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
+        if function.setup_context is not _SingleLevelFunction.setup_context:
+            return function.forward(*args, **kwargs)
+        context: Any = FunctionCtx()
+        context.needs_input_grad = (False,) * len(args)
+        return function.forward(context, *args, **kwargs)
+
+    with mock.patch.object(_SingleLevelFunction, "apply", classmethod(apply)):
+        yield
+
+
+@contextmanager
+def autocast_disabled() -> Iterator[None]:
+    """Make `torch.autocast` blocks inside a model compute in the weights' own precision."""
+    enter = torch.autocast.__enter__
+
+    def enter_disabled(block: Any) -> Any:
+        block._enabled = False
+        return enter(block)
+
+    with mock.patch.object(torch.autocast, "__enter__", enter_disabled):
+        yield
+
+
+@contextmanager
+def symbolic_sizes() -> Iterator[None]:
+    """Let torch.export keep an axis dynamic at size 1, and along an LSTM or a GRU."""
+    with (
+        shape_config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
+        _patches.register_lstm_while_loop_decomposition(),
+        _patches.register_gru_while_loop_decomposition(),
+    ):
+        yield
+
+
+def drop_assumptions(program: ExportedProgram) -> None:
+    """Make a program check only its inputs' ranks, fixed sizes, shared axes and ranges."""
+    program._guards_code = []
+
+
+@dataclass(frozen=True)
+class Assumption:
+    """Something that was true of the sizes while torch.export ran, and that steered the model."""
+
+    axes: frozenset[str]
+    holds: Callable[[Mapping[str, int]], bool]
+    where: str
+
+
+@contextmanager
+def assumptions_of(
+    shapes: list[tuple[int | str, ...]],
+) -> Iterator[Callable[[ExportedProgram], list[Assumption]]]:
+    """Watch an export, whose inputs have `shapes`. Gives a function that reads its assumptions."""
+    places: dict[Any, str] = {}
+    record = ShapeEnv._log_guard
+
+    def locate(environment: Any, prefix: str, guard: Any, *args: Any, **kwargs: Any) -> Any:
+        frames = traceback.StackSummary.extract(traceback.walk_stack(None), lookup_lines=False)
+        places.setdefault(guard, place(reversed(frames)))
+        return record(environment, prefix, guard, *args, **kwargs)
+
+    with mock.patch.object(ShapeEnv, "_log_guard", locate):
+        yield lambda program: _assumptions(program, shapes, places)
+
+
+def _assumptions(
+    program: ExportedProgram, shapes: list[tuple[int | str, ...]], places: dict[Any, str]
+) -> list[Assumption]:
+    values = {
+        node.name: node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")
+    }
+    environment = None
+    for value in values.values():
+        if mode := getattr(value, "fake_mode", None):
+            environment = mode.shape_env
+    if environment is None:
+        return []
+    axis_of = {}
+    for symbol, sources in environment.var_to_sources.items():
+        # The source of a size reads L['tensors'][index].size()[dim].
+        index = getattr(getattr(sources[0], "base", None), "index", None) if sources else None
+        if isinstance(index, int) and isinstance(axis := shapes[index][sources[0].idx], str):
+            axis_of[symbol] = axis
+    return [
+        _compile(guard, axis_of, places.get(guard, ""))
+        for guard in dict.fromkeys(guard.expr for guard in environment.guards)
+        if guard.free_symbols and guard.free_symbols <= axis_of.keys()
+    ]
+
+
+def _compile(guard: Any, axis_of: dict[Any, str], where: str) -> Assumption:
+    code = compile(PythonPrinter().doprint(guard), "<guard>", "eval")
+    names = {str(symbol): axis_of[symbol] for symbol in guard.free_symbols}
+    functions = dict(SYMPY_INTERP)
+
+    def holds(sizes: Mapping[str, int]) -> bool:
+        try:
+            return bool(eval(code, functions, {name: sizes[axis] for name, axis in names.items()}))
+        except ArithmeticError:
+            return False
+
+    return Assumption(frozenset(names.values()), holds, where)

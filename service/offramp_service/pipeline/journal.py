@@ -1,0 +1,60 @@
+"""What a job has done so far: its stage, timings, warnings and findings."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from offramp_service.workspace import Failure, Report, Workspace
+
+
+class Journal:
+    def __init__(self, workspace: Workspace) -> None:
+        self.workspace = workspace
+        self.details: dict[str, Any] = {"formats": {}}
+        self.artifacts: list[str] = []
+        self.graph_reused = False
+        self.graph_key: str | None = None
+        self._warnings: list[str] = []
+        self._timings: dict[str, float] = {}
+        self._stage = ""
+        self._since = time.perf_counter()
+
+    def enter(self, stage: str) -> None:
+        """Begin a stage. Stages alternate as routes are tried, and their times add up."""
+        now = time.perf_counter()
+        if self._stage:
+            self._timings[self._stage] = self._timings.get(self._stage, 0) + now - self._since
+        if stage != self._stage:
+            self.workspace.stage.write_text(stage)
+        self._stage, self._since = stage, now
+
+    @contextmanager
+    def interlude(self, stage: str) -> Iterator[None]:
+        before = self._stage
+        self.enter(stage)
+        yield
+        self.enter(before)
+
+    def log(self, message: str) -> None:
+        print(message, flush=True)
+
+    def warn(self, message: str) -> None:
+        if message not in self._warnings:
+            self._warnings.append(message)
+            self.log(f"Warning: {message}")
+
+    def report(self, failure: Failure | None = None) -> Report:
+        self.enter(self._stage)
+        return Report(
+            failure=failure,
+            stage=self._stage if failure else "",
+            artifacts=() if failure else tuple(self.artifacts),
+            warnings=tuple(self._warnings),
+            timings=self._timings,
+            graph_reused=self.graph_reused,
+            graph_key=self.graph_key,
+            details=self.details,
+        )

@@ -1,0 +1,1 @@
+"""ONNX graphs that take any weights: converting, finishing, caching, writing and running them."""

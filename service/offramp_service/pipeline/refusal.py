@@ -1,0 +1,93 @@
+"""Saying no: the error that ends a job or a route, and the user's line that caused it."""
+
+from __future__ import annotations
+
+import functools
+import re
+import site
+import sysconfig
+import traceback
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Literal
+
+import torch
+
+import offramp
+import offramp_service
+
+Origin = Literal["user", "library", "machinery"]
+
+_MAX_SUMMARY = 400
+_COLOURS = re.compile(r"\x1b\[[0-9;]*m")
+
+
+class Refusal(Exception):
+    """Why a model, or one route for it, gives no artifact. docs/validation.md lists the codes."""
+
+    def __init__(self, code: str, message: str, lines: str = "") -> None:
+        super().__init__(message)
+        self.code = code
+        self.message = message
+        self.lines = lines
+
+
+@functools.cache
+def origin(filename: str) -> Origin:
+    """Whose code a file holds. Machinery is Python's, torch's and Offramp's own."""
+    ours = (
+        f"{Path(str(package.__file__)).parent}/" for package in (torch, offramp, offramp_service)
+    )
+    if filename.startswith((*ours, "<frozen", "<eval_with_key")):
+        return "machinery"
+    if filename.startswith((*site.getsitepackages(), site.getusersitepackages())):
+        return "library"
+    return "machinery" if filename.startswith(sysconfig.get_path("stdlib")) else "user"
+
+
+def place(frames: Iterable[traceback.FrameSummary] | None = None) -> str:
+    """The innermost line of the model among the frames or on the stack, as ` (net.py:41)`."""
+    innermost_first = list(traceback.extract_stack() if frames is None else frames)[::-1]
+    for frame in innermost_first:
+        if frame.name == "export_model" and origin(frame.filename) == "machinery":
+            break  # Frames beyond are the caller's, not the model's.
+        if origin(frame.filename) == "user" or _is_modelling(frame.filename):
+            return f" ({Path(frame.filename).name}:{frame.lineno})"
+    return ""
+
+
+def _is_modelling(filename: str) -> bool:
+    return origin(filename) == "library" and "/models/" in filename
+
+
+def frames_of(error: BaseException) -> list[traceback.FrameSummary]:
+    """The frames of an error, followed by those of its causes."""
+    frames = list(traceback.extract_tb(error.__traceback__))
+    return frames + frames_of(error.__cause__) if error.__cause__ else frames
+
+
+def user_lines(error: BaseException) -> str:
+    frames = [frame for frame in frames_of(error) if origin(frame.filename) == "user"]
+    return "".join(traceback.format_list(frames))
+
+
+def summary(error: BaseException) -> str:
+    """One line for an error. Exporters wrap the cause in pages of advice, which go to the log."""
+    while error.__cause__ is not None and type(error).__module__.startswith("torch.onnx"):
+        error = error.__cause__
+    text = _COLOURS.sub("", str(error)).strip()
+    if text.startswith("The following operation failed in the TorchScript interpreter"):
+        text = text.splitlines()[-1]
+    text = " ".join(text.split("\n\n")[0].split())
+    cut = text if len(text) <= _MAX_SUMMARY else f"{text[:_MAX_SUMMARY]}..."
+    return f"{type(error).__name__}: {cut}".rstrip(".: ")
+
+
+def some(names: Sequence[str]) -> str:
+    more = f" and {len(names) - 4} more" if len(names) > 4 else ""
+    return ", ".join(map(repr, names[:4])) + more
+
+
+def refusal_for(error: BaseException, code: str, subject: str, advice: str = "") -> Refusal:
+    message = f"{subject} raised {summary(error)}{place(frames_of(error))}. {advice}"
+    return Refusal(code, message.strip(), user_lines(error))

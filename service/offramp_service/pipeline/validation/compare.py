@@ -1,0 +1,152 @@
+"""How far one output may lie from another."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+PRECISION = {torch.bfloat16: 5e-2, torch.float16: 1e-2, torch.float32: 1e-4, torch.float64: 1e-6}
+"""The error allowed, as a share of an element's size plus the same share of the output's scale."""
+
+_BLOCK = 2**17  # Temporaries of this many elements stay in the cache.
+_SAMPLE = 2**16
+_MASKED = -1e4  # The mildest value in common use for a masked logit.
+
+
+@dataclass(frozen=True)
+class Difference:
+    max_abs_error: float = 0.0
+    tolerance_used: float = 0.0
+    """The worst error over the error allowed."""
+    detail: str = ""
+
+    @property
+    def passes(self) -> bool:
+        return self.tolerance_used <= 1
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """Element by element: `|error| <= atol + rtol * |expected|`. Integers must be equal."""
+
+    precision: float
+    """The coarsest that the model computes in."""
+    atol: float | None = None
+    rtol: float | None = None
+
+    def compare(self, expected: Tensor, actual: Tensor, slack: Tensor | None = None) -> Difference:
+        """`slack` is a further error allowed for each element."""
+        if misfit := _misfit(expected, actual):
+            return misfit
+        shape, exact = expected.shape, not _is_continuous(expected)
+        expected, actual = _real(expected), _real(actual)
+        share = max(self.precision, PRECISION.get(expected.dtype, 0))
+        atol = share * scale_of(expected) if self.atol is None else self.atol
+        rtol = share if self.rtol is None else self.rtol
+        largest, worst, detail = 0.0, 0.0, ""
+        for start in range(0, len(expected), _BLOCK):
+            block = slice(start, start + _BLOCK)
+            error = _errors(expected[block], actual[block])
+            size = expected[block].to(error.dtype).abs().nan_to_num_(0, 0)
+            allowed = size.zero_().add_(0.5) if exact else size.mul_(rtol).add_(atol)
+            if slack is not None:
+                allowed += slack[block]
+            used = (error / allowed).nan_to_num_(0, math.inf)
+            largest = max(largest, float(error.max()))
+            if float(used.max()) > worst:
+                index = int(used.argmax())
+                worst, at = float(used[index]), start + index
+                position = _position(at * math.prod(shape) // len(expected), shape)
+                detail = (
+                    f"is {actual[at].item():.7g} at {position} where PyTorch gives "
+                    f"{expected[at].item():.7g} (allowed error: {0 if exact else allowed[index]:.2g})"
+                )
+        return Difference(largest, worst, detail)
+
+
+@dataclass(frozen=True)
+class AverageTolerance:
+    """For reduced precision: the RMS error as a share of the output's RMS.
+
+    For integers, the share of elements that may differ.
+    """
+
+    share: float
+
+    def compare(self, expected: Tensor, actual: Tensor, least_scale: float = 0) -> Difference:
+        if misfit := _misfit(expected, actual):
+            return misfit
+        if not expected.numel():
+            return Difference()
+        continuous = _is_continuous(expected)
+        expected, actual = _real(expected), _real(actual)
+        error = _errors(expected, actual)
+        if continuous:
+            error[(expected <= _MASKED) & (actual <= _MASKED * 0.99)] = 0
+            scale = max(scale_of(expected), least_scale, torch.finfo(torch.float32).tiny)
+            found = float(error.square().mean().sqrt()) / scale
+        else:
+            found = float((error > 0).float().mean())
+        detail = f"is off by {found:.1%} on average, and {self.share:.1%} is allowed"
+        return Difference(float(error.max()), found / self.share, detail)
+
+
+def scale_of(output: Tensor) -> float:
+    """The root mean square, without masked logits, which would make any error look small."""
+    flat = _real(output)
+    sample = flat[:: len(flat) // _SAMPLE | 1].double()
+    sample = sample[sample.isfinite()]
+    if len(sample) and sample.min() <= _MASKED:
+        masked = (sample <= _MASKED) & (sample <= sample.min() * 0.99)
+        sample = sample if masked.all() else sample[~masked]
+    return float(sample.square().mean().sqrt()) if len(sample) else 0.0
+
+
+def deviation(expected: Tensor, actual: Tensor) -> Tensor:
+    """The error of each element, flat. It is infinite everywhere if the shapes differ."""
+    if expected.shape != actual.shape:
+        return torch.full((len(_real(expected)),), math.inf)
+    return _errors(_real(expected), _real(actual))
+
+
+def _errors(expected: Tensor, actual: Tensor) -> Tensor:
+    if not expected.is_floating_point():
+        apart = (actual.double() - expected.double()).abs_()
+        return torch.maximum(apart, (actual != expected).double())
+    dtype = torch.promote_types(expected.dtype, torch.float32)
+    error = (actual.to(dtype) - expected.to(dtype)).abs_()
+    if not error.sum().isfinite():
+        error.nan_to_num_(math.inf, math.inf)
+        # Where PyTorch itself gives NaN there is no right answer.
+        error[(actual == expected) | expected.isnan()] = 0
+    return error
+
+
+def _misfit(expected: Tensor, actual: Tensor) -> Difference | None:
+    for found, wanted in (
+        (list(actual.shape), list(expected.shape)),
+        (actual.dtype, expected.dtype),
+    ):
+        if found != wanted:
+            return Difference(math.inf, math.inf, f"is {found} where PyTorch gives {wanted}")
+    return None
+
+
+def _is_continuous(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def _real(tensor: Tensor) -> Tensor:
+    tensor = tensor.detach()
+    return (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).flatten()
+
+
+def _position(index: int, shape: torch.Size) -> list[int]:
+    position = []
+    for size in reversed(shape):
+        index, rest = divmod(index, size)
+        position.append(rest)
+    return position[::-1]

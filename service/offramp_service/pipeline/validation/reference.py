@@ -1,0 +1,175 @@
+"""The probes, with what eager PyTorch answers to each."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from offramp_service.pipeline.flat import Flat, as_tuple
+from offramp_service.pipeline.journal import Journal
+from offramp_service.pipeline.nesting import Steps
+from offramp_service.pipeline.refusal import summary
+from offramp_service.pipeline.signature import Port, Signature, Sizes, Tensors, narrowed
+from offramp_service.pipeline.validation import values
+from offramp_service.pipeline.validation.compare import Tolerance
+from offramp_service.pipeline.validation.rounding import rounding_slack
+from offramp_service.pipeline.validation.sizes import Edge, Planner
+from offramp_service.pipeline.validation.values import Draft, Kind, Variation
+
+
+@dataclass(eq=False)
+class Probe:
+    name: str
+    inputs: Tensors
+    outputs: Tensors
+    sizes: Sizes
+    given: bool = False
+    """Whether the user chose it."""
+    in_range: bool = True
+    """Whether its values lie within the range of the example's."""
+    slack: list[Tensor] | None = field(default=None, repr=False)
+
+
+def copies(tensors: Iterable[Tensor]) -> Tensors:
+    """Models may write to their inputs, and may return views of their own buffers."""
+    return tuple(tensor.detach().clone(memory_format=torch.contiguous_format) for tensor in tensors)
+
+
+class Reference:
+    def __init__(
+        self,
+        flat: Flat,
+        planner: Planner,
+        example: Probe,
+        drafts: Sequence[Draft],
+        outputs: Mapping[str, Steps],
+        tolerance: Tolerance,
+        journal: Journal,
+    ) -> None:
+        self.flat = flat
+        self.planner = planner
+        self.signature: Signature = planner.signature
+        """As declared, but narrowed where sizes could not be checked."""
+        self.example = example
+        self.output_names = tuple(outputs)
+        self.output_paths = tuple(outputs.values())
+        self.tolerance = tolerance
+        self.probes = [example]
+        self.edges: list[Edge] = []
+        self._drafts = drafts
+        self._journal = journal
+        self._by_size: dict[tuple[int, ...], Probe | None] = {
+            tuple(example.sizes.values()): example
+        }
+        self.base = self.first_accepted(planner.bases()) or example
+        """The probe at whose sizes most others are made."""
+
+    def run(self, inputs: Tensors) -> Tensors:
+        return copies(as_tuple(self.flat(*copies(inputs))))
+
+    def add_routine_probes(self) -> None:
+        sizes = self.base.sizes
+        for name, (applies, variation) in values.VARIATIONS.items():
+            if any(map(applies, self._drafts)):
+                self._try(name, sizes, variation)
+        if any(draft.kind is Kind.REAL for draft in self._drafts):
+            for name, factor in values.SCALES.items():
+                if probe := self._try(name, sizes, values.scaled(factor)):
+                    probe.in_range = False
+        for choice in self.planner.choices(sizes):
+            self.first_accepted(choice)
+
+    def first_accepted(self, choice: Iterable[Sizes]) -> Probe | None:
+        for sizes in choice:
+            key = tuple(sizes[axis] for axis in self.example.sizes)
+            if key not in self._by_size:
+                name = ", ".join(f"{axis}={size}" for axis, size in sizes.items())
+                self._by_size[key] = self._try(name, sizes, values.fresh) or self._try(
+                    name, sizes, values.unchanged
+                )
+            if probe := self._by_size[key]:
+                return probe
+        return None
+
+    def _try(self, name: str, sizes: Sizes, variation: Variation) -> Probe | None:
+        generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
+        inputs = tuple(
+            variation(values.resized(draft, port, self.example.sizes, sizes), generator)
+            for draft, port in zip(self._drafts, self.signature.inputs, strict=True)
+        )
+        try:
+            outputs = self.run(inputs)
+        except Exception as error:
+            self._journal.log(f"PyTorch rejects the probe '{name}': {summary(error)}")
+            return None
+        if not any(output.numel() and _has_finite(output) for output in outputs):
+            self._journal.log(f"PyTorch gives no finite value for the probe '{name}'.")
+            return None
+        self.probes.append(Probe(name, copies(inputs), outputs, sizes))
+        return self.probes[-1]
+
+    def cover(self, edges: Iterable[Edge]) -> None:
+        """Probe past each edge. Where that would cost too much, narrow the axis to the edge."""
+        for edge in edges:
+            if edge in self.edges:
+                continue
+            self.edges.append(edge)
+            outside, *further = self.planner.past(edge, self.base.sizes)
+            if not outside and edge.outside > edge.inside:
+                self._narrow(edge.axis, None, edge.inside)
+                self._journal.warn(
+                    f"The model may take another path when {edge.axis!r} exceeds {edge.inside}"
+                    f"{edge.where}, which is too large to check, so the artifacts reject such "
+                    "sizes. To have them checked, use an example nearer to that size."
+                )
+            for choice in (outside, *further):
+                self.first_accepted(choice)
+        for axis in self.unchecked_axes():
+            size = self.example.sizes[axis]
+            if any(e.axis == axis and e.outside == size + 1 and not e.others for e in self.edges):
+                self._narrow(axis, size, size)
+
+    def _narrow(self, axis: str, lowest: int | None, highest: int | None) -> None:
+        bounds = narrowed(self.signature.axes[axis], lowest, highest)
+        self.signature = replace(self.signature, axes={**self.signature.axes, axis: bounds})
+
+    def unchecked_axes(self) -> list[str]:
+        return [
+            axis
+            for axis, size in self.example.sizes.items()
+            if all(probe.sizes[axis] == size for probe in self.probes)
+        ]
+
+    def for_tracing(self) -> Probe:
+        """The example, with no dynamic axis of size 1: exporters take that for a broadcast."""
+        sizes = self.example.sizes
+        grown = [{axis: n if size == 1 else size for axis, size in sizes.items()} for n in (2, 3)]
+        return self.first_accepted(filter(self.signature.allows, grown)) or self.example
+
+    def slack(self, probe: Probe) -> list[Tensor]:
+        if probe.slack is None:
+            probe.slack = rounding_slack(lambda: self.run(probe.inputs), probe.outputs)
+        return probe.slack
+
+    def outputs(self) -> list[Port]:
+        """The outputs' shapes, as they were seen to follow the axes."""
+        probes = [p for p in self.probes if len(p.outputs) == len(self.output_names)]
+        ports = []
+        for index, name in enumerate(self.output_names):
+            example = self.example.outputs[index]
+            alike = [probe for probe in probes if probe.outputs[index].dim() == example.dim()]
+            shape: list[int | str] = []
+            for dim, size in enumerate(example.shape):
+                seen = [probe.outputs[index].shape[dim] for probe in alike]
+                axes = [a for a in self.example.sizes if seen == [p.sizes[a] for p in alike]]
+                shape.append(size if len(set(seen)) == 1 else axes[0] if axes else f"{name}_{dim}")
+            ports.append(Port(name, example.dtype, tuple(shape)))
+        return ports
+
+
+def _has_finite(output: Tensor) -> bool:
+    return bool(output.flatten()[0].isfinite() or output.isfinite().any())

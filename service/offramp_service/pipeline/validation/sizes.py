@@ -1,0 +1,158 @@
+"""Which sizes of the dynamic axes to try, at a cost that stays bounded for large models."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from msgspec import Struct
+
+from offramp_service.pipeline.internals import Assumption
+from offramp_service.pipeline.signature import Signature, Sizes, within
+
+# Budgets count elements computed. BERT-base computes about 0.2 million for a token.
+ROUTINE = 8_000_000
+LARGE = 120_000_000
+EDGE = 2_000_000_000
+
+_MUCH_LARGER = (1031, 521, 263, 131, 67, 37, 19)
+_SMALL = 8
+_FARTHEST = 2**20
+
+
+class Edge(Struct, frozen=True):
+    """A size at which an assumption of the exporter stops holding."""
+
+    axis: str
+    inside: int
+    outside: int
+    others: dict[str, int]
+    """The sizes of the other axes that the assumption involves."""
+    where: str
+
+
+@dataclass(frozen=True)
+class Planner:
+    signature: Signature
+    example: Sizes
+    work: int
+
+    def cost(self, sizes: Sizes, *, attention: bool = True) -> float:
+        """An estimate of the work. Beyond the example, any axis but a batch may cost its square."""
+        cost = float(self.work)
+        for axis, size in sizes.items():
+            ratio = size / max(self.example[axis], 1)
+            cost *= ratio**2 if attention and ratio > 1 and not self._is_batch(axis) else ratio
+        return cost
+
+    def _is_batch(self, axis: str) -> bool:
+        return all(dim == 0 for _, dim in self.signature.places(axis)) and (
+            len(self.example) == 1 or axis == next(iter(self.example))
+        )
+
+    def _clamp(self, axis: str, size: int) -> int:
+        bounds = self.signature.axes[axis]
+        return min(max(size, bounds.min or 1), bounds.max or size or 1)
+
+    def bases(self) -> Iterator[Sizes]:
+        """Sizes for the routine probes, best first: the example's own, unless it is costly."""
+        if self.work > ROUTINE:
+            few = {
+                axis: self._clamp(axis, min(size, 2)) if self._is_batch(axis) else size
+                for axis, size in self.example.items()
+            }
+            steps = [few]
+            while self.cost(steps[-1]) > ROUTINE and (half := self._halved(steps[-1])) != steps[-1]:
+                steps.append(half)
+            yield from reversed(steps)
+        yield self.example
+
+    def _halved(self, sizes: Sizes) -> dict[str, int]:
+        return {
+            axis: self._clamp(axis, size // 2) if size >= 2 * _SMALL else size
+            for axis, size in sizes.items()
+        }
+
+    def around(self, base: Sizes, axis: str, size: int) -> Sizes:
+        """The base with one axis changed, and a batch of one if that is needed to afford it."""
+        sizes = {**base, axis: size}
+        if self.cost(sizes) > ROUTINE:
+            sizes |= {a: self._clamp(a, 1) for a in base if a != axis and self._is_batch(a)}
+        return sizes
+
+    def choices(self, base: Sizes) -> Iterator[list[Sizes]]:
+        """One list for each probe. The first of its sizes that the model accepts is used."""
+        for axis, bounds in self.signature.axes.items():
+            given, small = self.example[axis], base[axis]
+            affordable = [
+                size
+                for size in (*_MUCH_LARGER, 4 * given + 1, 4 * given, 2 * given + 1, 2 * given)
+                if size > given + 1 and self.cost(self.around(base, axis, size)) <= LARGE
+            ]
+            wishes = [
+                [1] if bounds.min is None else [bounds.min],
+                [small - 1, small - 2, small // 2],
+                [given + 1, given + 2, *(_next_multiple(given, n) for n in (8, 32)), 2 * given],
+                [small + 2, small + 3] if self.work <= ROUTINE else [],
+                sorted(affordable, reverse=True),
+            ]
+            if bounds.max and self.cost(self.around(base, axis, bounds.max)) <= LARGE:
+                wishes.append([bounds.max])
+            for wish in wishes:
+                yield [self.around(base, axis, size) for size in wish if within(bounds, size)]
+        if len(base) > 1:
+            # All at once: each by another step, or in proportion if the axes depend on each other.
+            apart = {axis: size + step for step, (axis, size) in enumerate(base.items(), 1)}
+            doubled = {axis: 2 * size for axis, size in base.items()}
+            yield [sizes for sizes in (apart, doubled) if self.signature.allows(sizes)]
+
+    def past(self, edge: Edge, base: Sizes) -> Iterator[list[Sizes]]:
+        """Probes on both sides of an edge. The first list lies just outside."""
+        outside = [edge.outside]
+        if edge.outside > edge.inside:
+            outside += [edge.outside + 1, *(_next_multiple(edge.outside, n) for n in (8, 32))]
+        for wish, budget in ((outside, EDGE), ([edge.inside], LARGE), ([2 * edge.outside], LARGE)):
+            options = [{**self.around(base, edge.axis, size), **edge.others} for size in wish]
+            yield [s for s in options if self.signature.allows(s) and self.cost(s) <= budget]
+
+
+def _next_multiple(size: int, step: int) -> int:
+    return (size // step + 1) * step
+
+
+def find_edges(
+    assumptions: Sequence[Assumption], signature: Signature, traced: Sizes
+) -> list[Edge]:
+    """For each assumption and axis, the nearest size on either side at which it fails."""
+    edges: dict[tuple[str, int], Edge] = {}
+    for assumption in assumptions:
+        for axis in sorted(assumption.axes):
+            others = {other: traced[other] for other in sorted(assumption.axes - {axis})}
+            for step in (1, -1):
+                outside = _first_failure(assumption, traced, axis, step)
+                if outside is not None and within(signature.axes[axis], outside):
+                    edge = Edge(axis, outside - step, outside, others, assumption.where)
+                    edges.setdefault((axis, outside), edge)
+    return list(edges.values())
+
+
+def _first_failure(assumption: Assumption, traced: Sizes, axis: str, step: int) -> int | None:
+    """Scan the sizes nearby, then gallop and bisect."""
+    start = traced[axis]
+    reach = _FARTHEST if step > 0 else start - 1
+
+    def fails(distance: int) -> bool:
+        return not assumption.holds({**traced, axis: start + step * distance})
+
+    nearby = range(1, min(reach, 2048) + 1)
+    far = (min(2**power, reach) for power in range(12, math.ceil(math.log2(_FARTHEST)) + 1))
+    good = 0
+    for bad in (*nearby, *far):
+        if bad and fails(bad):
+            while bad - good > 1:
+                middle = (good + bad) // 2
+                good, bad = (good, middle) if fails(middle) else (middle, bad)
+            return start + step * bad
+        good = bad
+    return None

@@ -1,0 +1,40 @@
+"""Paying once, in the fork server, for what every job would otherwise import and initialise."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import importlib
+import io
+import tempfile
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from offramp.snapshot.inputs import Inputs
+from offramp.snapshot.options import Options
+from offramp_service.pipeline.export import export_model
+from offramp_service.pipeline.job import reported
+from offramp_service.workspace import Workspace
+
+_OPTIONAL = ("transformers.modeling_utils", "transformers.generation.utils", "peft")
+
+
+def warm_up() -> None:
+    """Export a small model. One thread only: after a parallel operation, a forked child hangs."""
+    torch.set_num_threads(1)
+    for name in _OPTIONAL:
+        with contextlib.suppress(Exception):  # A job that needs it will say what is wrong.
+            importlib.import_module(name)
+    model = nn.Sequential(nn.Conv1d(2, 2, 1), nn.BatchNorm1d(2), nn.ReLU(), nn.Linear(3, 2))
+    inputs, options = Inputs((torch.randn(2, 2, 3),)), Options(dynamic_axes="batch")
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+        workspace = Workspace(Path(folder))
+        workspace.create()
+        report = reported(workspace, lambda log: export_model(model, inputs, options, log, {}))
+    if report.failure:
+        raise RuntimeError(f"The libraries cannot export a trivial model: {report.failure.message}")
+    # A collection in a child would touch every object, and so copy every page.
+    gc.collect()
+    gc.freeze()
