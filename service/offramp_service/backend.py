@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 from offramp_service.errors import BadSetting, Outage
+from offramp_service.jobs import schema
 from offramp_service.jobs.database import Database
 from offramp_service.jobs.lifecycle import Lifecycle
 from offramp_service.scratch import Scratch, locked
@@ -44,7 +46,7 @@ def open_backend(settings: Settings) -> Iterator[Backend]:
 
         for setting, prepare in (
             ("database_url", database.migrate),
-            ("storage_url", storage.prepare),
+            ("storage_url", partial(_pair, database, storage)),
         ):
             try:
                 patiently(prepare, settings.startup_seconds)
@@ -53,3 +55,21 @@ def open_backend(settings: Settings) -> Iterator[Backend]:
         database.listen()
         lifecycle = Lifecycle(settings.snapshot_seconds, settings.max_attempts)
         yield Backend(database, storage, scratch, lifecycle)
+
+
+def _pair(database: Database, storage: Storage) -> None:
+    """Keep a database with one storage. With another, every chunk would seem to be lost."""
+    paired = schema.storage.select()
+    with database.read() as tx:
+        expected = tx.execute(paired).scalar()
+    if expected is None:
+        with database.write() as tx:
+            if (expected := tx.execute(paired).scalar()) is None:
+                expected = storage.create()
+                tx.execute(schema.storage.insert().values(id=expected))
+    if storage.identify() != expected:
+        raise BadSetting(
+            f"{spell('storage_url')}: the database's jobs are not stored in "
+            f"{storage.location('')}. Name the storage that it was first used with, or a whole "
+            "copy of that, or start with a new database."
+        )

@@ -105,7 +105,7 @@ class Settings(BaseSettings):
     job_threads: _Count | None = None
     """How many threads a job computes with."""
     max_attempts: _Count = 5
-    """A job fails once this many workers have died while they ran it."""
+    """A job fails once this many of its attempts have ended with a worker's death."""
     worker_timeout_seconds: _Seconds = 20
     """A worker that is silent this long counts as dead, and its jobs move."""
     drain_seconds: float = Field(60, ge=0, le=10**9)

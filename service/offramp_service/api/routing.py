@@ -103,7 +103,7 @@ def unary(lane: Lane, answer: Callable[[Any, Caller], Message]) -> Handler:
 def dispatcher(
     routes: Mapping[str, tuple[Role, Handler]], tokens: Tokens
 ) -> grpc.GenericRpcHandler:
-    handlers = {
+    handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
         method.name: grpc.stream_stream_rpc_method_handler(
             _guard(method.name, GetMessageClass(method.input_type), *routes[method.name], tokens)
         )

@@ -27,7 +27,7 @@ from offramp_service.jobs.model import Digest
 from offramp_service.settings import ServeSettings
 from offramp_service.storage import MissingObject, layout
 
-_UPLOADS = 16
+_UPLOADS = 32
 """Chunks that are received at once. Flow control holds back the senders of the others."""
 _THREADS = 6
 _WHAT = "its data folder"

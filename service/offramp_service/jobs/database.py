@@ -6,6 +6,7 @@ write is a few milliseconds of a job that takes seconds, and in return no two ca
 
 from __future__ import annotations
 
+import re
 import sqlite3
 import threading
 import time
@@ -96,17 +97,25 @@ class Database:
         config = Config()
         folder = str(Path(__file__).with_name("migrations"))
         config.set_main_option("script_location", folder.replace("%", "%%"))
-        with self.write() as tx:
-            config.attributes["connection"] = tx.connection
-            try:
+        setting = spell("database_url" if self.is_shared else "data_dir")
+        try:
+            with self.write() as tx:
+                config.attributes["connection"] = tx.connection
                 command.upgrade(config, "head")
-            except CommandError as error:
-                raise BadSetting(
-                    f"{spell('database_url')}: the database belongs to a newer Offramp or to "
-                    f"another program ({error}). Upgrade, or give Offramp a database of its own."
-                ) from None
-        with outages():
-            self.queue.migrate()
+            with outages():
+                self.queue.migrate()
+        except CommandError as error:
+            raise BadSetting(
+                f"{setting}: the database belongs to a newer Offramp or to another program "
+                f"({error}). Upgrade, or give Offramp a database of its own."
+            ) from None
+        except sa.exc.DBAPIError as error:
+            raise BadSetting(f"{setting}: the database cannot be used: {error.orig}") from None
+        except Outage as outage:
+            # A refused connection has no error code, only the server's words.
+            if re.search("authentication failed|does not exist|no password", str(outage)):
+                raise BadSetting(f"{setting}: {outage}") from None
+            raise
 
     def listen(self) -> None:
         """Receive the signals of other processes too."""

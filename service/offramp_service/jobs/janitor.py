@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import TypeVar
 
 import msgspec
 
+from offramp_service.errors import DiskFull
 from offramp_service.jobs import chunks, garbage, graphs, pointers, records, runs, snapshots
 from offramp_service.jobs.database import Database, Transaction, outages
-from offramp_service.jobs.lifecycle import Lifecycle
+from offramp_service.jobs.lifecycle import Lifecycle, held
 from offramp_service.jobs.model import Job, State
+from offramp_service.jobs.queue import job_of
 from offramp_service.jobs.schema import jobs
 from offramp_service.jobs.signals import UNTIDY
 from offramp_service.jobs.submission import stop_waiting
@@ -34,11 +37,11 @@ class Janitor:
         self._each(chunks.unused, chunks.collect)
         self._each(graphs.idle, graphs.drop)
         self._each(runs.forgettable, runs.forget)
-        with outages():
-            self._database.queue.forget_finished()
+        self._forget_tickets()
         # In this order, a pointer never names files that are gone.
         condemned = self._condemn()
-        self._write_pointers()
+        with suppress(DiskFull):  # Then deleting must come first.
+            self._write_pointers()
         self._delete(condemned)
 
     def _each(
@@ -59,6 +62,20 @@ class Janitor:
             runs.delete(tx, job)
         else:
             snapshots.give_up(tx, job)
+
+    def _forget_tickets(self) -> None:
+        with outages():
+            tickets = self._database.queue.used(_BATCH)
+        if not tickets:
+            return
+        with self._database.write() as tx:
+            for ticket in tickets:
+                if job := held(tx, job_of(ticket), ticket):
+                    self._lifecycle.lose_attempt(tx, job, "A worker dropped it.")
+            if len(tickets) == _BATCH:
+                tx.topics.add(UNTIDY)
+        with outages():
+            self._database.queue.forget(tickets)
 
     def _condemn(self) -> list[str]:
         with self._database.read() as tx:

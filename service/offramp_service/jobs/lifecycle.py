@@ -29,7 +29,7 @@ def enqueue(tx: Transaction, job: Job, **changes: Any) -> Job:
         state=State.QUEUED,
         stage="queue",
         ticket=tx.enqueue(job.id, job.run),
-        queue_time=tx.now,
+        queue_time=job.queue_time if job.state is State.QUEUED else tx.now,
         error=None,
         finish_time=None,
         due=None,
@@ -52,7 +52,7 @@ def retry(tx: Transaction, job: Job) -> Job:
             "`offramp flush` on the nodes that hold them."
         )
     timings = {"upload": job.timings.get("upload", 0.0)}
-    return enqueue(tx, job, warnings=(), timings=timings, graph_reused=False, lost_workers=0)
+    return enqueue(tx, job, warnings=(), timings=timings, graph_reused=False, losses=())
 
 
 def claim(tx: Transaction, job_id: str, ticket: str, worker: str) -> Job | None:
@@ -102,17 +102,23 @@ class Lifecycle:
             return job
         return self.end(tx, job, State.CANCELLED, Failure("cancelled", "The job was cancelled."))
 
-    def lose_worker(self, tx: Transaction, job: Job) -> None:
-        lost = job.lost_workers + 1
-        tx.afterwards(lambda: log.warning("job lost its worker", job_id=job.id, worker=job.worker))
-        if lost < self.max_attempts:
-            enqueue(tx, job, lost_workers=lost)
-            return
+    def lose_attempt(self, tx: Transaction, job: Job, why: str) -> None:
+        """Queue the job again. Its last attempt runs none of its code, and saves the weights."""
+        tx.afterwards(lambda: log.warning("job lost an attempt", job_id=job.id, reason=why))
+        if failure := self.hopeless(job):
+            self.end(tx, job, State.FAILED, failure)
+        else:
+            enqueue(tx, job, losses=(*job.losses, why))
+
+    def hopeless(self, job: Job) -> Failure | None:
+        """The failure of a job that has lost too many attempts."""
+        if len(job.losses) < self.max_attempts:
+            return None
         message = (
-            f"{lost} worker{'s' * (lost > 1)} died while running this job, last in the stage "
-            f"{job.stage!r}. It may need more memory than the machine has: see the workers' logs."
+            f"The job was started {len(job.losses)} times and never ended. {job.losses[-1]} It may "
+            "need more memory than the machine has: see the workers' logs."
         )
-        self.end(tx, job, State.FAILED, Failure("worker_lost", message))
+        return Failure("worker_lost", message)
 
     def finish(self, tx: Transaction, job: Job, result: Result) -> None:
         """Make the running attempt the one that counts."""

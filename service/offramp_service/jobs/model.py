@@ -106,7 +106,8 @@ class Job(Struct, frozen=True, omit_defaults=True, kw_only=True):
     """Names the job's one valid place in the queue. It fences off workers that lost the job."""
     worker: str | None = None
     attempts: int = 0
-    lost_workers: int = 0
+    losses: tuple[str, ...] = ()
+    """For each attempt that ended without a verdict, why."""
     draft: str | None = None
     """The prefix that the running attempt writes under."""
     prefix: str | None = None

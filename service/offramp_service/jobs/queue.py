@@ -69,9 +69,12 @@ class Queue:
         """The tickets that workers have taken and not finished, each with its worker."""
         return {item.workflow_id: item.executor_id for item in self._list(["PENDING"])}
 
-    def forget_finished(self) -> None:
-        while finished := self._list(_ENDED, limit=500):
-            self._client.delete_workflows([item.workflow_id for item in finished])
+    def used(self, limit: int) -> list[str]:
+        """Tickets that will not be delivered again. DBOS keeps them until they are forgotten."""
+        return [item.workflow_id for item in self._list(_ENDED, limit)]
+
+    def forget(self, tickets: list[str]) -> None:
+        self._client.delete_workflows(tickets)
 
     def withdraw(self, tickets: list[str]) -> None:
         self._client.cancel_workflows(tickets)

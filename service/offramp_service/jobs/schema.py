@@ -133,6 +133,9 @@ garbage = Table(
     Index("garbage_by_due", "due"),
 )
 
+# One row: the id in the marker of the storage that holds this database's objects.
+storage = Table("storage", metadata, Column("id", Text, primary_key=True))
+
 workers = Table(
     "workers",
     metadata,

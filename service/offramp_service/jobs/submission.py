@@ -16,7 +16,6 @@ from offramp_service.jobs.model import Digest, Job, Part, Spec, State
 from offramp_service.jobs.schema import tombstones
 from offramp_service.workspace import Failure
 
-_MISSING_RANKS = "missing_ranks"
 _MIXED = Failure(
     "mixed_launches",
     "Training was restarted while this job's shards were being sent, so some are from before the "
@@ -29,10 +28,10 @@ class Submission:
     job_id: str
     spec: Spec
     part: Part
-    owner: str = ""
-    may_send_code: bool = False
-    uploaded_bytes: int = 0
-    upload_seconds: float = 0
+    owner: str
+    may_send_code: bool
+    uploaded_bytes: int
+    upload_seconds: float
 
     @property
     def fingerprint(self) -> str:
@@ -57,7 +56,9 @@ def submit(
         return missing
     job = _describe(tx, job, new)
     if part.skip_reason:
-        return _skip(tx, lifecycle, job, part)
+        sender = f"Rank {part.rank}: " if part.world_size > 1 else ""
+        why = Failure("skipped", sender + part.skip_reason)
+        return _abandon(tx, lifecycle, job, State.SKIPPED, why)
 
     snapshots.add(tx, job, part, new.fingerprint)
     job = records.update(
@@ -69,7 +70,7 @@ def submit(
         timings={"upload": max(job.timings.get("upload", 0.0), new.upload_seconds)},
     )
     if job.is_whole and not snapshots.join_team(tx, job):
-        return _refuse_mixture(tx, lifecycle, job)
+        return _abandon(tx, lifecycle, job, State.FAILED, _MIXED)
     if job.state is State.CANCELLED:
         return job
     if job.is_whole:
@@ -94,7 +95,7 @@ def stop_waiting(tx: Transaction, lifecycle: Lifecycle, job: Job) -> None:
         "With a sharded model, every rank must call submit() with the same step, and must reach "
         "the server. If the shards still arrive, the job is queued by itself."
     )
-    lifecycle.end(tx, job, State.FAILED, Failure(_MISSING_RANKS, message))
+    lifecycle.end(tx, job, State.FAILED, Failure("missing_ranks", message))
 
 
 def _answer_without_taking(
@@ -116,7 +117,7 @@ def _answer_without_taking(
     if fingerprint == new.fingerprint:
         return job
     if nonce != part.nonce and not job.is_whole:
-        return _refuse_mixture(tx, lifecycle, job) if job.holds_snapshot else job
+        return _abandon(tx, lifecycle, job, State.FAILED, _MIXED) if job.holds_snapshot else job
     if part.skip_reason:
         return job  # The sender never heard that its part had arrived.
     raise conflict
@@ -144,15 +145,11 @@ def _describe(tx: Transaction, job: Job | None, new: Submission) -> Job:
     return job
 
 
-def _skip(tx: Transaction, lifecycle: Lifecycle, job: Job, part: Part) -> Job:
-    sender = f"Rank {part.rank}: " if part.world_size > 1 else ""
+def _abandon(tx: Transaction, lifecycle: Lifecycle, job: Job, state: State, why: Failure) -> Job:
+    """End a job that can never be whole. Parts that come later are acknowledged and dropped."""
     if job.state is not State.CANCELLED:
-        job = lifecycle.end(tx, job, State.SKIPPED, Failure("skipped", sender + part.skip_reason))
+        job = lifecycle.end(tx, job, state, why)
     return snapshots.give_up(tx, job)
-
-
-def _refuse_mixture(tx: Transaction, lifecycle: Lifecycle, job: Job) -> Job:
-    return snapshots.give_up(tx, lifecycle.end(tx, job, State.FAILED, _MIXED))
 
 
 def _spans(numbers: list[int]) -> str:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Generator
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -22,6 +24,7 @@ class MissingObject(Corrupt):
 
 class _Marker(msgspec.Struct):
     format: int
+    id: str
 
 
 class Storage(ABC):
@@ -74,23 +77,27 @@ class Storage(ABC):
         if self._marker() is None:
             raise Outage(f"The storage at {self.location('')} is gone: it has no {MARKER}.")
 
-    def prepare(self) -> None:
-        """Create the storage, or make sure that this version understands it."""
+    def identify(self) -> str | None:
+        """The id that this storage got when it was created, or None if it has not been."""
+        if (data := self._marker()) is None:
+            return None
+        with suppress(msgspec.DecodeError):
+            marker = msgspec.json.decode(data, type=_Marker)
+            if marker.format == FORMAT_VERSION:
+                return marker.id
+        raise BadSetting(
+            f"{spell('storage_url')}: {self.location(MARKER)} does not announce format "
+            f"{FORMAT_VERSION}. If a newer Offramp wrote it, upgrade this one."
+        )
+
+    def create(self) -> str:
+        """Make the storage unless it exists, and return its id."""
         self._create()
-        expected = _Marker(FORMAT_VERSION)
-        marker = self._marker()
-        if marker is None:
-            self.put(MARKER, msgspec.json.encode(expected))
-            return
-        try:
-            understood = msgspec.json.decode(marker, type=_Marker) == expected
-        except msgspec.DecodeError:
-            understood = False
-        if not understood:
-            raise BadSetting(
-                f"{spell('storage_url')}: {self.location(MARKER)} does not announce format "
-                f"{FORMAT_VERSION}. If a newer Offramp wrote it, upgrade this one."
-            )
+        if existing := self.identify():
+            return existing
+        marker = _Marker(FORMAT_VERSION, secrets.token_hex(8))
+        self.put(MARKER, msgspec.json.encode(marker))
+        return marker.id
 
     def _marker(self) -> bytes | None:
         try:

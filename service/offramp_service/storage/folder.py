@@ -6,6 +6,7 @@ import errno
 import fcntl
 import os
 import shutil
+import stat
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -14,6 +15,7 @@ from typing import BinaryIO
 from offramp_service.errors import BadSetting, disk_errors
 from offramp_service.settings import spell
 from offramp_service.storage.base import BLOCK_BYTES, Storage
+from offramp_service.storage.layout import RUNS
 
 _WHAT = "its storage folder"
 _CANNOT_LINK = (errno.EXDEV, errno.EPERM, errno.EOPNOTSUPP, errno.EEXIST, errno.EMLINK)
@@ -28,21 +30,21 @@ class FolderStorage(Storage):
         return self._root
 
     def put(self, key: str, data: bytes) -> None:
-        with disk_errors(_WHAT), _replacing(self._make_way(key)) as file:
+        with disk_errors(_WHAT), _replacing(self._make_way(key), self._file_mode(key)) as file:
             file.write(data)
 
     def put_file(self, key: str, path: Path) -> None:
         with disk_errors(_WHAT):
-            target = self._make_way(key)
+            target, mode = self._make_way(key), self._file_mode(key)
             try:
                 os.link(path, target, follow_symlinks=False)
             except OSError as error:
                 if error.errno not in _CANNOT_LINK:
                     raise
-                with path.open("rb") as source, _replacing(target) as file:
+                with path.open("rb") as source, _replacing(target, mode) as file:
                     shutil.copyfileobj(source, file, BLOCK_BYTES)
             else:
-                target.chmod(0o600)
+                target.chmod(mode)
                 _sync(target)
                 _sync(target.parent)
 
@@ -84,8 +86,17 @@ class FolderStorage(Storage):
             parent /= folder
             with suppress(FileExistsError):
                 parent.mkdir(mode=0o700)
+                parent.chmod(self._folder_mode(key))
                 _sync(parent.parent)
         return parent / name
+
+    def _folder_mode(self, key: str) -> int:
+        """Whoever may read the root may read exports. All else is private."""
+        shared = stat.S_ISGID | 0o055 if key.startswith(f"{RUNS}/") else 0
+        return 0o700 | self._root.stat().st_mode & shared
+
+    def _file_mode(self, key: str) -> int:
+        return self._folder_mode(key) & 0o644
 
 
 def _draft(path: Path) -> Path:
@@ -93,7 +104,7 @@ def _draft(path: Path) -> Path:
 
 
 @contextmanager
-def _replacing(path: Path) -> Iterator[BinaryIO]:
+def _replacing(path: Path, mode: int) -> Iterator[BinaryIO]:
     """Write a file beside `path` and move it there.
 
     The draft has a fixed name, so that one left by a crash goes with the next write or deletion.
@@ -109,6 +120,7 @@ def _replacing(path: Path) -> Iterator[BinaryIO]:
                 file.truncate()
                 yield file
                 file.flush()
+                os.fchmod(file.fileno(), mode)
                 os.fsync(file.fileno())
                 draft.replace(path)
             except BaseException:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import re
 import secrets
 
+RUNS = "runs"
 MANIFEST = "manifest.json"
 
 
@@ -27,8 +28,8 @@ def export(run: str, step: int | None, name: str, job_id: str, attempt: int) -> 
         re.sub(r"[^A-Za-z0-9._=-]+", "-", name)[:80].strip(".-"),
         f"{job_id}.{attempt}",
     ]
-    return f"runs/{run}/{'_'.join(filter(None, words))}/"
+    return f"{RUNS}/{run}/{'_'.join(filter(None, words))}/"
 
 
 def pointer(run: str, name: str) -> str:
-    return f"runs/{run}/{name}.json"
+    return f"{RUNS}/{run}/{name}.json"

@@ -21,7 +21,7 @@ from offramp_service.backend import Backend
 from offramp_service.errors import DiskFull, disk_errors
 from offramp_service.jobs import chunks, snapshots
 from offramp_service.jobs.model import Digest, Job, Part, Result
-from offramp_service.sandbox import Outcome, Sandbox, SandboxError
+from offramp_service.sandbox import Outcome, Sandbox
 from offramp_service.scratch import remove_tree
 from offramp_service.settings import Settings
 from offramp_service.storage.layout import MANIFEST
@@ -124,15 +124,12 @@ class Attempt:
             return parts, chunks.locate(tx, (each for part in parts for each in part.digests))
 
     def _convert(self) -> Outcome:
+        if failure := self._backend.lifecycle.hopeless(self._job):
+            return Outcome(Report(failure, "rebuild"), "")
         order = Order(allowed_factories=self._settings.allowed_factories)
         self._workspace.order.write_bytes(msgspec.json.encode(order))
         self._hold.patiently(partial(graph_cache.fetch, self._backend, self._job, self._workspace))
-        try:
-            outcome = self._sandbox.run(self._workspace, self._hold.keep_going)
-        except SandboxError as error:
-            if self._job.lost_workers + 1 < self._settings.max_attempts:
-                raise
-            return Outcome(Report(Failure("worker_lost", str(error)), self._hold.stage), "")
+        outcome = self._sandbox.run(self._workspace, self._hold.keep_going)
         if outcome.stopped:
             raise Halted
         failure = outcome.report.failure

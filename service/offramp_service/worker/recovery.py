@@ -88,7 +88,8 @@ class Recovery:
 
     def _requeue(self, tx: Transaction, job: Job) -> None:
         if job.state is State.RUNNING:
-            self._lifecycle.lose_worker(tx, job)
+            why = f"The worker {job.worker} died in the stage {job.stage!r}."
+            self._lifecycle.lose_attempt(tx, job, why)
         else:
             lifecycle.enqueue(tx, job)
 

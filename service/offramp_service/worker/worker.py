@@ -149,8 +149,7 @@ class Worker:
             hold.halted.wait(_REST_SECONDS)
             return partial(lifecycle.enqueue, warnings=(f"{outage} The job will be tried again.",))
         except SandboxError as error:
-            log.error("the job's process was lost", reason=str(error))
-            return self._backend.lifecycle.lose_worker
+            return partial(self._backend.lifecycle.lose_attempt, why=str(error))
         except Exception as error:
             log.exception("job hit a fault in the worker")
             message = f"The worker failed with {type(error).__name__}. Its log has the details."
@@ -169,12 +168,13 @@ class Worker:
 
 
 def _limits(settings: Settings) -> Limits:
+    whole, slots = Limits(), settings.workers
     given: dict[str, Any] = {
         "seconds": settings.job_seconds,
-        "memory_bytes": settings.job_memory_bytes and int(settings.job_memory_bytes),
+        "memory_bytes": int(settings.job_memory_bytes or whole.memory_bytes // slots),
         "output_bytes": settings.job_output_bytes and int(settings.job_output_bytes),
         "processes": settings.job_processes,
-        "threads": settings.job_threads,
+        "threads": settings.job_threads or max(1, whole.threads // slots),
     }
     return Limits(**{name: value for name, value in given.items() if value is not None})
 

@@ -81,6 +81,7 @@ def upgrade() -> None:
         due=["due"],
     )
     create("garbage", key={"key": sa.Text}, required={"due": sa.Double}, due=["due"])
+    create("storage", key={"id": sa.Text}, required={})
     create(
         "workers",
         key={"id": NAME},
