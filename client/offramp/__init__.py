@@ -1,1 +1,89 @@
-"""Offramp."""
+"""Export PyTorch models off the training nodes.
+
+`Exporter` is for the training loop, and `Client` for whoever wants the results.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from offramp._version import __version__
+from offramp.errors import (
+    ArtifactNotFound,
+    AuthenticationError,
+    CaptureError,
+    ExportFailed,
+    IntegrityError,
+    JobNotFound,
+    OfframpError,
+    RequestRejected,
+    ServerUnavailable,
+    SnapshotError,
+    UsageError,
+    WaitTimeout,
+)
+
+if TYPE_CHECKING:
+    from offramp.check import CheckReport
+    from offramp.client import Client
+    from offramp.exporter import Exporter
+    from offramp.job import Job
+    from offramp.restoring import Restored, restore
+    from offramp.snapshot.description import Factory, Transformers
+    from offramp.snapshot.options import Axis
+    from offramp.status import Artifact, JobError, JobState, JobStatus, RunStatus, WorkerStatus
+
+__all__ = [
+    "Artifact",
+    "ArtifactNotFound",
+    "AuthenticationError",
+    "Axis",
+    "CaptureError",
+    "CheckReport",
+    "Client",
+    "ExportFailed",
+    "Exporter",
+    "Factory",
+    "IntegrityError",
+    "Job",
+    "JobError",
+    "JobNotFound",
+    "JobState",
+    "JobStatus",
+    "OfframpError",
+    "RequestRejected",
+    "Restored",
+    "RunStatus",
+    "ServerUnavailable",
+    "SnapshotError",
+    "Transformers",
+    "UsageError",
+    "WaitTimeout",
+    "WorkerStatus",
+    "__version__",
+    "restore",
+]
+
+# Imported on first use: the command line, the uploader and the server start without torch.
+_HOMES = {
+    "check": ("CheckReport",),
+    "client": ("Client",),
+    "exporter": ("Exporter",),
+    "job": ("Job",),
+    "restoring": ("Restored", "restore"),
+    "snapshot.description": ("Factory", "Transformers"),
+    "snapshot.options": ("Axis",),
+    "status": ("Artifact", "JobError", "JobState", "JobStatus", "RunStatus", "WorkerStatus"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"{__name__}.{home}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

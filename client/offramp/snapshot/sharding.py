@@ -119,11 +119,13 @@ def _dtensor_shard(tensor: Any) -> Shard:
         data = local[tuple(slice(length) for length in size)]
         placement = Placement(shape, tuple(offset))
     distributed = any(not p.is_replicate() and mesh.size(i) > 1 for i, p in enumerate(placements))
-    return Shard(data, placement, tensor.requires_grad, isinstance(tensor, nn.Parameter), distributed)
+    return Shard(
+        data, placement, tensor.requires_grad, isinstance(tensor, nn.Parameter), distributed
+    )
 
 
 def _check_contiguous(tensor: Any) -> None:
-    """A strided shard is one box only where later mesh axes undo the stride, as FSDP over TP does."""
+    """A strided shard is one box only if later mesh axes undo the stride, as in FSDP over TP."""
     for index, placement in enumerate(tensor.placements):
         later = math.prod(
             tensor.device_mesh.size(axis)

@@ -46,6 +46,11 @@ class Weights:
         else:
             self.objects[key] = tree.encode(value, key, self._store)
 
+    def shards_only(self) -> Weights:
+        """What a rank other than 0 sends."""
+        tensors = {key: self.tensors[key] for key in self.shards}
+        return Weights(tensors, self.frozen, shards=self.shards, distributed=self.distributed)
+
     def _store(self, value: torch.Tensor | Shard, key: str) -> str:
         while key in self.tensors or key in self.ties:
             key += "_"
@@ -87,6 +92,11 @@ def of_model(model: nn.Module, shards: Shards) -> Weights:
             if not key.endswith(EXTRA_STATE):
                 raise
     return weights
+
+
+def is_distributed(model: nn.Module) -> bool:
+    state = declared_state(model, Shards(model)).values()
+    return any(isinstance(value, Shard) and value.distributed for value in state)
 
 
 def declared_state(model: nn.Module, shards: Shards) -> dict[str, Any]:
@@ -142,7 +152,9 @@ def check_copyable(tensor: torch.Tensor, name: str) -> None:
 
 
 def _is_frozen(value: Any) -> bool:
-    is_parameter = value.is_parameter if isinstance(value, Shard) else isinstance(value, nn.Parameter)
+    is_parameter = (
+        value.is_parameter if isinstance(value, Shard) else isinstance(value, nn.Parameter)
+    )
     return is_parameter and not value.requires_grad
 
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator
 
 from torch import nn
+
+from offramp.snapshot.memo import per_class
 
 # By name, so that looking for a wrapper never imports its library.
 _INNER = {
@@ -31,7 +32,7 @@ PRIVATE_SEGMENTS = frozenset(name for name in _INNER.values() if name.startswith
 """Parts of a state-dict key that only a wrapper can have put there."""
 
 
-@functools.cache
+@per_class
 def inner_name(cls: type) -> str | None:
     """The child that holds the real model, if `cls` is a wrapper."""
     for base in cls.__mro__:
@@ -79,5 +80,5 @@ def unwrapped_key(model: nn.Module, key: str) -> str | None:
             if len(segments) > 1 and segments[0] == inner_name(type(wrapper)):
                 segments.pop(0)
         kept.append(segments.pop(0))
-        module = module._modules[kept[-1]] if kept[-1] in module._modules else None
+        module = child if isinstance(child := getattr(module, kept[-1], None), nn.Module) else None
     return ".".join(kept + segments)

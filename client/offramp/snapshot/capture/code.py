@@ -37,7 +37,14 @@ _DYNAMIC_IMPORT = frozenset({"import_module", "__import__", "modules"})
 _OWN_NAMESPACE = _DYNAMIC_IMPORT | {"globals", "eval", "exec"}
 _FUNCTION_FIELDS = ("__defaults__", "__kwdefaults__", "__qualname__", "__module__", "__doc__")
 _MADE_WITH_CLASS = frozenset(
-    {"__dict__", "__weakref__", "__slotnames__", "__abstractmethods__", "_abc_impl", "_backward_cls"}
+    {
+        "__dict__",
+        "__weakref__",
+        "__slotnames__",
+        "__abstractmethods__",
+        "_abc_impl",
+        "_backward_cls",
+    }
 )
 _SKELETON = ("__module__", "__doc__", "__slots__", "__orig_bases__")
 
@@ -105,7 +112,14 @@ class CodeReducer:
         builder = next(base for base in meta.__mro__ if is_importable(base))
         bases = tuple(map(_base, cls.__bases__))
         home = sys.modules.get(cls.__module__) if is_user_module(cls.__module__) else None
-        arguments = meta, builder, cls.__name__, bases, skeleton, home and self._namespace(vars(home))
+        arguments = (
+            meta,
+            builder,
+            cls.__name__,
+            bases,
+            skeleton,
+            home and self._namespace(vars(home)),
+        )
         return makers.cls, arguments, members, None, None, makers.fill_class
 
     def note_class(self, cls: type) -> None:
@@ -143,7 +157,9 @@ class CodeReducer:
             return value
         if self._reach.needs_member(cls, name):
             return self._sieve.needed(name, value)
-        return _OMIT if name in ("__init_subclass__", "__set_name__") else unneeded(cls.__name__, name)
+        return (
+            _OMIT if name in ("__init_subclass__", "__set_name__") else unneeded(cls.__name__, name)
+        )
 
     def _namespace(self, namespace: Mapping[str, Any]) -> Call:
         if id(namespace) not in self._namespaces:
@@ -242,7 +258,9 @@ def _base(cls: type) -> Any:
 
 def _submodules(values: Mapping[str, Any], used: Mentions) -> Iterator[Call]:
     """After `import scipy.signal` the global is `scipy`, and the worker must import the rest."""
-    pending = [value.__name__ for value in values.values() if issubclass(type(value), types.ModuleType)]
+    pending = [
+        value.__name__ for value in values.values() if issubclass(type(value), types.ModuleType)
+    ]
     for parent in pending:
         for attribute in sorted(used.attributes):
             if (name := f"{parent}.{attribute}") in sys.modules and not is_user_module(name):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import torch
 
 from offramp.snapshot.capture.reach import Reach, is_small_and_numeric
+from offramp.snapshot.memo import per_class
 from offramp.snapshot.rebuild import absent
 
 _TRAINING_ONLY = frozenset(
@@ -56,7 +56,7 @@ class Call:
         return self._reduced
 
 
-@functools.cache
+@per_class
 def is_training_only(cls: type) -> bool:
     return any(f"{base.__module__}.{base.__qualname__}" in _TRAINING_ONLY for base in cls.__mro__)
 

@@ -13,6 +13,7 @@ from offramp.snapshot.capture import lightning
 from offramp.snapshot.capture.code import CodeReducer, Reduced
 from offramp.snapshot.capture.leave import Sieve
 from offramp.snapshot.capture.origin import is_user_module
+from offramp.snapshot.memo import per_class
 from offramp.snapshot.rebuild import makers
 from offramp.snapshot.sharding import FLAT_PARAMETER, Shards, original_class
 
@@ -73,7 +74,9 @@ class ModuleReducer:
         return makers.module, (cls,), state
 
     def _filter(self, module: nn.Module, cls: type, state: dict[str, Any]) -> dict[str, Any]:
-        parameters = self._shards.parameters(module) if self._shards else state.get("_parameters", {})
+        parameters = (
+            self._shards.parameters(module) if self._shards else state.get("_parameters", {})
+        )
         own = {
             name: value
             for name, value in state.items()
@@ -110,7 +113,7 @@ class ModuleReducer:
 
 
 def _state_of(module: nn.Module, cls: type[nn.Module]) -> Any:
-    getstate = cls.__getstate__
+    getstate: Any = cls.__getstate__
     # Parametrized modules refuse to be pickled, only because pickle cannot find their class.
     if getstate is nn.Module.__getstate__ or getstate.__module__ == "torch.nn.utils.parametrize":
         return vars(module)
@@ -122,14 +125,14 @@ def _is_training_hook(hook: Any) -> bool:
     return str(getattr(function, "__module__", "")).startswith(_TRAINING_HOOKS)
 
 
-@functools.cache
+@per_class
 def _has_own_reduce(cls: type) -> bool:
-    return cls.__reduce__ is not object.__reduce__ or cls.__reduce_ex__ is not object.__reduce_ex__
+    return any(vars(base).keys() & {"__reduce__", "__reduce_ex__"} for base in cls.__mro__[:-1])
 
 
-@functools.cache
+@per_class
 def _is_users(cls: type) -> bool:
     return any(is_user_module(base.__module__) for base in cls.__mro__)
 
 
-_is_lightning = functools.cache(lightning.is_lightning)
+_is_lightning = per_class(lightning.is_lightning)

@@ -8,7 +8,6 @@ import enum
 import functools
 import io
 import marshal
-import pickle
 import sys
 import types
 import weakref
@@ -27,6 +26,7 @@ from offramp.snapshot.capture.origin import is_importable, is_user_globals, is_u
 from offramp.snapshot.capture.reach import Reach
 from offramp.snapshot.capture.sources import Sources
 from offramp.snapshot.inputs import Inputs
+from offramp.snapshot.memo import per_class
 from offramp.snapshot.rebuild import absent, makers
 from offramp.snapshot.sharding import Shard, Shards
 from offramp.snapshot.weights import Weights, check_copyable, is_dense
@@ -104,12 +104,18 @@ class ModelPickler(cloudpickle.Pickler):  # type: ignore[misc]
         return self.code.function(function)
 
     def _tensor(self, tensor: Any) -> Reduced:
-        key = self._weights.keys.get(id(tensor)) or self._weights.keys.get(id(self._shards.of(tensor)))
+        key = self._weights.keys.get(id(tensor)) or self._weights.keys.get(
+            id(self._shards.of(tensor))
+        )
         if isinstance(self._shards.of(tensor), Shard):
             shard = self._shards.of(tensor)
             if key is None:
                 return absent.left_behind, ("a sharded tensor outside the state dict",)
-            return makers.weight, (key, nn.Parameter if shard.is_parameter else None, shard.requires_grad)
+            return makers.weight, (
+                key,
+                nn.Parameter if shard.is_parameter else None,
+                shard.requires_grad,
+            )
 
         cls = None if type(tensor) is torch.Tensor else type(tensor)
         if key is not None:
@@ -121,7 +127,9 @@ class ModelPickler(cloudpickle.Pickler):  # type: ignore[misc]
             reduced = makers.extra, (self._add_extra(tensor), cls, requires_grad)
         else:
             return makers.extra_tree, (tree.encode(tensor, "", self._add_extra),)
-        marks = {name: mark for name, mark in vars(tensor).items() if self._sieve.reach.mentioned(name)}
+        marks = {
+            name: mark for name, mark in vars(tensor).items() if self._sieve.reach.mentioned(name)
+        }
         return (*reduced, marks, None, None, makers.fill_attributes) if marks else reduced
 
     def _add_extra(self, tensor: torch.Tensor, _path: str = "") -> str:
@@ -132,7 +140,7 @@ class ModelPickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def _script(self, script: Any) -> Reduced:
         if isinstance(script, torch.jit.ScriptFunction):
-            return makers.script_function, (script.name, script.save_to_buffer())
+            return makers.script_function, (script.name, script.save_to_buffer({}))
         saved = io.BytesIO()
         torch.jit.save(script, saved)
         state = dict(script.state_dict(keep_vars=True))
@@ -148,7 +156,7 @@ class ModelPickler(cloudpickle.Pickler):  # type: ignore[misc]
             reason = f"a {cls.__qualname__}, which cannot be pickled ({error})"
             return absent.left_behind, (reason,)
         if isinstance(reduced, str):
-            if is_user_module(pickle.whichmodule(value, reduced)):
+            if is_user_module(getattr(value, "__module__", None)):
                 return absent.left_behind, (f"{reduced}, which can be pickled only by its name",)
             return reduced
         if _is_bag(cls) and len(reduced) > 2 and type(reduced[2]) is dict:
@@ -169,7 +177,11 @@ def _machinery(value: Any) -> Reduced | None:
         return makers.cached_property, (value.func, value.attrname)
     if cls is weakref.ref and isinstance(target := value(), nn.Module):
         return weakref.ref, (target,)
-    if issubclass(cls, enum.Enum) and is_user_module(cls.__module__) and value.name in cls.__members__:
+    if (
+        issubclass(cls, enum.Enum)
+        and is_user_module(cls.__module__)
+        and value.name in cls.__members__
+    ):
         own = {name: item for name, item in vars(value).items() if not name.endswith("_")}
         return getattr, (cls, value.name), own, None, None, makers.fill_attributes
     if issubclass(cls, (torch._ops.OpOverload, torch._ops.OpOverloadPacket)):
@@ -177,7 +189,7 @@ def _machinery(value: Any) -> Reduced | None:
     return None
 
 
-@functools.cache
+@per_class
 def _is_bag(cls: type) -> bool:
     """Whether only the user's code reads the attributes, so that their names tell which matter."""
     return cls in _BAGS or all(is_user_module(base.__module__) for base in cls.__mro__[:-1])

@@ -7,7 +7,6 @@ use, so the job fails by name and never computes with a wrong value.
 
 from __future__ import annotations
 
-import functools
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -16,6 +15,7 @@ import torch
 from torch import nn
 
 from offramp.snapshot.capture.bytecode import Mentions, blocks, strings_in
+from offramp.snapshot.memo import per_class
 
 _SMALL = 4096
 """Up to this many numbers travel unasked. They cost nothing, and hold no secret as text may."""
@@ -122,7 +122,7 @@ def is_small_and_numeric(value: Any, depth: int = 2) -> bool:
     return False
 
 
-@functools.cache
+@per_class
 def _names_in(cls: type) -> frozenset[str]:
     names = set(vars(cls))
     for member in vars(cls).values():

@@ -68,7 +68,9 @@ class Absent(metaclass=_AbsentType):
         return _placeholder, self._absence
 
     @classmethod
-    def __torch_function__(cls, function: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls, function: Any, kinds: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         values = [*args, *(kwargs or {}).values()]
         values += [item for value in values if type(value) in (list, tuple) for item in value]
         _refuse(next(filter(is_absent, values), cls))

@@ -65,7 +65,9 @@ def _find(tensors: Tensors, key: str) -> torch.Tensor:
     return tensors[key]
 
 
-def _typed(tensor: torch.Tensor, cls: type[torch.Tensor] | None, requires_grad: bool) -> torch.Tensor:
+def _typed(
+    tensor: torch.Tensor, cls: type[torch.Tensor] | None, requires_grad: bool
+) -> torch.Tensor:
     if cls is None or absent.is_absent(cls):
         return tensor
     return torch.Tensor._make_subclass(cls, tensor, requires_grad)
@@ -157,7 +159,11 @@ def fill_module(target: types.ModuleType, values: Mapping[str, Any]) -> None:
 
 
 def function(code: types.CodeType, home: Any, name: str, closure: Any) -> Any:
-    return home if absent.is_absent(home) else types.FunctionType(code, vars(home), name, None, closure)
+    return (
+        home
+        if absent.is_absent(home)
+        else types.FunctionType(code, vars(home), name, None, closure)
+    )
 
 
 def fill_function(target: Any, state: tuple[Any, ...]) -> None:

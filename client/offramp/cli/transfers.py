@@ -1,0 +1,128 @@
+"""The commands that move bytes: artifacts from the server, and the spool to it."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import time
+from pathlib import Path
+
+import click
+
+from offramp import settings
+from offramp.cli import display, triton
+from offramp.cli.options import json_option, server_options, with_client
+from offramp.client import Client
+from offramp.connection import Connection
+from offramp.errors import AuthenticationError, ServerUnavailable, UsageError
+from offramp.status import JobState
+from offramp.upload import flush as flushing
+from offramp.upload.record import Phase, Record
+from offramp.upload.spool import Spool
+
+_PATIENCE_SECONDS = 30.0
+
+
+@click.command()
+@click.argument("job")
+@click.argument("folder", type=click.Path(file_okay=False, path_type=Path), default=".")
+@click.option("--file", "names", multiple=True, help="Only this file. May be repeated.")
+@click.option(
+    "--layout",
+    type=click.Choice(["flat", "triton"]),
+    default="flat",
+    help="With triton, FOLDER is a model repository, and the job becomes its run's next version.",
+)
+@json_option
+@with_client
+def download(
+    client: Client, job: str, folder: Path, names: tuple[str, ...], layout: str, as_json: bool
+) -> None:
+    """Download a job's artifacts into FOLDER. Exits with 1 if the job failed, and has only some."""
+    found = client.job(job)
+    status = found.status()
+    chosen = triton.files(status, names) if layout == "triton" else names or tuple(status.artifacts)
+    size = sum(artifact.size for name, artifact in status.artifacts.items() if name in chosen)
+    with display.transfer_bar() as bar:
+        progress = functools.partial(bar.advance, bar.add_task(found.id, total=size))
+        if layout == "triton":
+            paths = triton.add_version(found, folder, chosen, progress)
+        else:
+            found.download(folder, names=chosen, progress=progress)
+            paths = [folder / name for name in chosen]
+    if as_json:
+        display.print_json({"id": found.id, "state": status.state, "files": list(map(str, paths))})
+    else:
+        click.echo("\n".join(map(str, paths)))
+    sys.exit(0 if names or status.state is JobState.SUCCEEDED else 1)
+
+
+@click.command()
+@json_option
+@server_options
+def flush(address: str | None, token: str | None, spool_dir: Path | None, as_json: bool) -> None:
+    """Send the snapshots that wait in this node's spool, each to the server it was meant for.
+
+    With an address, only those for that server. Exits with 1 if any of them is left.
+    """
+    spool = Spool(settings.spool_dir(spool_dir))
+    spool.sweep()
+    records = _unsent(spool)
+    if address or settings.variable("OFFRAMP_ADDRESS"):
+        connections = [Connection(address, token)]
+    else:
+        connections = [Connection(a, token) for a in sorted({r.ticket.address for r in records})]
+        if len(connections) > 1 and connections[0].token:
+            raise UsageError(
+                "The spool has snapshots for several servers, and the token is for one. Choose "
+                f"with --address: {', '.join(str(c.address) for c in connections)}."
+            )
+
+    errors = []
+    for connection in connections:
+        try:
+            _send(connection, spool)
+        except (ServerUnavailable, AuthenticationError) as error:
+            errors.append(str(error))
+
+    sent, left = [], []
+    for record in records:
+        ticket, now = record.ticket, spool.get(record.ticket)
+        if not any(connection.address.is_same(ticket.address) for connection in connections):
+            click.echo(f"Left {ticket.label}, which is for {ticket.address}.", err=True)
+        elif now is None or now.phase is Phase.KEPT:
+            sent.append(ticket.job_id)
+        elif now.is_unsent or (now.outcome and now.outcome.state is JobState.FAILED):
+            left.append(ticket.job_id)
+            errors += [f"{ticket.label}: {now.outcome.message}"] if now.outcome else []
+    for message in errors:
+        click.echo(display.plain(message), err=True)
+    if as_json:
+        display.print_json({"sent": sent, "left": left})
+    else:
+        click.echo(f"Sent {len(sent)} snapshot(s), {len(left)} left.")
+    sys.exit(1 if left else 0)
+
+
+def _unsent(spool: Spool) -> list[Record]:
+    return [
+        record
+        for record in spool.records()
+        if (record.is_unsent or record.phase is Phase.REJECTED) and not spool.is_abandoned(record)
+    ]
+
+
+def _send(connection: Connection, spool: Spool) -> None:
+    """Send all, and wait for those that a live uploader has, for as long as they move."""
+    records = [r for r in _unsent(spool) if connection.address.is_same(r.ticket.address)]
+    with display.transfer_bar() as bar:
+        task = bar.add_task(str(connection.address), total=sum(r.ticket.size for r in records))
+        progress = functools.partial(bar.advance, task)
+        began = time.time()
+        while records:
+            flushing.flush(connection, spool, records, progress)
+            records = [now for r in records if (now := spool.get(r.ticket)) and now.is_unsent]
+            moved = max([began, *(spool.last_touched(record.ticket) for record in records)])
+            if time.time() - moved > _PATIENCE_SECONDS:
+                return
+            time.sleep(0.05 if records else 0)

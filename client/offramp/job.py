@@ -1,0 +1,197 @@
+"""A handle on one export, wherever it is: in a buffer, in the spool, or on the server."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import math
+import os
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from offramp import artifacts, wire
+from offramp.connection import CALL_SECONDS, Connection
+from offramp.errors import (
+    ArtifactNotFound,
+    AuthenticationError,
+    JobNotFound,
+    ServerUnavailable,
+    WaitTimeout,
+)
+from offramp.snapshot.description import WEIGHTS
+from offramp.status import Artifact, JobError, JobState, JobStatus
+from offramp.upload.record import Outcome, Phase, in_memory
+from offramp.upload.spool import LOST, Spool
+from offramp.v1 import export_pb2 as pb
+
+log = logging.getLogger("offramp")
+
+_GLANCE_SECONDS = 2.0
+_LONG_POLL_SECONDS = 20.0
+_CANCELLED = Outcome(JobState.CANCELLED, "cancelled", "It was cancelled before it was sent.")
+
+
+class Job:
+    """Get one from `Exporter.submit` or from a `Client`. It can be pickled."""
+
+    def __init__(
+        self, id: str, connection: Connection, spool: Spool, *, settled: JobStatus | None = None
+    ) -> None:
+        self.id = id
+        self._connection = connection
+        self._spool = spool
+        self._settled = settled
+
+    def __repr__(self) -> str:
+        return f"Job({self.id!r})"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Job) and other.id == self.id
+
+    def __hash__(self) -> int:
+        return hash(self.id)
+
+    def status(self) -> JobStatus:
+        """The job as it is now. While it is on this node, that needs no server."""
+        local = self._local()
+        request = pb.GetJobRequest(job=self.id)
+        timeout = _GLANCE_SECONDS if local else CALL_SECONDS
+        return self._ask("GetJob", request, timeout, local)
+
+    def wait(self, timeout: float | None = None) -> JobStatus:
+        """Return the final status, good or bad, or raise `TimeoutError`. Outages are waited out."""
+        began = time.monotonic()
+        deadline = began + (math.inf if timeout is None else timeout)
+        while True:
+            seconds = min(_LONG_POLL_SECONDS, max(0.001, deadline - time.monotonic()))
+            request = pb.WaitJobRequest(job=self.id, timeout_seconds=seconds)
+            try:
+                status = self._ask("WaitJob", request, seconds + _GLANCE_SECONDS, self._local())
+                if status.state.is_final:
+                    return status
+                last_seen = " ".join((f"It is {status.state}.", *status.warnings))
+            except ServerUnavailable as error:
+                last_seen = str(error)
+            now = time.monotonic()
+            if now >= deadline:
+                raise WaitTimeout(f"Job {self.id} did not end within {timeout} s. {last_seen}")
+            time.sleep(min(0.005 + (now - began) / 30, 0.5, deadline - now))
+
+    def cancel(self) -> JobStatus:
+        """Stop the job, on this node or on the server. One that has ended stays as it is."""
+        deadline = time.monotonic() + CALL_SECONDS
+        while not self._cancel_here():
+            if time.monotonic() > deadline:
+                raise WaitTimeout(f"Job {self.id} is being sent. Cancel it once it has arrived.")
+            time.sleep(0.02)
+        return self._ask("CancelJob", pb.CancelJobRequest(job=self.id), CALL_SECONDS, self._local())
+
+    def retry(self) -> JobStatus:
+        """Queue a failed or cancelled job again."""
+        return self._call("RetryJob", pb.RetryJobRequest(job=self.id))
+
+    def logs(self) -> str:
+        """What the job's process printed."""
+        if not self.status().attempts:
+            return ""
+        return str(self._connection.call("GetJobLogs", pb.GetJobLogsRequest(job=self.id)).text)
+
+    def pin(self) -> None:
+        """Protect the job from retention and deletion."""
+        self._call("PinJob", pb.PinJobRequest(job=self.id, pinned=True))
+
+    def unpin(self) -> None:
+        self._call("PinJob", pb.PinJobRequest(job=self.id, pinned=False))
+
+    def set_alias(self, alias: str) -> None:
+        """Make `RUN@alias` name this job, which protects it as a pin does."""
+        self._call("SetAlias", pb.SetAliasRequest(job=self.id, alias=alias))
+
+    def delete(self) -> None:
+        """Delete the job and its artifacts from the server, for good."""
+        self._connection.call("DeleteJob", pb.DeleteJobRequest(job=self.id))
+
+    def download(
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        names: Iterable[str] | None = None,
+        progress: Callable[[int], object] | None = None,
+    ) -> Path:
+        """Write the artifacts, or those named, into `folder`. `progress` gets counts of bytes."""
+        status = self.status()
+        wanted = list(status.artifacts if names is None else names) or [WEIGHTS]
+        chosen = {name: _artifact(status, name) for name in wanted}
+        if status.state is not JobState.SUCCEEDED:
+            log.warning(
+                "Offramp: job %s is %s, and has only %s.", self.id, status.state, ", ".join(chosen)
+            )
+        target = Path(folder).expanduser()
+        artifacts.download(self._connection, self.id, chosen, target, progress)
+        return target
+
+    def read(self, name: str) -> bytes:
+        return b"".join(self._stream(name))
+
+    def state_dict(self) -> dict[str, Any]:
+        """The weights as they were submitted, on the CPU. Tied keys share one tensor."""
+        from offramp.snapshot.tensors import read_state_dict
+
+        memory = bytearray()
+        for data in self._stream(WEIGHTS):
+            memory += data
+        return read_state_dict(WEIGHTS, memory)
+
+    def _stream(self, name: str) -> Iterable[bytes]:
+        return artifacts.stream(self._connection, self.id, name, _artifact(self.status(), name))
+
+    def _call(self, method: str, request: Any, timeout: float = CALL_SECONDS) -> JobStatus:
+        return wire.job_status(self._connection.call(method, request, timeout).job)
+
+    def _ask(self, method: str, request: Any, timeout: float, local: JobStatus | None) -> JobStatus:
+        """The server's word, else `local`, which must be from before: jobs move only that way."""
+        if self._settled is not None:
+            return self._settled
+        try:
+            return self._call(method, request, timeout)
+        except (JobNotFound, ServerUnavailable, AuthenticationError) as error:
+            futile = method == "WaitJob" and isinstance(error, AuthenticationError)
+            if local is None or (futile and not local.state.is_final):
+                raise
+            held_up = not (isinstance(error, JobNotFound) or local.state.is_final)
+            return dataclasses.replace(local, warnings=(str(error),) if held_up else ())
+
+    def _local(self) -> JobStatus | None:
+        if record := in_memory.get(self.id):
+            return record.status()
+        for record in self._spool.find(self.id):
+            if self._spool.is_abandoned(record):
+                return record.ticket.status(LOST.state, JobError(LOST.code, LOST.message))
+            if record.phase is not Phase.KEPT or record.ticket.local_only:
+                return record.status()
+        return None
+
+    def _cancel_here(self) -> bool:
+        """False while the snapshot is in a buffer, or on its way out."""
+        with suppress(KeyError):
+            return in_memory[self.id].phase is Phase.ENDED
+        for record in self._spool.find(self.id):
+            if record.is_unsent and record.outcome is None:
+                if (entry := self._spool.claim(record.ticket)) is None:
+                    return False
+                with entry:
+                    entry.give_up(_CANCELLED)
+        return True
+
+
+def _artifact(status: JobStatus, name: str) -> Artifact:
+    if name in status.artifacts:
+        return status.artifacts[name]
+    if not status.state.is_final:
+        raise ArtifactNotFound(f"Job {status.id} is still {status.state}. Wait for it first.")
+    stored = ", ".join(status.artifacts) or "nothing"
+    cause = f" It is {status.state}: {status.error}" if status.error else ""
+    raise ArtifactNotFound(f"Job {status.id} has no {name}; it stored {stored}.{cause}")

@@ -1,0 +1,29 @@
+"""The server's rules for names, applied early so that a mistake shows where it was made."""
+
+from __future__ import annotations
+
+import re
+
+from offramp.errors import UsageError
+
+MAX_METRICS = 1000
+MAX_LABEL = 256
+
+_RUN = re.compile(r"[A-Za-z0-9][A-Za-z0-9._=+-]{0,127}")
+
+
+def check_run(run: str) -> str:
+    if not isinstance(run, str) or not _RUN.fullmatch(run):
+        raise UsageError(
+            f"{run!r} cannot be a run's name, which becomes a folder. Use at most 128 letters, "
+            "digits and `._-=+`, starting with a letter or a digit."
+        )
+    return run
+
+
+def check_label(what: str, text: str) -> str:
+    if not isinstance(text, str) or not text.isprintable() or len(text) > MAX_LABEL:
+        raise UsageError(
+            f"{what} must be printable text of at most {MAX_LABEL} characters: {text!r}"
+        )
+    return text

@@ -1,0 +1,33 @@
+"""Page-locks a buffer, so that CUDA copies into it directly and asynchronously."""
+
+from __future__ import annotations
+
+import logging
+
+import torch
+
+from offramp.upload.buffers import Buffer
+
+log = logging.getLogger("offramp")
+
+_PORTABLE = 1  # cudaHostRegisterPortable: for every device, not only the current one.
+
+
+def pin(buffer: Buffer) -> None:
+    """Costs time once for each buffer. Where it fails, copies are slower and just as right."""
+    if buffer.unpin is not None:
+        return
+    runtime = torch.cuda.cudart()
+    address = torch.frombuffer(buffer.memory, dtype=torch.uint8).data_ptr()
+    error = runtime.cudaHostRegister(address, buffer.capacity, _PORTABLE)
+    if int(error) == 0:
+        buffer.resident = buffer.capacity
+        buffer.unpin = lambda: runtime.cudaHostUnregister(address)
+        return
+    buffer.unpin = lambda: None
+    log.warning("Offramp: %d bytes could not be page-locked (%s).", buffer.capacity, error)
+    try:
+        torch.zeros(1, device="cuda")
+    except RuntimeError:
+        # CUDA reports the failure again at the next kernel launch. Better here than in training.
+        return

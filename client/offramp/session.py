@@ -1,0 +1,83 @@
+"""An exporter's live half: what exists in one process between its first use and `close()`."""
+
+from __future__ import annotations
+
+import logging
+import multiprocessing.util
+import os
+
+from offramp import pinning
+from offramp.snapshot.take import Plan
+from offramp.upload import messages
+from offramp.upload.buffers import Buffer
+from offramp.upload.handoff import Handoff
+from offramp.upload.record import in_memory
+from offramp.upload.ticket import Ticket
+
+log = logging.getLogger("offramp")
+
+CLOSE_PATIENCE_SECONDS = 30.0
+_EXIT_PATIENCE_SECONDS = 5.0
+
+_open: set[Session] = set()
+
+
+class Session:
+    def __init__(self, setup: messages.Setup, buffer_bytes: int) -> None:
+        self._setup = setup
+        self.handoff = Handoff(setup, buffer_bytes)
+        _open.add(self)
+        # Unlike atexit, this also runs when a process that multiprocessing forked returns.
+        self._at_exit = multiprocessing.util.Finalize(None, self._exit, exitpriority=0)
+
+    @property
+    def is_open(self) -> bool:
+        return self in _open
+
+    def send(self, ticket: Ticket, plan: Plan) -> None:
+        def write(buffer: Buffer) -> None:
+            if plan.uses_cuda:
+                pinning.pin(buffer)
+            plan.write(buffer.begin(plan.size))
+
+        self.handoff.offer(ticket, write)
+
+    def close(self, patience: float) -> None:
+        if unsent := self._end(patience, linger=False):
+            log.warning(
+                "Offramp: %d snapshot(s) did not reach the server, and stay in the spool. To send "
+                "them: %s",
+                unsent,
+                self._flush_command(),
+            )
+
+    def _exit(self) -> None:
+        if unsent := self._end(_EXIT_PATIENCE_SECONDS, linger=True):
+            log.warning(
+                "Offramp: %d snapshot(s) have yet to reach the server. The uploader keeps trying "
+                "for %g s after this process ends. After that: %s",
+                unsent,
+                self._setup.linger_seconds,
+                self._flush_command(),
+            )
+
+    def _end(self, patience: float, *, linger: bool) -> int:
+        if not self.is_open:
+            return 0
+        unsent = self.handoff.drain(patience)
+        _open.discard(self)
+        self._at_exit.cancel()
+        self.handoff.close(linger=linger and unsent > 0)
+        return unsent
+
+    def _flush_command(self) -> str:
+        return f"offramp flush --address {self._setup.address} --spool-dir {self._setup.spool_dir}"
+
+
+def _after_fork() -> None:
+    while _open:
+        _open.pop().handoff.disown()
+    in_memory.clear()
+
+
+os.register_at_fork(after_in_child=_after_fork)

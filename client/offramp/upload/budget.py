@@ -1,0 +1,48 @@
+"""Keeps the spool within its limits."""
+
+from __future__ import annotations
+
+from offramp.status import JobState
+from offramp.upload.record import Outcome, Phase, Record
+from offramp.upload.spool import Spool
+from offramp.upload.ticket import Ticket, expendable
+
+
+def make_room(spool: Spool, incoming: Ticket, budget: int) -> None:
+    """Evict until `incoming` fits, or until all that is left is protected or being sent."""
+    stored = {record.ticket.key: record for record in spool.records() if record.chunks}
+    excess = incoming.size + sum(record.ticket.size for record in stored.values()) - budget
+    if excess <= 0:
+        return
+    outcome = Outcome(
+        JobState.SKIPPED,
+        "spool_full",
+        f"Newer snapshots needed its room: the spool at {spool.folder} is past its budget of "
+        f"{budget} bytes. Raise OFFRAMP_SPOOL_BYTES, or submit less often.",
+    )
+    tickets = expendable([incoming, *(record.ticket for record in stored.values())])
+    candidates = [stored[ticket.key] for ticket in tickets if ticket.key in stored]
+    for record in sorted(candidates, key=lambda record: not _is_spare_copy(record)):
+        if excess > 0 and (entry := spool.claim(record.ticket)):
+            with entry:
+                if _is_spare_copy(entry.record):
+                    entry.remove()
+                else:
+                    entry.give_up(outcome)
+            excess -= record.ticket.size
+
+
+def trim_kept(spool: Spool, newest: Ticket) -> None:
+    """Remove what `keep_local` no longer covers."""
+    series = [
+        record
+        for record in spool.records()
+        if record.chunks and (record.ticket.run, record.ticket.rank) == (newest.run, newest.rank)
+    ]
+    for record in series[: -newest.keep_local] if newest.keep_local else ():
+        if record.phase is Phase.KEPT and (entry := spool.claim(record.ticket)):
+            entry.remove()
+
+
+def _is_spare_copy(record: Record) -> bool:
+    return record.phase is Phase.KEPT and not record.ticket.local_only

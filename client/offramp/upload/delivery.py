@@ -1,0 +1,143 @@
+"""Gets one snapshot to the server: asks which chunks are missing, sends those, creates the job."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from offramp.connection import Connection
+from offramp.errors import IntegrityError, RequestRejected, ServerUnavailable
+from offramp.status import JobState
+from offramp.upload import budget
+from offramp.upload.record import Chunk, Outcome, Phase, Record
+from offramp.upload.spool import Entry, Spool
+from offramp.v1 import export_pb2 as pb
+
+Progress = Callable[[int], None]
+"""Called from any thread with the bytes just sent, or with 0 for any other step forward."""
+
+_MESSAGE_BYTES = 2**20
+_PARALLEL_CHUNKS = 4
+_DIGESTS_PER_CALL = 10_000
+_CHUNK_SECONDS = 900.0
+_ROUNDS = 5
+
+
+def send_entry(connection: Connection, spool: Spool, entry: Entry, progress: Progress) -> None:
+    """Deliver a claimed entry and settle it: removed, kept, or marked as rejected.
+
+    Where trying again may help, this raises and leaves the entry as it was.
+    """
+    record = entry.record
+
+    def moved(count: int) -> None:
+        entry.touch()
+        progress(count)
+
+    try:
+        with (entry.data if record.chunks else Path(os.devnull)).open("rb") as file:
+            descriptor = file.fileno()
+            deliver(connection, record, lambda at, size: os.pread(descriptor, size, at), moved)
+    except (IntegrityError, FileNotFoundError) as error:
+        entry.give_up(Outcome(JobState.FAILED, "spool_damaged", f"Its spool is damaged: {error}"))
+    except RequestRejected as error:
+        if record.chunks:
+            entry.update(phase=Phase.REJECTED, outcome=rejection(error))
+        else:
+            entry.end(record.outcome or rejection(error))
+    else:
+        if record.chunks and record.ticket.keep_local:
+            entry.update(phase=Phase.KEPT, outcome=None)
+            entry.sync()
+            entry.release()
+            budget.trim_kept(spool, record.ticket)
+        elif record.outcome and not record.chunks:
+            entry.end(record.outcome)
+        else:
+            entry.remove()
+
+
+def rejection(error: Exception) -> Outcome:
+    return Outcome(JobState.FAILED, "rejected", f"The server refused the snapshot: {error}")
+
+
+def deliver(
+    connection: Connection, record: Record, read: Callable[[int, int], bytes], progress: Progress
+) -> None:
+    """Return once the server has taken responsibility for the snapshot."""
+    chunks = {chunk.sha256: chunk for file in record.chunks.values() for chunk in file}
+    request = _request(record)
+    missing = list(_find_missing(connection, list(chunks.values())))
+
+    def put(chunk: Chunk) -> int:
+        end = chunk.start + chunk.size
+        # Read beforehand: gRPC would swallow an error that is raised inside the iterator.
+        starts = range(chunk.start, end, _MESSAGE_BYTES)
+        pieces = [read(start, min(_MESSAGE_BYTES, end - start)) for start in starts]
+        progress(0)
+        connection.call("PutChunk", _messages(chunk, pieces, progress), _CHUNK_SECONDS)
+        return chunk.size
+
+    for _ in range(_ROUNDS):
+        with ThreadPoolExecutor(_PARALLEL_CHUNKS) as pool:
+            request.uploaded_bytes += sum(pool.map(put, [chunks[d.sha256] for d in missing]))
+        request.upload_seconds = max(0, time.time_ns() - record.ticket.submitted_ns) / 1e9
+        response = connection.call("CreateJob", request)
+        if response.HasField("job"):
+            return
+        missing = list(response.missing)
+    raise ServerUnavailable(f"The server at {connection.address} keeps losing the chunks it gets.")
+
+
+def _find_missing(connection: Connection, chunks: list[Chunk]) -> Iterator[pb.Digest]:
+    for first in range(0, len(chunks), _DIGESTS_PER_CALL):
+        digests = _digests(chunks[first : first + _DIGESTS_PER_CALL])
+        request = pb.FindMissingChunksRequest(digests=digests)
+        yield from connection.call("FindMissingChunks", request).missing
+
+
+def _messages(
+    chunk: Chunk, pieces: list[bytes], progress: Progress
+) -> Iterator[pb.PutChunkRequest]:
+    digest: pb.Digest | None = _digests([chunk])[0]
+    for piece in pieces:
+        yield pb.PutChunkRequest(digest=digest, data=piece)
+        digest = None
+        progress(len(piece))
+
+
+def _digests(chunks: Iterable[Chunk]) -> list[pb.Digest]:
+    return [pb.Digest(sha256=chunk.sha256, size=chunk.size) for chunk in chunks]
+
+
+def _request(record: Record) -> pb.CreateJobRequest:
+    ticket, policy = record.ticket, record.ticket.policy
+    request = pb.CreateJobRequest(
+        job_id=ticket.job_id,
+        spec=pb.JobSpec(
+            run=ticket.run,
+            name=ticket.name,
+            step=ticket.step,
+            metrics=ticket.metrics,
+            policy=pb.Policy(
+                monitor=policy.monitor,
+                mode=pb.MODE_MAX if policy.mode == "max" else pb.MODE_MIN,
+                keep_best=policy.keep_best,
+                keep_last=policy.keep_last,
+            ),
+            dry_run=ticket.dry_run,
+        ),
+        files=[pb.File(name=name, chunks=_digests(file)) for name, file in record.chunks.items()],
+    )
+    request.spec.submit_time.FromNanoseconds(ticket.submitted_ns)
+    if part := ticket.part:
+        reason = record.outcome.message if record.outcome and not record.chunks else ""
+        request.shard.CopyFrom(
+            pb.Shard(
+                rank=part.rank, world_size=part.world_size, nonce=part.nonce, skip_reason=reason
+            )
+        )
+    return request

@@ -1,0 +1,23 @@
+"""Sends what waits in a spool from the calling process, with no uploader."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from offramp.connection import Connection
+from offramp.upload import delivery
+from offramp.upload.record import Phase, Record
+from offramp.upload.spool import Spool
+
+
+def flush(
+    connection: Connection, spool: Spool, records: Iterable[Record], progress: delivery.Progress
+) -> None:
+    """Send each of these that no other process is sending, even if it was rejected before."""
+    for record in records:
+        if entry := spool.claim(record.ticket):
+            with entry:
+                if entry.record.phase is Phase.REJECTED:
+                    entry.update(phase=Phase.WAITING, outcome=None)
+                if entry.record.phase is Phase.WAITING:
+                    delivery.send_entry(connection, spool, entry, progress)

@@ -1,0 +1,243 @@
+"""The folder on the node's disk where snapshots wait. Any number of processes may share one.
+
+    v1/live/JOB.RANK/record   a `Record`, replaced atomically
+                     data     the snapshot's files, end to end
+                     lock     whoever holds its flock may change the entry
+    v1/ended/JOB.RANK         the last record of a snapshot that was given up
+
+A lock dies with its process, so a kill at any moment leaves entries that another can take over.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Self
+
+import msgspec
+
+from offramp.status import JobState
+from offramp.upload.record import Outcome, Phase, Record
+from offramp.upload.ticket import Ticket
+
+_FORMAT = "v1"
+_ENDED_SECONDS = 7 * 24 * 3600
+_ABANDONED_SECONDS = 60
+
+
+class Entry:
+    """A snapshot in the spool that this process has claimed."""
+
+    def __init__(self, folder: Path, ended: Path, lock: int, record: Record) -> None:
+        self._folder = folder
+        self._ended = ended
+        self._lock: int | None = lock
+        self.record = record
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.release()
+
+    @property
+    def data(self) -> Path:
+        return self._folder / "data"
+
+    def release(self) -> None:
+        if self._lock is not None:
+            os.close(self._lock)
+            self._lock = None
+
+    def update(self, **changes: Any) -> None:
+        record = msgspec.structs.replace(self.record, **changes)
+        _write(self._folder / "record", record)
+        self.record = record
+
+    def write_data(self, memory: memoryview) -> None:
+        try:
+            with open(self.data, "wb", opener=_private) as file:
+                file.write(memory)
+        except OSError:
+            self.data.unlink(missing_ok=True)
+            raise
+
+    def sync(self) -> None:
+        """Make the entry survive a power cut. One that the server takes at once never pays this."""
+        for path in (self.data, self._folder / "record", self._folder, self._folder.parent):
+            with suppress(FileNotFoundError):
+                descriptor = os.open(path, os.O_RDONLY)
+                try:
+                    os.fsync(descriptor)
+                finally:
+                    os.close(descriptor)
+
+    def touch(self) -> None:
+        """Let other processes see that the upload is moving."""
+        os.utime(self._folder)
+
+    def give_up(self, outcome: Outcome) -> None:
+        """Drop the data. The other ranks of a sharded job wait for it, so the server is told."""
+        if self.record.ticket.part and self.record.is_unsent:
+            self.update(phase=Phase.WAITING, chunks={}, outcome=outcome)
+            self.data.unlink(missing_ok=True)
+        else:
+            self.end(outcome)
+
+    def end(self, outcome: Outcome) -> None:
+        self.record = Record(self.record.ticket, Phase.ENDED, {}, outcome)
+        with suppress(OSError):  # On a full disk, freeing the data matters more.
+            _write(self._ended / self._folder.name, self.record)
+        self.remove()
+
+    def remove(self) -> None:
+        (self._folder / "record").unlink(missing_ok=True)
+        shutil.rmtree(self._folder, ignore_errors=True)
+        self.release()
+
+
+class Spool:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._live = folder / _FORMAT / "live"
+        self._ended = folder / _FORMAT / "ended"
+
+    def records(self) -> list[Record]:
+        """Those that have not ended, oldest first."""
+        found = (_read(entry / "record") for entry in _children(self._live))
+        return sorted(filter(None, found), key=lambda record: record.ticket.submitted_ns)
+
+    def find(self, job_id: str) -> list[Record]:
+        """The records of the job's parts on this node."""
+        paths = [entry / "record" for entry in _children(self._live, f"{job_id}.")]
+        live = list(filter(None, map(_read, paths)))
+        return live or list(filter(None, map(_read, _children(self._ended, f"{job_id}."))))
+
+    def get(self, ticket: Ticket) -> Record | None:
+        return _read(self._live / ticket.key / "record") or _read(self._ended / ticket.key)
+
+    def data(self, ticket: Ticket) -> Path:
+        """Once opened it stays readable, whatever becomes of the entry."""
+        return self._live / ticket.key / "data"
+
+    def last_touched(self, ticket: Ticket) -> float:
+        return _modified(self._live / ticket.key)
+
+    def admit(self, ticket: Ticket) -> Entry | None:
+        """Make an entry for a snapshot that is on its way. None if it has arrived already."""
+        folder = self._live / ticket.key
+        for path in (self.folder, self._live.parent, self._live, self._ended, folder):
+            path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        while True:
+            lock = _lock(folder)
+            earlier = _read(folder / "record")
+            arrived = earlier is not None and earlier.phase is not Phase.ARRIVING
+            if lock is not None or arrived:
+                break
+            time.sleep(0.01)  # Someone is looking whether the entry was abandoned.
+            folder.mkdir(mode=0o700, exist_ok=True)
+        if lock is None:
+            return None
+        entry = Entry(folder, self._ended, lock, Record(ticket))
+        if arrived:
+            entry.release()
+            return None
+        try:
+            entry.update()
+        except OSError:
+            entry.remove()
+            raise
+        return entry
+
+    def claim(self, ticket: Ticket) -> Entry | None:
+        """None if another process has the entry, or if it is gone."""
+        folder = self._live / ticket.key
+        lock = _lock(folder)
+        if lock is None:
+            return None
+        record = _read(folder / "record")
+        if record is None:
+            os.close(lock)
+            return None
+        return Entry(folder, self._ended, lock, record)
+
+    def is_abandoned(self, record: Record) -> bool:
+        """Whether the uploader died before it had the snapshot on disk."""
+        if record.phase is not Phase.ARRIVING or (entry := self.claim(record.ticket)) is None:
+            return False
+        with entry:
+            return entry.record.phase is Phase.ARRIVING
+
+    def sweep(self) -> None:
+        """Clear away what killed processes left behind, and old records."""
+        now = time.time()
+        for path in _children(self._ended):
+            if now - _modified(path) > _ENDED_SECONDS:
+                path.unlink(missing_ok=True)
+        for folder in _children(self._live):
+            if now - _modified(folder) < _ABANDONED_SECONDS or (lock := _lock(folder)) is None:
+                continue
+            record = _read(folder / "record")
+            if record is not None and record.phase is Phase.ARRIVING:
+                Entry(folder, self._ended, lock, record).end(LOST)
+                continue
+            if not (folder / "record").exists():
+                shutil.rmtree(folder, ignore_errors=True)
+            os.close(lock)
+
+
+LOST = Outcome(
+    JobState.FAILED,
+    "lost",
+    "The trainer and its uploader were both killed before the snapshot reached the disk.",
+)
+
+
+def _private(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)
+
+
+def _lock(folder: Path) -> int | None:
+    try:
+        descriptor = _private(str(folder / "lock"), os.O_RDWR | os.O_CREAT)
+    except FileNotFoundError:
+        return None
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        os.close(descriptor)
+        if isinstance(error, BlockingIOError):
+            return None
+        raise
+    return descriptor
+
+
+def _children(folder: Path, prefix: str = "") -> Iterator[Path]:
+    with suppress(OSError):
+        yield from [path for path in folder.iterdir() if path.name.startswith(prefix)]
+
+
+def _modified(path: Path) -> float:
+    try:
+        return path.stat().st_mtime
+    except OSError:
+        return time.time()
+
+
+def _read(path: Path) -> Record | None:
+    try:
+        return msgspec.msgpack.decode(path.read_bytes(), type=Record)
+    except (OSError, msgspec.DecodeError):
+        return None
+
+
+def _write(path: Path, record: Record) -> None:
+    draft = path.with_name(f".{path.name}.draft")
+    with open(draft, "wb", opener=_private) as file:
+        file.write(msgspec.msgpack.encode(record))  # Unlike JSON, it can say NaN.
+    draft.replace(path)
