@@ -3,15 +3,19 @@
 import os
 import tempfile
 import textwrap
-import time
 from pathlib import Path
 
 import psutil
+import pytest
 
 from offramp_service.sandbox import Limits, Sandbox
 from offramp_service.workspace import Workspace
 
 ENTRIES = Path(__file__).parent / "entries"
+
+needs_confinement = pytest.mark.skipif(
+    bool(Sandbox(Limits()).gaps()), reason="this kernel lacks Landlock or seccomp"
+)
 
 
 def open_sandbox(monkeypatch, *, limits=None, path=(), entry="script_entry", private=()):
@@ -25,14 +29,6 @@ def workspace_for(script, folder):
     workspace.create()
     (workspace.input / "script.py").write_text(textwrap.dedent(script))
     return workspace
-
-
-def eventually(condition, seconds=60):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.02)
-    return result
 
 
 def is_dead(pid):

@@ -8,10 +8,9 @@ import pytest
 
 from offramp_service.sandbox import Limits, Sandbox, landlock, seccomp
 from offramp_service.sandbox.syscalls import ARCHITECTURES
+from tests.sandbox.scripts import needs_confinement
 
-pytestmark = pytest.mark.skipif(
-    bool(Sandbox(Limits()).gaps()), reason="this kernel lacks Landlock or seccomp"
-)
+pytestmark = needs_confinement
 
 
 @pytest.fixture

@@ -8,7 +8,8 @@ import psutil
 import pytest
 
 from offramp_service.sandbox import Limits, SandboxError
-from tests.sandbox.scripts import ENTRIES, eventually, is_dead, workspace_for
+from tests.sandbox.scripts import ENTRIES, is_dead, workspace_for
+from tests.support import eventually
 
 SLEEP_WITH_A_CHILD = """
     import os, time
@@ -108,7 +109,8 @@ def test_a_killed_fork_server_is_replaced_and_its_jobs_go_on(make_sandbox, run, 
         pool.submit(sandbox.run, workspace, lambda stage: True)
         job, _, keeper = pids_in(workspace)
         psutil.Process(keeper).parent().kill()
-        assert run("pass", on=sandbox).report.failure is None
+        # The first may still find the keeper that was standing by.
+        assert [run("pass", on=sandbox).report.failure for _ in range(2)] == [None, None]
         assert not is_dead(job)
         sandbox.close()
 
@@ -155,6 +157,6 @@ def test_nothing_outlives_a_killed_worker(tmp_path, warm):
             family = psutil.Process(worker.pid).children(recursive=True)
         finally:
             worker.kill()
-    assert len(family) == (4 if warm else 1)
-    eventually(lambda: all(is_dead(process.pid) for process in family), seconds=30)
+    assert len(family) >= (4 if warm else 1)
+    eventually(lambda: all(is_dead(process.pid) for process in family), timeout=30)
     assert not list(temporary.iterdir())

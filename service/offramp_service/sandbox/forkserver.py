@@ -1,4 +1,4 @@
-"""The process that imports the libraries once, and forks a keeper for each socket it is sent."""
+"""The process that imports the libraries once, and forks a keeper for each of the worker's jobs."""
 
 from __future__ import annotations
 
@@ -30,13 +30,26 @@ def main(entry_module: str, control: socket.socket) -> None:
     gc.freeze()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
 
-    def keep(channel: socket.socket) -> None:
+    def stand_by(taken: int) -> None:
+        descriptors = socket.recv_fds(control, 1, 1)[1]
         control.close()
-        keeper.keep(channel, entry.run)
+        os.close(taken)
+        if descriptors:
+            keeper.keep(socket.socket(fileno=descriptors[0]), entry.run)
 
-    while descriptors := socket.recv_fds(control, 1, 1)[1]:
-        with socket.socket(fileno=descriptors[0]) as channel:
-            job.fork(partial(keep, channel))
+    # Each keeper is forked before it is needed, which takes one fork off a job's start.
+    while not _has_hung_up(control):
+        reader, writer = os.pipe()
+        job.fork(partial(stand_by, writer))
+        os.close(writer)
+        os.read(reader, 1)
+        os.close(reader)
+
+
+def _has_hung_up(control: socket.socket) -> bool:
+    events = select.poll()
+    events.register(control, select.POLLHUP)
+    return bool(events.poll(0))
 
 
 @contextmanager
@@ -46,10 +59,8 @@ def _warming_up(control: socket.socket) -> Iterator[None]:
     done = threading.Event()
 
     def watch() -> None:
-        hang_up = select.poll()
-        hang_up.register(control, select.POLLHUP)
         while not done.wait(0.05):
-            if hang_up.poll(0):
+            if _has_hung_up(control):
                 shutil.rmtree(home, ignore_errors=True)
                 os._exit(0)
 

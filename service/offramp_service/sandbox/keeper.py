@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import select
 import signal
@@ -19,6 +20,8 @@ _MAX_STACKS_BYTES = 2**18
 
 _MEMORY_INTERVAL = 0.025
 _DISK_INTERVAL = 0.25
+_NOTICE_SECONDS = 0.5
+_QUIET_SECONDS = 0.05
 
 
 def keep(channel: socket.socket, entry: job.Entry) -> None:
@@ -29,10 +32,10 @@ def keep(channel: socket.socket, entry: job.Entry) -> None:
         keeper = _Keeper(channel, messages.receive(channel, Request), entry)
         try:
             messages.send(channel, Started(keeper.pid))
-            exceeded = keeper.watch()
+            keeper.watch()
         finally:
             exit_code = keeper.kill_all()
-        messages.send(channel, keeper.ending(exit_code, exceeded))
+        messages.send(channel, keeper.ending(exit_code))
 
 
 class _Capture:
@@ -44,6 +47,7 @@ class _Capture:
         self._half = limit // 2
         self._kept = bytearray()
         self._dropped = 0
+        self.last_read = -math.inf
 
     def read(self) -> bool:
         """Returns whether there was anything to read."""
@@ -52,6 +56,7 @@ class _Capture:
         except BlockingIOError:
             return False
         self._kept += data
+        self.last_read = time.monotonic()
         excess = max(len(self._kept) - 2 * self._half, 0)
         del self._kept[self._half : self._half + excess]
         self._dropped += excess
@@ -70,6 +75,7 @@ class _Keeper:
         self._channel = channel
         self._limits = request.limits
         self._output = Workspace(Path(request.workspace)).output
+        self._warm_bytes = usage.memory([os.getpid()])
         self._log = _Capture(MAX_LOG_BYTES)
         self._stacks = _Capture(_MAX_STACKS_BYTES)
         ours, theirs = socket.socketpair()
@@ -90,13 +96,36 @@ class _Keeper:
         self._confined = said == job.CONFINED
         self._fork_requests = listeners[0] if listeners else None
         self._may_have_forked = self._fork_requests is None
+        self._exceeded: str | None = None
+        self._notice_given = math.inf
 
-    def watch(self) -> str | None:
-        """Waits until the job exits, the worker hangs up, or the limit returned is exceeded."""
-        exceeded = self._wait()
-        if exceeded:
-            self._ask_for_stacks()
-        return exceeded
+    def watch(self) -> None:
+        """Waits until the job exits, the worker hangs up, or a limit is exceeded."""
+        pipes = {capture.reader: capture for capture in (self._log, self._stacks)}
+        events = select.poll()
+        for source in (self._channel, self._fork_requests, *pipes):
+            if source is not None:
+                events.register(source, select.POLLIN)
+        spent = disk_measured = 0.0
+        measured = time.monotonic()
+        while not (self._has_exited() or self._notice_is_over()):
+            # The pipes close a moment before the process can be seen to have exited.
+            for descriptor, event in events.poll(1000 * _MEMORY_INTERVAL if pipes else 1):
+                if descriptor == self._channel.fileno():
+                    return
+                if descriptor == self._fork_requests and event & select.POLLIN:
+                    seccomp.answer_fork(descriptor, self._may_fork)
+                elif descriptor not in pipes or not pipes[descriptor].read():
+                    events.unregister(descriptor)
+                    pipes.pop(descriptor, None)
+            if (passed := time.monotonic() - measured) >= _MEMORY_INTERVAL:
+                measured += passed
+                # Time for which the whole container was paused is not the job's.
+                spent += min(passed, 1)
+                if disk := spent - disk_measured >= _DISK_INTERVAL:
+                    disk_measured = spent
+                if exceeded := self._measure(spent, disk):
+                    self._give_notice(exceeded)
 
     def kill_all(self) -> int:
         # The job is not reaped yet, so the id of its group cannot have passed to another.
@@ -112,7 +141,8 @@ class _Keeper:
                             os.kill(pid, signal.SIGKILL)
         return os.waitstatus_to_exitcode(status)
 
-    def ending(self, exit_code: int, exceeded: str | None) -> Ended:
+    def ending(self, exit_code: int) -> Ended:
+        exceeded = self._exceeded
         too_much = usage.exceeds_disk(self._output, (), self._limits.output_bytes)
         if not exceeded and (too_much or exit_code == -signal.SIGXFSZ):
             exceeded = "output_bytes"
@@ -120,36 +150,23 @@ class _Keeper:
         setup_error = "" if self._confined else log or f"It ended with status {exit_code}."
         return Ended(exit_code, exceeded, log, self._stacks.text(), setup_error)
 
-    def _wait(self) -> str | None:
-        pipes = {capture.reader: capture for capture in (self._log, self._stacks)}
-        events = select.poll()
-        for source in (self._channel, self._fork_requests, *pipes):
-            if source is not None:
-                events.register(source, select.POLLIN)
-        spent = disk_measured = 0.0
-        measured = time.monotonic()
-        while not self._has_exited():
-            # The pipes close a moment before the process can be seen to have exited.
-            for descriptor, event in events.poll(1000 * _MEMORY_INTERVAL if pipes else 1):
-                if descriptor == self._channel.fileno():
-                    return None
-                if descriptor == self._fork_requests and event & select.POLLIN:
-                    if len(self._processes()) >= self._limits.processes:
-                        return "processes"
-                    self._may_have_forked = True
-                    seccomp.allow_fork(descriptor)
-                elif descriptor not in pipes or not pipes[descriptor].read():
-                    events.unregister(descriptor)
-                    pipes.pop(descriptor, None)
-            if (passed := time.monotonic() - measured) >= _MEMORY_INTERVAL:
-                measured += passed
-                # Time for which the whole container was paused is not the job's.
-                spent += min(passed, 1)
-                if disk := spent - disk_measured >= _DISK_INTERVAL:
-                    disk_measured = spent
-                if exceeded := self._measure(spent, disk):
-                    return exceeded
-        return None
+    def _may_fork(self) -> bool:
+        # Notice comes before the refusal: `subprocess` blocks signals until its fork returns.
+        if len(self._processes()) >= self._limits.processes:
+            self._give_notice("processes")
+        self._may_have_forked = True
+        return not self._exceeded
+
+    def _give_notice(self, exceeded: str) -> None:
+        if not self._exceeded:
+            self._exceeded, self._notice_given = exceeded, time.monotonic()
+            os.kill(self.pid, job.SHOW_STACKS)
+
+    def _notice_is_over(self) -> bool:
+        """Whether a job past its limit has written its stacks, or has had its chance."""
+        now, written = time.monotonic(), self._stacks.last_read
+        has_written = self._notice_given < written < now - _QUIET_SECONDS
+        return has_written or now - self._notice_given > _NOTICE_SECONDS
 
     def _measure(self, seconds: float, disk: bool) -> str | None:
         limits, pids = self._limits, self._processes()
@@ -159,7 +176,7 @@ class _Keeper:
             return "processes"
         if usage.threads(pids) > limits.all_threads:
             return "threads"
-        if usage.exceeds_memory(pids, limits.memory_bytes):
+        if usage.exceeds_memory(pids, limits.memory_bytes + self._warm_bytes):
             return "memory_bytes"
         if disk and usage.exceeds_disk(self._output, pids, limits.output_bytes):
             return "output_bytes"
@@ -174,12 +191,3 @@ class _Keeper:
                 return True
             os.waitpid(ended.si_pid, 0)
         return False
-
-    def _ask_for_stacks(self) -> None:
-        os.kill(self.pid, job.SHOW_STACKS)
-        deadline = time.monotonic() + 0.5
-        events = select.poll()
-        events.register(self._stacks.reader, select.POLLIN)
-        patience_ms = 500
-        while time.monotonic() < deadline and events.poll(patience_ms) and self._stacks.read():
-            patience_ms = 50

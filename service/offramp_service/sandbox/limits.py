@@ -38,7 +38,7 @@ def _usable_cores() -> int:
 class Limits:
     seconds: float = 3600
     memory_bytes: int = field(default_factory=_most_of_the_memory)
-    """Over all of the job's processes. Mapped files do not count until they are changed."""
+    """Over all of the job's processes. The warm libraries and mapped files do not count."""
     output_bytes: int = 256 * 2**30
     """Over all the files that the job writes, temporary ones included."""
     processes: int = 16

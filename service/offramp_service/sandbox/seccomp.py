@@ -11,7 +11,7 @@ import re
 import socket
 import struct
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 from offramp_service.sandbox import kernel
@@ -77,7 +77,7 @@ def available() -> bool:
 def install() -> int | None:
     """Filters this process and all that it starts.
 
-    Returns a descriptor on which each attempt to start a process waits for `allow_fork`. There is
+    Returns a descriptor on which each attempt to start a process waits for `answer_fork`. There is
     none before Linux 5.5, or inside a container whose runtime listens in the same way.
     """
     if tuple(map(int, re.findall(r"\d+", platform.release())[:2])) >= (5, 5):
@@ -87,12 +87,13 @@ def install() -> int | None:
     return None
 
 
-def allow_fork(listener: int) -> None:
+def answer_fork(listener: int, may_fork: Callable[[], bool]) -> None:
     # Either call fails if a signal has interrupted the caller, which then asks again.
     with suppress(FileNotFoundError):
         request = bytearray(80)
         fcntl.ioctl(listener, _RECEIVE, request)
-        fcntl.ioctl(listener, _RESPOND, request[:8] + struct.pack("=qiI", 0, 0, _CONTINUE))
+        error, flags = (0, _CONTINUE) if may_fork() else (-errno.EAGAIN, 0)
+        fcntl.ioctl(listener, _RESPOND, request[:8] + struct.pack("=qiI", 0, error, flags))
 
 
 def _program(architecture: Architecture, on_fork: int) -> _Code:

@@ -32,17 +32,18 @@ def threads(pids: Iterable[int]) -> int:
     return sum(_fields(_PROC / f"{pid}/status").get(b"Threads", 0) for pid in pids)
 
 
-def exceeds_memory(pids: list[int], limit: int) -> bool:
-    def total(file: str, *names: bytes) -> int:
-        processes = [_memory(pid, file) for pid in pids]
-        return 1024 * sum(fields.get(name, 0) for fields in processes for name in names)
+def memory(pids: Iterable[int]) -> int:
+    """Counts a page once for each process that shares it."""
+    return _total(pids, "status", b"RssAnon", b"RssShmem", b"VmSwap")
 
-    if total("status", b"RssAnon", b"RssShmem", b"VmSwap") <= limit:
+
+def exceeds_memory(pids: list[int], limit: int) -> bool:
+    if memory(pids) <= limit:
         return False
     if len(pids) == 1:
         return True
-    # That counted a page once for each process that shares it. This is exact, but slow.
-    exact = total("smaps_rollup", b"Pss_Anon", b"Pss_Shmem", b"SwapPss")
+    # This counts each page once, but is slow, and older kernels do not have it.
+    exact = _total(pids, "smaps_rollup", b"Pss_Anon", b"Pss_Shmem", b"SwapPss")
     return exact > limit or exact == 0
 
 
@@ -77,6 +78,11 @@ def _files(folder: Path, pids: Iterable[int]) -> Iterator[os.stat_result]:
                     if stat.S_ISREG(file.st_mode) and file.st_nlink == 0:
                         deleted_but_open[file.st_ino] = file
     yield from deleted_but_open.values()
+
+
+def _total(pids: Iterable[int], file: str, *names: bytes) -> int:
+    processes = [_memory(pid, file) for pid in pids]
+    return 1024 * sum(fields.get(name, 0) for fields in processes for name in names)
 
 
 def _memory(pid: int, file: str) -> dict[bytes, int]:
