@@ -122,6 +122,6 @@ def eager(model, *args, **kwargs):
 def assert_matches(run, model, *args, tolerance=1e-4, **kwargs):
     expected = eager(model, *args, **kwargs)
     for ours, theirs in zip(run(*tensors_of((args, kwargs))), expected, strict=True):
-        finite = theirs[theirs.abs() < 1e4].double()
+        finite = theirs[theirs.double().abs() < 1e4].double()
         scale = max(1, float(finite.abs().max())) if finite.numel() else 1
         torch.testing.assert_close(ours, theirs, atol=tolerance * scale, rtol=tolerance)

@@ -22,7 +22,12 @@ def inference() -> Iterator[None]:
     fast_path = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
     try:
-        with torch.no_grad(), autograd_functions_inlined(), autocast_disabled():
+        with (
+            torch.no_grad(),
+            torch.compiler.set_stance("force_eager"),
+            autograd_functions_inlined(),
+            autocast_disabled(),
+        ):
             yield
     finally:
         torch.backends.mha.set_fastpath_enabled(fast_path)

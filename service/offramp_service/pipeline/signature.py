@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -147,9 +147,7 @@ def declare(call: Call, dynamic_axes: Mapping[str, Mapping[int, Axis]] | str) ->
     axes: dict[str, Axis] = {}
     # Shorter keys go first, so that an input's own entry overrides its parameter's.
     for key in sorted(dynamic_axes, key=len):
-        covered = [name for name in tensors if name == key or name.startswith(f"{key}.")]
-        if not covered and key not in call.constants():
-            raise _bad_axes(f"names {key!r}, but the inputs are: {', '.join(tensors)}")
+        covered = _covered(key, tensors)
         for dim, axis in dynamic_axes[key].items():
             fitting = [name for name in covered if -len(shapes[name]) <= dim < len(shapes[name])]
             if covered and not fitting:
@@ -163,6 +161,18 @@ def declare(call: Call, dynamic_axes: Mapping[str, Mapping[int, Axis]] | str) ->
     if problem := misfit(signature, tuple(tensors.values())):
         raise _bad_axes(f"does not fit the example: {problem}")
     return signature
+
+
+def _covered(key: str, names: Iterable[str]) -> list[str]:
+    return [name for name in names if name == key or name.startswith(f"{key}.")]
+
+
+def check_axes_keys(dynamic_axes: Iterable[str], call: Call, outputs: Sequence[str]) -> None:
+    """Outputs may be named, as torch.onnx.export asks for, though their axes are found anyway."""
+    known = [*(name for name, _ in call.named_leaves()), *outputs]
+    for key in () if isinstance(dynamic_axes, str) else dynamic_axes:
+        if not _covered(key, known):
+            raise _bad_axes(f"names {key!r}, but the inputs are: {', '.join(call.tensors())}")
 
 
 def narrowed(axis: Axis, lowest: int | None, highest: int | None) -> Axis:

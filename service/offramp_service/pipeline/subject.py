@@ -69,6 +69,8 @@ class Subject:
             self.reference.cover(edges)
 
     def _probe_past(self, assumptions: Sequence[Assumption]) -> None:
+        if not assumptions:
+            return
         with self.journal.interlude("validate"):
             traced = self.reference.for_tracing().sizes
             self.reference.cover(find_edges(assumptions, self.signature, traced))
@@ -86,8 +88,7 @@ class Subject:
             model_frames = _after_last(watch.escape, "outputs_by_path")
             lines = traceback.format_list([f for f in model_frames if origin(f.filename) == "user"])
             raise value_dependent(self.flat.method, place(model_frames), "".join(lines))
-        if isinstance(vars(self).get("_export"), Exception):
-            self._probe_past(watch.assumptions)
+        self._probe_past(watch.assumptions)
 
     def trace(self) -> Any:
         with self.tracing() as inputs:

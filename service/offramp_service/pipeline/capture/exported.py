@@ -50,9 +50,16 @@ def export(flat: Flat, signature: Signature, inputs: Tensors) -> Exported:
         yield
 
     try:
-        with flat.watched_by(declared_axes), symbolic_sizes(), assumptions_of(shapes) as read:
+        with (
+            torch.compiler.set_stance("default"),  # torch.cond is captured by the compiler.
+            flat.watched_by(declared_axes),
+            symbolic_sizes(),
+            assumptions_of(shapes) as read,
+        ):
             program = torch.export.export(flat, inputs, dynamic_shapes=(dynamic,), strict=False)
-    except GuardOnDataDependentSymNode as error:
+    except RuntimeError as error:
+        if not isinstance(error, GuardOnDataDependentSymNode) and ".numpy()" not in str(error):
+            raise
         raise value_dependent(flat.method, place(frames_of(error)), user_lines(error)) from error
     return Exported(program, lambda: read(program))
 

@@ -5,11 +5,13 @@ from __future__ import annotations
 import ast
 import linecache
 import operator
+import re
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import IntEnum
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -17,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from offramp_service.pipeline.internals import Assumption
+from offramp_service.pipeline.nesting import leaves, map_tensors
 from offramp_service.pipeline.refusal import origin, place
 from offramp_service.pipeline.signature import Sizes, Tensors
 from offramp_service.pipeline.validation.observe import tensors_in
@@ -30,6 +33,7 @@ _SIZES = frozenset({"size", "numel", "shape"})
 _BLANKS = frozenset({"new_zeros", "new_ones", "new_empty", "zeros_like", "ones_like", "empty_like"})
 _FIRST_ONLY = frozenset({"to", "type_as", "expand_as", "view_as", "reshape_as"})
 _SELECTIONS = frozenset({"nonzero", "argwhere", "masked_select", "unique", "unique_consecutive"})
+_PLUMBING = re.compile(r"/offramp_service/pipeline/|/torch/(overrides|_tensor).py")
 _COMPARISONS = {name: getattr(operator, name) for name in ("gt", "ge", "lt", "le", "eq", "ne")}
 
 
@@ -57,7 +61,7 @@ class Watch(TorchFunctionMode):
     def __call__(self, inputs: Tensors) -> Iterator[None]:
         for tensor in inputs:
             self._depends[tensor] = _Depends.VALUES
-        with self:
+        with self, mock.patch.object(torch, "cond", _both_branches):
             yield
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -100,6 +104,8 @@ class Watch(TorchFunctionMode):
             return
         if not isinstance(args[0], Tensor) or args[0].dim() or args[0].dtype != torch.int64:
             return
+        if origin(_caller(traceback.extract_stack()).filename) != "user":
+            return
         compare, seen, limit = _COMPARISONS[name], args[0].item(), args[1]
         for axis, size in self._sizes.items():
             if size and seen and seen % size == 0:
@@ -110,6 +116,13 @@ class Watch(TorchFunctionMode):
                 self.assumptions.append(Assumption(frozenset({axis}), holds, place()))
 
 
+def _both_branches(pred: Any, true_fn: Any, false_fn: Any, operands: Any = ()) -> Any:
+    """A trace has no branches, but the two sides of a `torch.cond` have equal shapes."""
+    chosen = pred.reshape(()) if isinstance(pred, Tensor) else torch.tensor(pred)
+    others = (leaf for _, leaf in leaves(false_fn(*operands)))
+    return map_tensors(true_fn(*operands), lambda t: torch.where(chosen, t, next(others)))
+
+
 def _selects(name: str, args: Any) -> bool:
     if name == "__getitem__":
         return any(index.dtype == torch.bool for index in tensors_in(args[1]))
@@ -118,8 +131,7 @@ def _selects(name: str, args: Any) -> bool:
 
 def _caller(stack: traceback.StackSummary) -> traceback.FrameSummary:
     """The frame that made the call which the watch is handling."""
-    plumbing = (__file__, "/torch/overrides.py", "/torch/_tensor.py", "/pipeline/prepare.py")
-    return next(frame for frame in reversed(stack) if not frame.filename.endswith(plumbing))
+    return next(frame for frame in reversed(stack) if not _PLUMBING.search(frame.filename))
 
 
 def _is_python_asking() -> bool:

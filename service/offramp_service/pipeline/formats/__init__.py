@@ -6,4 +6,5 @@ from offramp_service.pipeline.formats.pt2 import Pt2
 from offramp_service.pipeline.formats.reduced import OnnxFloat16, OnnxInt8
 from offramp_service.pipeline.formats.torchscript import TorchScript
 
-FORMATS: tuple[type[Format], ...] = (Onnx, TorchScript, Pt2, OnnxFloat16, OnnxInt8)
+# Converting to ONNX can fix sizes in the program that pt2 saves, so pt2 goes first.
+FORMATS: tuple[type[Format], ...] = (Pt2, Onnx, TorchScript, OnnxFloat16, OnnxInt8)

@@ -17,6 +17,7 @@ import torch
 
 from offramp_service.pipeline.capture.scripted import around_trace, compiled
 from offramp_service.pipeline.flat import PREFIX
+from offramp_service.pipeline.internals import symbolic_sizes
 from offramp_service.pipeline.onnx.translations import TRANSLATIONS
 from offramp_service.pipeline.prepare import named_tensors
 from offramp_service.pipeline.signature import Tensors
@@ -28,13 +29,15 @@ logging.getLogger("torch.onnx._internal.exporter._registration").setLevel(loggin
 
 
 def _dynamo(subject: Subject) -> ir.Model:
-    program = torch.onnx.export(
-        subject.exported().program,
-        opset_version=subject.options.opset,
-        custom_translation_table=TRANSLATIONS,
-        optimize=False,
-        verbose=False,
-    )
+    exported = subject.exported().program
+    with torch.compiler.set_stance("default"), symbolic_sizes():
+        program = torch.onnx.export(
+            exported,
+            opset_version=subject.options.opset,
+            custom_translation_table=TRANSLATIONS,
+            optimize=False,
+            verbose=False,
+        )
     assert program is not None
     subject.survey(again=True)
     graph = program.model.graph
@@ -80,6 +83,7 @@ def _legacy(subject: Subject, module: Any, inputs: Tensors, prefix: str) -> ir.M
         inputs,
         file,  # type: ignore[arg-type]
         dynamo=False,
+        verbose=False,
         opset_version=subject.options.opset,
         export_params=False,
         do_constant_folding=False,

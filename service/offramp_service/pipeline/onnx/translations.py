@@ -8,8 +8,9 @@ from typing import Any
 import onnx_ir as ir
 import torch
 from onnxscript import opset18
+from onnxscript.function_libs.torch_lib.ops.core import aten_scatter_reduce
 from onnxscript.function_libs.torch_lib.ops.nn import aten_scaled_dot_product_attention
-from onnxscript.function_libs.torch_lib.tensor_typing import TFloat, TTensor
+from onnxscript.function_libs.torch_lib.tensor_typing import TFloat, TInt, TReal, TTensor
 
 op: Any = opset18
 
@@ -73,8 +74,31 @@ def _window_weights(size: Any, count: Any, dtype: ir.DataType) -> Any:
     return op.Div(op.Cast(inside, to=dtype), op.Cast(op.Sub(end, start), to=dtype))
 
 
+def _scatter_reduce(
+    self: TReal, dim: int, index: TInt, src: TReal, reduce: str, include_self: bool = True
+) -> TReal:
+    """The stock translation of a mean keeps one of the values that share an index."""
+    return _scattered(self, dim, index, src, reduce, include_self)  # type: ignore[no-any-return]
+
+
+def _scattered(base: Any, dim: int, index: Any, values: Any, reduce: str, with_base: bool) -> Any:
+    scatter: Any = aten_scatter_reduce
+    if reduce != "mean":
+        return scatter(base, dim, index, values, reduce, with_base)
+    one = op.CastLike(1, base)
+    counts = op.ScatterElements(
+        op.Expand(op.CastLike(int(with_base), base), op.Shape(base)),
+        index,
+        op.Expand(one, op.Shape(index)),
+        axis=dim,
+        reduction="add",
+    )
+    return op.Div(scatter(base, dim, index, values, "sum", with_base), op.Max(counts, one))
+
+
 TRANSLATIONS: dict[Callable[..., Any], Callable[..., Any]] = {
     torch.ops.aten.scaled_dot_product_attention.default: _attention,
+    torch.ops.aten.scatter_reduce.two: _scatter_reduce,
     torch.ops.aten._adaptive_avg_pool2d.default: _adaptive_average,
     torch.ops.aten._adaptive_avg_pool3d.default: _adaptive_average,
 }

@@ -16,7 +16,13 @@ from offramp_service.pipeline.journal import Journal
 from offramp_service.pipeline.nesting import leaves
 from offramp_service.pipeline.prepare import widened
 from offramp_service.pipeline.refusal import Refusal
-from offramp_service.pipeline.signature import Call, Signature, misfit, name_outputs
+from offramp_service.pipeline.signature import (
+    Call,
+    Signature,
+    check_axes_keys,
+    misfit,
+    name_outputs,
+)
 from offramp_service.pipeline.validation import health
 from offramp_service.pipeline.validation.compare import PRECISION, Tolerance
 from offramp_service.pipeline.validation.observe import Observation, address
@@ -50,6 +56,7 @@ def examine(
 
     names = name_outputs(list(by_path), options.output_names, list(flat.call.tensors()))
     example = Probe("the example", given, copies(by_path.values()), signature.sizes_of(given), True)
+    check_axes_keys(options.dynamic_axes, flat.call, names)
     health.check_weights(flat.model, seen.read, journal.warn)
     health.check_outputs(names, example.outputs)
 

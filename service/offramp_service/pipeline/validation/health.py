@@ -31,6 +31,9 @@ def explaining_failures(method: str, occasion: str) -> Iterator[None]:
         yield
     except (Refusal, RebuildError, MemoryError):
         raise
+    except ModuleNotFoundError as error:
+        advice = "Install the package in the worker's environment, then retry the job."
+        raise refusal_for(error, "missing_package", f"{method}()", advice) from error
     except Exception as error:
         if _ACCELERATOR.search(summary(error)) or any(
             frame.filename.endswith("torch/cuda/__init__.py") for frame in frames_of(error)

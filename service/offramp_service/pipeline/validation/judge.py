@@ -119,14 +119,14 @@ def _mismatch(
         if size >= edge.outside if edge.outside > edge.inside else size <= edge.outside:
             return Refusal(
                 "size_dependent_branch",
-                f"{reference.flat.method}() branches or loops on the size of {edge.axis!r}"
+                f"{reference.flat.method}() takes a path that depends on the size of {edge.axis!r}"
                 f"{edge.where}, and the export recorded one path only, which ends at size "
                 f"{edge.inside}. {finding} Bound the axis or leave it fixed in dynamic_axes, or "
                 "make the model one that torch.jit.script compiles.",
             )
     if probe.sizes != reference.base.sizes and probe is not reference.example:
         advice = (
-            "A size was fixed during the export: use x.shape[i] rather than int() or len(), or "
+            "The export may have fixed a size: use x.shape[i] rather than int() or len(), or "
             "bound the axis or leave it fixed in dynamic_axes."
         )
     else:

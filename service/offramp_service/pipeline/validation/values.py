@@ -124,14 +124,10 @@ def scaled(factor: float) -> Variation:
 
 
 def repeated(draft: Draft, generator: Generator) -> Tensor:
-    """Every index twice, which a scatter that overwrites instead of adding gets wrong."""
-    tensor = draft.tensor
-    if draft.kind is not Kind.INDEX:
-        return fresh(draft, generator)
-    for dim, size in enumerate(tensor.shape):
-        if size > 2 or dim == tensor.dim() - 1:
-            tensor = tensor.index_select(dim, torch.arange(size) // 2 * 2)
-    return tensor
+    """Few distinct indices, which a scatter that overwrites instead of adding gets wrong."""
+    low, high = draft.levels
+    distinct = min(3, max(draft.tensor.shape, default=1) // 2)
+    return fresh(replace(draft, levels=(max(low, high - distinct + 1), high)), generator)
 
 
 def _is_constant(draft: Draft) -> bool:
