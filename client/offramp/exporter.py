@@ -83,12 +83,12 @@ class Exporter:
         self._policy = Policy(
             None if monitor is None else names.check_label("`monitor`", monitor),
             mode,
-            _count("keep_best", keep_best, least=1),
-            _count("keep_last", keep_last, least=1),
+            names.check_count("keep_best", keep_best, least=1),
+            names.check_count("keep_last", keep_last, least=1),
         )
         self._only_improved = only_improved
-        self._rank = _count("rank", rank, least=0)
-        self._keep_local = _count("keep_local", keep_local, least=0) or 0
+        self._rank = names.check_count("rank", rank, least=0)
+        self._keep_local = names.check_count("keep_local", keep_local, least=0) or 0
         self._connection = Connection(address, token)
         self._spool = Spool(settings.spool_dir(spool_dir))
         self._buffer_bytes = settings.buffer_bytes(buffer_bytes)
@@ -193,6 +193,18 @@ class Exporter:
             if self._local.session is not None:
                 self._local.session.close(patience)
 
+    def improves(self, metrics: Mapping[str, float]) -> bool:
+        """Whether the monitored metric here is better than `best_score`."""
+        loss = self._policy.loss(metrics)
+        if loss is None or self.best_score is None:
+            return loss is not None
+        return loss < (self.best_score if self._policy.mode == "min" else -self.best_score)
+
+    @property
+    def is_rank_zero(self) -> bool:
+        """Whether this is the process that sends a model which is not sharded."""
+        return self._own_rank().number == 0
+
     @property
     def _local(self) -> _Local:
         if self._process_local.pid != os.getpid():
@@ -217,7 +229,7 @@ class Exporter:
         return ranks.detect() if self._rank is None else ranks.Rank(self._rank)
 
     def _sends(self, model: Any, options: ExportOptions) -> bool:
-        return self._own_rank().number == 0 or _is_sharded(model, options)
+        return self.is_rank_zero or _is_sharded(model, options)
 
     def _submit(
         self, ticket: Ticket, model: Any, args: Any, kwargs: Any, options: ExportOptions
@@ -260,7 +272,7 @@ class Exporter:
             capturer=self._local.capturer,
         )
         self._session().send(msgspec.structs.replace(ticket, files=plan.extents), plan)
-        if self._policy.monitor and not ticket.dry_run and self._improves(ticket.metrics):
+        if self._policy.monitor and not ticket.dry_run and self.improves(ticket.metrics):
             self.best_score = ticket.metrics[self._policy.monitor]
         return Job(ticket.job_id, self._connection, self._spool), plan
 
@@ -271,15 +283,9 @@ class Exporter:
             raise UsageError(
                 f"The exporter monitors {monitor!r}, and `metrics` has {sorted(metrics) or 'none'}."
             )
-        if monitor is None or not self._only_improved or self._improves(metrics):
+        if monitor is None or not self._only_improved or self.improves(metrics):
             return None
         return f"{monitor} is {metrics[monitor]:g}, and the best so far is {self.best_score}."
-
-    def _improves(self, metrics: Mapping[str, float]) -> bool:
-        loss = self._policy.loss(metrics)
-        if loss is None or self.best_score is None:
-            return loss is not None
-        return loss < (self.best_score if self._policy.mode == "min" else -self.best_score)
 
     def _skip_rank(self, ticket: Ticket) -> Job:
         rank = self._own_rank()
@@ -305,9 +311,3 @@ def _is_sharded(model: Any, options: ExportOptions) -> bool:
         and isinstance(model, nn.Module)
         and weights.is_distributed(model)
     )
-
-
-def _count(name: str, value: int | None, *, least: int) -> int | None:
-    if value is not None and (type(value) is not int or not least <= value < 2**31):
-        raise UsageError(f"`{name}` must be a whole number, {least} or more, not {value!r}.")
-    return value

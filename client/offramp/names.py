@@ -1,4 +1,4 @@
-"""The server's rules for names, applied early so that a mistake shows where it was made."""
+"""The rules for names and counts, applied early so that a mistake shows where it was made."""
 
 from __future__ import annotations
 
@@ -27,3 +27,9 @@ def check_label(what: str, text: str) -> str:
             f"{what} must be printable text of at most {MAX_LABEL} characters: {text!r}"
         )
     return text
+
+
+def check_count(name: str, value: int | None, *, least: int) -> int | None:
+    if value is not None and (type(value) is not int or not least <= value < 2**31):
+        raise UsageError(f"`{name}` must be a whole number, {least} or more, not {value!r}.")
+    return value

@@ -193,6 +193,33 @@ def _check_signature(model: nn.Module, inputs: Inputs, options: Options) -> None
                 raise UsageError(
                     f"The inputs do not fit {title}({parameters}): {error}.{hint}"
                 ) from None
+    if isinstance(options.dynamic_axes, dict) and not model._forward_pre_hooks:
+        _check_axes(title, signature, inputs, options.dynamic_axes)
+
+
+def _check_axes(
+    title: str, signature: inspect.Signature, inputs: Inputs, axes: Mapping[str, Mapping[int, Axis]]
+) -> None:
+    """As far as can be told without running the model. Some of the names may be of outputs."""
+    given = dict(signature.bind(*inputs.args, **inputs.kwargs).arguments)
+    for parameter in signature.parameters.values():
+        if parameter.kind is parameter.VAR_POSITIONAL:
+            return  # The worker finds the real names.
+        if parameter.kind is parameter.VAR_KEYWORD:
+            given |= given.pop(parameter.name, {})
+    if axes and not any(name.partition(".")[0] in given for name in axes):
+        raise UsageError(
+            f"`dynamic_axes` names {', '.join(axes)}, and the inputs of {title} are "
+            f"{', '.join(given)}."
+        )
+    for name, indices in axes.items():
+        value = given.get(name)
+        for index in indices if isinstance(value, torch.Tensor) else ():
+            if value is not None and not -value.ndim <= index < value.ndim:
+                raise UsageError(
+                    f"`dynamic_axes` names axis {index} of {name}, whose shape is "
+                    f"{list(value.shape)}."
+                )
 
 
 def _formats(formats: Iterable[str] | None) -> tuple[str, ...] | None:

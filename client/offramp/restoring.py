@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 from offramp import names, settings
 from offramp.client import Client
 from offramp.errors import (
+    AuthenticationError,
     IntegrityError,
     JobNotFound,
     ServerUnavailable,
@@ -69,7 +70,7 @@ def restore(
                     break
                 if restored := _from_server(client, status, wait):
                     return restored
-        except ServerUnavailable as error:
+        except (ServerUnavailable, AuthenticationError) as error:
             if local is None:
                 raise
             log.warning("Offramp: %s Restoring from the spool, which may be behind it.", error)
@@ -79,6 +80,17 @@ def restore(
         with tempfile.TemporaryDirectory(dir=spool.folder) as folder:
             assemble(local.parts, Path(folder))
             return Restored(load_state_dict(Path(folder, WEIGHTS)), local.status.step)
+
+
+def has_weights(run: str, client: Client, spool_dir: Path) -> bool:
+    """Whether `restore` has anything to go on. Raises rather than say no to an absent server."""
+    spool = Spool(spool_dir)
+    if any(r.ticket.run == run and not spool.is_abandoned(r) for r in spool.records()):
+        return True
+    return any(
+        WEIGHTS in status.artifacts or status.state in (JobState.QUEUED, JobState.RUNNING)
+        for status in client.statuses(run, newest_first=True)
+    )
 
 
 @dataclass(frozen=True)

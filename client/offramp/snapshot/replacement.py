@@ -77,7 +77,7 @@ def without_wrappers(state: Mapping[str, Any]) -> dict[str, Any]:
         ".".join(part for part in key.split(".") if part not in wrappers.PRIVATE_SEGMENTS): value
         for key, value in state.items()
     }
-    while (inner := _inside(stripped, "module.")) is not None:
+    while (inner := inside(stripped, "module.")) is not None:
         stripped = inner
     return stripped
 
@@ -95,11 +95,11 @@ def _align(model: nn.Module, own: Collection[str], state: Mapping[str, Any]) -> 
         for root in (wrappers.inner_module(model), model):
             renamed = ((wrappers.unwrapped_key(root, key), value) for key, value in current.items())
             candidates.append({key: value for key, value in renamed if key is not None})
-        current = _inside(candidates[-1], "module.") or _inside(candidates[-1], "model.")
+        current = inside(candidates[-1], "module.") or inside(candidates[-1], "model.")
     return max(candidates, key=lambda candidate: sum(key in own for key in candidate))
 
 
-def _inside(state: Mapping[str, Any], prefix: str) -> dict[str, Any] | None:
+def inside(state: Mapping[str, Any], prefix: str) -> dict[str, Any] | None:
     keys = [key for key in state if key != "n_averaged"]  # AveragedModel's own.
     if not keys or not all(key.startswith(prefix) for key in keys):
         return None

@@ -5,8 +5,10 @@ FSDP offers no public way to do that, so its private attributes are read here an
 
 from __future__ import annotations
 
+import gc
 import math
 import sys
+import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +18,7 @@ from torch import nn
 
 from offramp.errors import CaptureError
 from offramp.snapshot.description import Placement
+from offramp.snapshot.memo import per_class
 
 FLAT_PARAMETER = "_flat_param"
 """The attribute under which FSDP1 keeps a unit's parameters, joined."""
@@ -49,7 +52,7 @@ class Shards:
         self._converted: dict[int, Shard] = {}
         self._held: dict[int, dict[str, Shard]] = {}
         if model is not None and "torch.distributed.fsdp" in sys.modules:
-            for module in model.modules():
+            for module in (*model.modules(), *_units_around(model)):
                 for owner, name, shard in (*_fsdp1(module), *self._fsdp2(module)):
                     self._held.setdefault(id(owner), {})[name] = shard
 
@@ -82,6 +85,32 @@ class Shards:
                 yield info.module, info.param_name, shard
                 for owner, name in zip(info.shared_modules, info.shared_param_names, strict=True):
                     yield owner, name, shard
+
+
+_around: weakref.WeakKeyDictionary[nn.Module, list[weakref.ref[nn.Module]]]
+_around = weakref.WeakKeyDictionary()
+
+
+def _units_around(model: nn.Module) -> list[nn.Module]:
+    """The FSDP units that hold a model which is a part of a larger one.
+
+    Its parameters may belong to such a unit, and are then fragments, or missing, or stale copies.
+    A module has no link to its parent, so the first call has to search the heap.
+    """
+    if not vars(model).get("_is_fsdp_managed_module") or _is_unit(type(model)):
+        return []
+    if model not in _around:
+        units = (found for found in gc.get_objects() if _is_unit(type(found)))
+        _around[model] = [
+            weakref.ref(unit) for unit in units if any(inner is model for inner in unit.modules())
+        ]
+    return [unit for reference in _around[model] if (unit := reference()) is not None]
+
+
+@per_class
+def _is_unit(cls: type) -> bool:
+    names = {base.__name__ for base in cls.__mro__} if issubclass(cls, nn.Module) else set()
+    return bool(names & {"FullyShardedDataParallel", "FSDPModule"})
 
 
 def original_class(cls: type[nn.Module]) -> type[nn.Module]:

@@ -1,0 +1,58 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+TOOLS := $(CURDIR)/.tools
+INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+
+export PYTHON
+export PATH := $(PATH):$(TOOLS)/bin
+
+.PHONY: demo test lint format test-models test-compose chaos bench stubs constraints tools
+
+demo: $(VENV)/.server
+	$(BIN)/python examples/demo.py
+
+test: lint tools
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(VENV)/.dev
+	$(BIN)/ruff check --fix --select I .
+	$(BIN)/ruff format .
+
+# Downloads pretrained models, and exports one of over 2 GB.
+test-models: $(VENV)/.dev
+	$(BIN)/pytest -m 'models or large' tests/pipeline
+
+test-compose: $(VENV)/.dev
+	$(BIN)/pytest -m compose tests/compose
+
+JOBS ?= 200
+SEED ?= 1
+chaos: $(VENV)/.dev tools
+	$(BIN)/python -m tests.chaos --jobs $(JOBS) --seed $(SEED)
+
+bench: $(VENV)/.dev
+	$(BIN)/python -m benchmarks $(ARGS)
+
+stubs:
+	scripts/generate-stubs
+
+constraints: $(VENV)/.dev
+	{ head -n 1 constraints.txt; $(BIN)/pip freeze --exclude-editable | sed 's/+.*//'; } >constraints.new
+	mv constraints.new constraints.txt
+
+tools:
+	@scripts/fetch-tools $(TOOLS)
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.server $(VENV)/.dev: $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) --editable '.[$*]'
+	touch $@

@@ -1,0 +1,1 @@
+"""Glue for training frameworks. Users import `offramp.lightning` and `offramp.transformers`."""

@@ -1,0 +1,246 @@
+"""What the callbacks of all frameworks share: when to export, and how the ranks agree on it.
+
+Every rank calls every hook. With a model that is not sharded, rank 0 acts alone and no collective
+is made. With a sharded one, rank 0's decision and metrics are broadcast first, so that the ranks
+submit together however their clocks and metrics differ.
+"""
+
+from __future__ import annotations
+
+import inspect
+import logging
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, cast
+
+import torch.distributed as dist
+from torch import nn
+
+from offramp import names, request
+from offramp.errors import ExportFailed, JobNotFound, OfframpError, ServerUnavailable, UsageError
+from offramp.exporter import Exporter
+from offramp.integrations.naming import NameTemplate
+from offramp.job import Job
+from offramp.snapshot import weights, wrappers
+from offramp.status import JobState
+
+log = logging.getLogger("offramp")
+
+_EXPORTER_OPTIONS = inspect.signature(Exporter).parameters.keys()
+
+
+@dataclass(frozen=True)
+class Moment:
+    step: int
+    epoch: int
+    metrics: Mapping[str, Any]
+    """Must have the monitored metric only if these very weights earned it."""
+
+
+def from_rank_zero(value: Any) -> Any:
+    if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
+        return value
+    box = [value]
+    dist.broadcast_object_list(box, src=0)
+    return box[0]
+
+
+class _Exporter(Exporter):
+    def _judge(self, metrics: Mapping[str, float]) -> None:
+        """The driver has judged already, and a periodic save need not have the metric."""
+
+
+class Driver:
+    def __init__(
+        self,
+        address: str | None,
+        *,
+        name: str = "",
+        submodule: str | None = None,
+        every_n_epochs: int | None = None,
+        every_n_train_steps: int | None = None,
+        train_time_interval: timedelta | float | None = None,
+        check: bool = False,
+        raise_on_error: bool = False,
+        **options: Any,
+    ) -> None:
+        own = {key: options.pop(key) for key in options.keys() & _EXPORTER_OPTIONS}
+        self.exporter = _Exporter(address, **own)
+        self.monitor: str | None = own.get("monitor")
+        self.mode: str = own.get("mode", "min")
+        self.jobs: list[Job] = []
+        self._only_improved = own.get("only_improved", False)
+        self._options = cast(request.ExportOptions, options)
+        request.parse_options(self._options)
+        self._name = NameTemplate(name)
+        self._submodule = submodule
+        self._steps = names.check_count("every_n_train_steps", every_n_train_steps, least=1)
+        self._seconds = _seconds(train_time_interval)
+        self._epochs = names.check_count("every_n_epochs", every_n_epochs, least=1)
+        if self._epochs is None and (self.monitor or not self.is_periodic):
+            self._epochs = 1
+        self._check = check
+        self._raise_on_error = raise_on_error
+        self._example: Any = None
+        self._sharded = False
+        self._last_step = self._last_epoch_step = self._verified = 0
+        self._last_time = 0.0
+        self._awaiting_monitor = False
+        self._said: set[str] = set()
+
+    @property
+    def is_periodic(self) -> bool:
+        return self._steps is not None or self._seconds is not None
+
+    def model_in(self, root: nn.Module) -> nn.Module:
+        model = root
+        for name in self._submodule.split(".") if self._submodule else ():
+            parent = wrappers.inner_module(model)
+            model = getattr(parent, name, None)  # type: ignore[assignment]
+            if not isinstance(model, nn.Module):
+                raise UsageError(
+                    f"`submodule` is {self._submodule!r}, and the modules in "
+                    f"{type(parent).__name__} are {', '.join(parent._modules) or 'none'}."
+                )
+        return model
+
+    def begin(self, root: nn.Module, example: Any, step: int) -> None:
+        """Raise, on every rank alike, for a mistake in the set-up."""
+        model = self.model_in(root)
+        if example is None and request.parse_options(self._options).formats != ():
+            raise UsageError(
+                "ExportCallback needs an example input to convert the model. Pass "
+                "`example_inputs=`, or formats=() to store the weights alone."
+            )
+        self._example = tuple(example) if type(example) is list else example
+        request.parse(model, self._example, None, self._options)
+        self._sharded = weights.is_distributed(model)
+        self.resume_at(step)
+        if self._check:
+            self._raise_together(lambda: self.exporter.check(model, self._example, **self._options))
+
+    def resume_at(self, step: int) -> None:
+        self._last_step = self._last_epoch_step = step
+        self._last_time = time.monotonic()
+
+    def after_step(self, root: nn.Module, moment: Moment) -> None:
+        if not self.is_periodic or moment.step == self._last_step:  # Gradients are accumulating.
+            return
+        self._last_step = moment.step
+        due = self._steps is not None and moment.step % self._steps == 0
+        if self._seconds is not None:
+            late = time.monotonic() - self._last_time >= self._seconds
+            due |= from_rank_zero(late) if self._sharded or self._raise_on_error else late
+        if due:
+            self._last_time = time.monotonic()
+            self._export(root, moment)
+
+    def after_validation(self, root: nn.Module, moment: Moment) -> None:
+        """If the monitored metric is not there yet, the export waits for `after_epoch`."""
+        self._consider(root, moment, last_chance=False)
+
+    def after_epoch(self, root: nn.Module, moment: Moment, *, validates: bool) -> None:
+        """`validates` says whether this training has validations at all."""
+        if self._awaiting_monitor or not validates:
+            self._consider(root, moment, last_chance=True)
+
+    def expect(self, available: Mapping[str, Any], when: str) -> None:
+        """Say once which of the metrics that the user named are not among these."""
+        for key in (*filter(None, [self.monitor]), *self._name.metrics):
+            if key not in available and key not in self._said and self.exporter.is_rank_zero:
+                self._said.add(key)
+                log.warning(
+                    "Offramp: %r was not logged %s, and exports go on without it. There are: %s.",
+                    key,
+                    when,
+                    ", ".join(available) or "none",
+                )
+
+    def end(self) -> None:
+        self.exporter.close()
+        if self._raise_on_error:
+            self._raise_together(lambda: self._verify(wait=True))
+
+    def _consider(self, root: nn.Module, moment: Moment, *, last_chance: bool) -> None:
+        if self._epochs is None or (moment.epoch + 1) % self._epochs:
+            return
+        if moment.step == self._last_epoch_step:
+            return
+        has_monitor = self.monitor is None or self.monitor in moment.metrics
+        if self._sharded or self._raise_on_error:
+            has_monitor = from_rank_zero(has_monitor)
+        self._awaiting_monitor = not (has_monitor or last_chance)
+        if not self._awaiting_monitor:
+            self._last_epoch_step = moment.step
+            self.expect(moment.metrics, "for this epoch")
+            self._export(root, moment)
+
+    def _export(self, root: nn.Module, moment: Moment) -> None:
+        metrics = _numbers(moment.metrics) if self.exporter.is_rank_zero else {}
+        judged = self._only_improved and self.monitor in metrics
+        wanted = not judged or self.exporter.improves(metrics)
+        if self._sharded:
+            wanted, metrics = from_rank_zero((wanted, metrics))
+
+        def submit() -> None:
+            if wanted:
+                name = self._name.render({**metrics, "epoch": moment.epoch, "step": moment.step})
+                labels: Any = {"step": moment.step, "metrics": metrics, "name": name}
+                model = self.model_in(root)
+                self.jobs.append(
+                    self.exporter.submit(model, self._example, **labels, **self._options)
+                )
+            if self._raise_on_error:
+                self._verify(wait=False)
+
+        if self._raise_on_error:
+            self._raise_together(submit)
+            return
+        try:
+            submit()
+        except Exception:
+            log.exception("Offramp: the export at step %d failed. Training goes on.", moment.step)
+
+    def _verify(self, *, wait: bool) -> None:
+        for job in self.jobs[self._verified :]:
+            try:
+                status = job.status()
+                if wait and status.state in (JobState.QUEUED, JobState.RUNNING):
+                    status = job.wait()
+            except ServerUnavailable:
+                return
+            except JobNotFound:  # Retention has removed it, which it does only to a success.
+                self._verified += 1
+                continue
+            if status.state is JobState.FAILED:
+                raise ExportFailed(status)
+            if not status.state.is_final:
+                return
+            self._verified += 1
+
+    def _raise_together(self, action: Callable[[], object]) -> None:
+        """A rank that raised alone would leave the others waiting in their next collective."""
+        failure: Exception | None = None
+        try:
+            action()
+        except Exception as error:
+            failure = error
+        theirs = from_rank_zero(failure and str(failure))
+        if failure is not None:
+            raise failure
+        if theirs is not None:
+            raise OfframpError(f"The export failed on rank 0: {theirs}")
+
+
+def _numbers(metrics: Mapping[str, Any]) -> dict[str, float]:
+    numbers = ((key, request.as_number(value)) for key, value in metrics.items())
+    return {key: value for key, value in numbers if value is not None}
+
+
+def _seconds(interval: timedelta | float | None) -> float | None:
+    seconds = interval.total_seconds() if isinstance(interval, timedelta) else interval
+    if seconds is not None and not (isinstance(seconds, int | float) and seconds > 0):
+        raise UsageError(f"`train_time_interval` must be a timedelta above zero, not {interval!r}.")
+    return seconds

@@ -1,0 +1,91 @@
+"""Exports from Lightning's `Trainer`."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from offramp.integrations.driver import Driver, Moment
+from offramp.integrations.lightning_bases import Callback
+from offramp.job import Job
+
+if TYPE_CHECKING:
+    from lightning.pytorch import LightningModule, Trainer
+
+
+class ExportCallback(Callback):
+    """Exports after each validation, or as often as it is told to.
+
+    Takes the options of `Exporter` and of `submit`, and those in docs/frameworks.md.
+    """
+
+    def __init__(
+        self, address: str | None = None, *, run: str, example_inputs: Any = None, **options: Any
+    ) -> None:
+        self._driver = Driver(address, run=run, **options)
+        self._example = example_inputs
+        self._before: dict[str, Any] = {}
+
+    @property
+    def jobs(self) -> list[Job]:
+        """Those that this process has submitted."""
+        return self._driver.jobs
+
+    @property
+    def best_score(self) -> float | None:
+        return self._driver.exporter.best_score
+
+    @property
+    def state_key(self) -> str:
+        driver = self._driver
+        return f"offramp.ExportCallback[{driver.exporter.run}, {driver.monitor}, {driver.mode}]"
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"best_score": self.best_score}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._driver.exporter.best_score = state_dict["best_score"]
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        example = pl_module.example_input_array if self._example is None else self._example
+        if trainer.precision.endswith("-true"):  # The weights themselves have been converted.
+            example = trainer.precision_plugin.convert_input(example)
+        self._driver.begin(pl_module, example, trainer.global_step)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._driver.resume_at(trainer.global_step)  # Only now is a checkpoint's step restored.
+
+    # Reading `callback_metrics` can be a collective, so below every rank reads it alike.
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._before = dict(trainer.callback_metrics)
+
+    def on_train_batch_start(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
+        if self._driver.is_periodic:
+            self._before = dict(trainer.callback_metrics)
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, *args: Any, **kwargs: Any
+    ) -> None:
+        if self._driver.is_periodic:
+            self._driver.after_step(pl_module, self._moment(trainer))
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._before = dict(trainer.callback_metrics)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.state.fn == "fit" and not trainer.sanity_checking:
+            self._driver.after_validation(pl_module, self._moment(trainer))
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        validates = trainer.enable_validation
+        self._driver.after_epoch(pl_module, self._moment(trainer), validates=validates)
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._driver.end()
+
+    def _moment(self, trainer: Trainer) -> Moment:
+        metrics, monitor = dict(trainer.callback_metrics), self._driver.monitor
+        # Lightning keeps a metric until it is logged again, and then holds a new tensor.
+        if monitor in metrics and metrics[monitor] is self._before.get(monitor):
+            del metrics[monitor]
+        return Moment(trainer.global_step, trainer.current_epoch, metrics)

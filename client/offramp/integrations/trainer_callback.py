@@ -1,0 +1,88 @@
+"""Exports from the `Trainer` of Transformers."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+
+from offramp.integrations.driver import Driver, Moment
+from offramp.job import Job
+
+
+class ExportCallback(TrainerCallback):
+    """Exports after each evaluation, or as often as it is told to.
+
+    Takes the options of `Exporter` and of `submit`, and those in docs/frameworks.md.
+    """
+
+    def __init__(
+        self, address: str | None = None, *, run: str, example_inputs: Any = None, **options: Any
+    ) -> None:
+        self._driver = Driver(address, run=run, **options)
+        self._example = example_inputs
+        self._training = False
+        self._evaluated: dict[str, Any] = {}
+
+    @property
+    def jobs(self) -> list[Job]:
+        """Those that this process has submitted."""
+        return self._driver.jobs
+
+    @property
+    def best_score(self) -> float | None:
+        return self._driver.exporter.best_score
+
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        self._driver.begin(kwargs["model"], self._example, state.global_step)
+        self._training = True
+        exporter, monitor = self._driver.exporter, self._driver.monitor
+        for logged in state.log_history:  # After a resume, it has the earlier evaluations.
+            if monitor is not None and exporter.improves(logged):
+                exporter.best_score = logged[monitor]
+
+    def on_step_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        self._before_weights_change(state, kwargs["model"])
+
+    def on_step_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        self._driver.after_step(kwargs["model"], _moment(state, {}))
+
+    def on_evaluate(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        if self._training:
+            self._evaluated |= kwargs["metrics"]  # It is called once for each evaluation set.
+            self._driver.after_validation(kwargs["model"], _moment(state, self._evaluated))
+
+    def on_epoch_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        if args.eval_strategy == "no":
+            logged = [entry for entry in state.log_history if entry["step"] == state.global_step]
+            moment = _moment(state, logged[-1] if logged else {})
+            self._driver.after_epoch(kwargs["model"], moment, validates=False)
+
+    def on_train_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        if not args.load_best_model_at_end:  # That has put other weights in place by now.
+            self._before_weights_change(state, kwargs["model"])
+        self._training = False
+        self._driver.end()
+
+    def _before_weights_change(self, state: TrainerState, model: Any) -> None:
+        evaluated, self._evaluated = self._evaluated, {}
+        if evaluated:
+            self._driver.after_epoch(model, _moment(state, evaluated), validates=True)
+
+
+def _moment(state: TrainerState, metrics: dict[str, Any]) -> Moment:
+    # `state.epoch` is the work done: 1.0 at the end of the first epoch, whose index is 0.
+    return Moment(state.global_step, max(0, math.ceil(state.epoch or 0) - 1), metrics)
