@@ -1,7 +1,10 @@
 """Ten well-known models, as people hold them: tiny by default, and pretrained under `models`."""
 
+import importlib.util
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 import torch
@@ -132,10 +135,25 @@ def test_a_pretrained_model_exports_as_it_is_loaded(tmp_path, name):
     check(tmp_path, name, model, ("onnx", "torchscript"))
 
 
-@pytest.mark.models
-def test_a_timm_model_exports_as_it_is_loaded(tmp_path):
-    import timm
+@pytest.fixture
+def timm(monkeypatch):
+    """timm imports torchvision, whose compiled operators do not load beside a CPU build of torch.
 
+    ResNet uses none of them, so declaring the two that the import insists on is enough. The pair
+    is installed apart, since a torchvision that fails to import would break Transformers too.
+    """
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / ".tools" / "timm")
+    if importlib.util.find_spec("timm") is None:
+        pytest.fail("timm is missing. `make test-models` installs it.")
+    library = torch.library.Library("torchvision", "FRAGMENT")
+    if importlib.util.find_spec("torchvision").origin.startswith(sys.path[0]):
+        for name in ("nms", "qnms"):
+            library.define(f"{name}(Tensor dets, Tensor scores, float iou_threshold) -> Tensor")
+    return importlib.import_module("timm")
+
+
+@pytest.mark.models
+def test_a_timm_model_exports_as_it_is_loaded(tmp_path, timm):
     model = timm.create_model("resnet18.a1_in1k", pretrained=True)
     axes = {"x": {0: "batch", 2: "height", 3: "width"}}
     outcome = export(tmp_path, model, torch.randn(2, 3, 224, 224), dynamic_axes=axes)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -9,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 from unittest import mock
 
+import sympy
 import torch
 import torch.fx.experimental._config as shape_config
 from torch.autograd.function import FunctionCtx, _SingleLevelFunction
@@ -17,7 +19,7 @@ from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, ShapeEnv
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._sympy.printers import PythonPrinter
 
-from offramp_service.pipeline.refusal import place
+from offramp_service.pipeline.refusal import origin, place
 
 __all__ = [
     "Assumption",
@@ -29,6 +31,8 @@ __all__ = [
     "require",
     "symbolic_sizes",
 ]
+
+_SYMBOLIC = re.compile(r"/torch/(fx/experimental/|__init__\.py)|/pipeline/internals\.py")
 
 require: Callable[[Any], None] = torch._check
 """Make torch.export assume something of a size, and its program check that."""
@@ -88,6 +92,8 @@ class Assumption:
     axes: frozenset[str]
     holds: Callable[[Mapping[str, int]], bool]
     where: str
+    incidental: bool = False
+    """An operator excluded one size, to settle a broadcast or a stride. The model did not ask."""
 
 
 @contextmanager
@@ -95,20 +101,20 @@ def assumptions_of(
     shapes: list[tuple[int | str, ...]],
 ) -> Iterator[Callable[[ExportedProgram], list[Assumption]]]:
     """Watch an export, whose inputs have `shapes`. Gives a function that reads its assumptions."""
-    places: dict[Any, str] = {}
+    stacks: dict[Any, traceback.StackSummary] = {}
     record = ShapeEnv._log_guard
 
     def locate(environment: Any, prefix: str, guard: Any, *args: Any, **kwargs: Any) -> Any:
         frames = traceback.StackSummary.extract(traceback.walk_stack(None), lookup_lines=False)
-        places.setdefault(guard, place(reversed(frames)))
+        stacks.setdefault(guard, frames)
         return record(environment, prefix, guard, *args, **kwargs)
 
     with mock.patch.object(ShapeEnv, "_log_guard", locate):
-        yield lambda program: _assumptions(program, shapes, places)
+        yield lambda program: _assumptions(program, shapes, stacks)
 
 
 def _assumptions(
-    program: ExportedProgram, shapes: list[tuple[int | str, ...]], places: dict[Any, str]
+    program: ExportedProgram, shapes: list[tuple[int | str, ...]], stacks: dict[Any, Any]
 ) -> list[Assumption]:
     values = {
         node.name: node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")
@@ -126,13 +132,13 @@ def _assumptions(
         if isinstance(index, int) and isinstance(axis := shapes[index][sources[0].idx], str):
             axis_of[symbol] = axis
     return [
-        _compile(guard, axis_of, places.get(guard, ""))
+        _compile(guard, axis_of, stacks.get(guard, []))
         for guard in dict.fromkeys(guard.expr for guard in environment.guards)
         if guard.free_symbols and guard.free_symbols <= axis_of.keys()
     ]
 
 
-def _compile(guard: Any, axis_of: dict[Any, str], where: str) -> Assumption:
+def _compile(guard: Any, axis_of: dict[Any, str], innermost_first: Any) -> Assumption:
     code = compile(PythonPrinter().doprint(guard), "<guard>", "eval")
     names = {str(symbol): axis_of[symbol] for symbol in guard.free_symbols}
     functions = dict(SYMPY_INTERP)
@@ -143,4 +149,8 @@ def _compile(guard: Any, axis_of: dict[Any, str], where: str) -> Assumption:
         except ArithmeticError:
             return False
 
-    return Assumption(frozenset(names.values()), holds, where)
+    asker = next((f.filename for f in innermost_first if not _SYMBOLIC.search(f.filename)), "")
+    incidental = isinstance(guard, sympy.Ne) and origin(asker) == "machinery"
+    return Assumption(
+        frozenset(names.values()), holds, place(reversed(innermost_first)), incidental
+    )

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from offramp.snapshot.description import Factory
-from offramp_service.pipeline.architectures.keys import check_fit, without_prefixes
+from offramp_service.pipeline.architectures.keys import check_fit, other_shapes, without_prefixes
 from offramp_service.pipeline.prepare import unwrapped
 from offramp_service.pipeline.refusal import Refusal, refusal_for
 from offramp_service.workspace import Order
@@ -67,13 +67,7 @@ def _load(model: nn.Module, weights: Mapping[str, Any], name: str) -> None:
     own = model.state_dict(keep_vars=True)
     given = without_prefixes(weights, own)
     _restore_ties(own, given)
-    reshaped = {
-        key: (given[key].shape, tensor.shape)
-        for key, tensor in own.items()
-        if isinstance(tensor, Tensor) and isinstance(given.get(key), Tensor)
-        if not nn.parameter.is_lazy(tensor) and given[key].shape != tensor.shape
-    }
-    check_fit(name, own.keys() - given.keys(), given.keys() - own.keys(), reshaped)
+    check_fit(name, own.keys() - given.keys(), given.keys() - own.keys(), other_shapes(given, own))
     # Assigning keeps the checkpoint's dtypes, and its memory.
     model.load_state_dict(given, assign=True)
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from torch import Tensor, nn
+
 from offramp.snapshot.wrappers import PRIVATE_SEGMENTS
 from offramp_service.pipeline.refusal import Refusal, some
 
@@ -21,6 +23,15 @@ def without_prefixes(weights: Mapping[str, Any], wanted: Collection[str]) -> dic
     distinct = [keys for keys in readings if len(set(keys)) == len(keys)] or readings
     best = max(distinct, key=lambda keys: sum(key in wanted for key in keys))
     return dict(zip(best, weights.values(), strict=True))
+
+
+def other_shapes(given: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        key: (given[key].shape, tensor.shape)
+        for key, tensor in own.items()
+        if isinstance(tensor, Tensor) and isinstance(given.get(key), Tensor)
+        if not nn.parameter.is_lazy(tensor) and given[key].shape != tensor.shape
+    }
 
 
 def check_fit(

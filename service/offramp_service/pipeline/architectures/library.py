@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from offramp.snapshot.description import Transformers
-from offramp_service.pipeline.architectures.keys import check_fit, without_prefixes
+from offramp_service.pipeline.architectures.keys import check_fit, other_shapes, without_prefixes
 from offramp_service.pipeline.journal import Journal
 from offramp_service.pipeline.refusal import Refusal, refusal_for, some
 
@@ -31,12 +31,14 @@ def from_transformers(
         cls, settings = _resolve(library, named.class_name, config)
         with torch.device("meta"):
             own = cls(settings).state_dict()
+        given = without_prefixes(weights, own)
+        check_fit(named.class_name, (), (), other_shapes(given, own))
         library.utils.logging.disable_progress_bar()
         # This also knows the names that older checkpoints use, and which keys are tied.
         model, found = cls.from_pretrained(
             None,
             config=settings,
-            state_dict=without_prefixes(weights, own),
+            state_dict=given,
             dtype=_main_dtype(weights),
             output_loading_info=True,
             ignore_mismatched_sizes=True,

@@ -22,6 +22,7 @@ from offramp_service.pipeline.refusal import Refusal
 from offramp_service.pipeline.signature import Tensors
 from offramp_service.pipeline.validation.compare import AverageTolerance
 from offramp_service.pipeline.validation.judge import Runner
+from offramp_service.pipeline.validation.overflow import Overflow
 
 _PRODUCTS = ("MatMul", "Gemm", "Conv", "ConvTranspose", "Gather")
 _INTEGER_PRODUCTS = {"MatMulInteger", "ConvInteger", "DynamicQuantizeLSTM", "MatMulNBits"}
@@ -90,6 +91,9 @@ class OnnxFloat16(_Reduced):
         from onnxruntime.transformers.float16 import DEFAULT_OP_BLOCK_LIST, convert_float_to_float16
         from onnxruntime.transformers.onnx_model import OnnxModel
 
+        reference = self.subject.reference
+        with Overflow(products_only=only is not None):
+            reference.run(reference.example.inputs)
         model = onnx.load(self.folded())
         blocked = {*DEFAULT_OP_BLOCK_LIST}
         if only:
@@ -135,6 +139,7 @@ class OnnxInt8(_Reduced):
         quantizer = MatMulNBitsQuantizer(
             str(self.folded()), bits=8, block_size=32, is_symmetric=True
         )
+        quantizer.model.replace_gemm_with_matmul()
         quantizer.process()
         self.save(quantizer.model.model, path)
 

@@ -104,7 +104,8 @@ class Reference:
         try:
             outputs = self.run(inputs)
         except Exception as error:
-            self._journal.log(f"PyTorch rejects the probe '{name}': {summary(error)}")
+            if variation is not values.unchanged:  # That is a second try, and says nothing new.
+                self._journal.log(f"PyTorch rejects the probe '{name}': {summary(error)}")
             return None
         if not any(output.numel() and _has_finite(output) for output in outputs):
             self._journal.log(f"PyTorch gives no finite value for the probe '{name}'.")
@@ -119,7 +120,7 @@ class Reference:
                 continue
             self.edges.append(edge)
             outside, *further = self.planner.past(edge, self.base.sizes)
-            if not outside and edge.outside > edge.inside:
+            if not outside and edge.outside > edge.inside and not edge.incidental:
                 self._narrow(edge.axis, None, edge.inside)
                 self._journal.warn(
                     f"The model may take another path when {edge.axis!r} exceeds {edge.inside}"

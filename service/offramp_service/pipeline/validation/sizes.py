@@ -11,12 +11,13 @@ from msgspec import Struct
 from offramp_service.pipeline.internals import Assumption
 from offramp_service.pipeline.signature import Signature, Sizes, within
 
-# Budgets count elements computed. BERT-base computes about 0.2 million for a token.
-ROUTINE = 8_000_000
-LARGE = 120_000_000
+# Budgets count elements computed. BERT-base computes about 0.13 million for a token.
+ROUTINE = 4_000_000
+WIDE = 16_000_000
+LARGE = 80_000_000
 EDGE = 2_000_000_000
 
-_MUCH_LARGER = (1031, 521, 263, 131, 67, 37, 19)
+_PRIMES = (1031, 521, 263, 131, 67, 37, 19)
 _SMALL = 8
 _FARTHEST = 2**20
 
@@ -30,6 +31,7 @@ class Edge(Struct, frozen=True):
     others: dict[str, int]
     """The sizes of the other axes that the assumption involves."""
     where: str
+    incidental: bool
 
 
 @dataclass(frozen=True)
@@ -38,12 +40,12 @@ class Planner:
     example: Sizes
     work: int
 
-    def cost(self, sizes: Sizes, *, attention: bool = True) -> float:
+    def cost(self, sizes: Sizes) -> float:
         """An estimate of the work. Beyond the example, any axis but a batch may cost its square."""
         cost = float(self.work)
         for axis, size in sizes.items():
             ratio = size / max(self.example[axis], 1)
-            cost *= ratio**2 if attention and ratio > 1 and not self._is_batch(axis) else ratio
+            cost *= ratio**2 if ratio > 1 and not self._is_batch(axis) else ratio
         return cost
 
     def _is_batch(self, axis: str) -> bool:
@@ -58,15 +60,18 @@ class Planner:
     def bases(self) -> Iterator[Sizes]:
         """Sizes for the routine probes, best first: the example's own, unless it is costly."""
         if self.work > ROUTINE:
-            few = {
-                axis: self._clamp(axis, min(size, 2)) if self._is_batch(axis) else size
-                for axis, size in self.example.items()
-            }
-            steps = [few]
+            steps = [self._with_batch(self.example, 2)]
             while self.cost(steps[-1]) > ROUTINE and (half := self._halved(steps[-1])) != steps[-1]:
                 steps.append(half)
-            yield from reversed(steps)
+            for sizes in reversed(steps):
+                yield sizes if self.cost(sizes) <= WIDE else self._with_batch(sizes, 1)
         yield self.example
+
+    def _with_batch(self, sizes: Sizes, most: int) -> dict[str, int]:
+        return {
+            axis: self._clamp(axis, min(size, most)) if self._is_batch(axis) else size
+            for axis, size in sizes.items()
+        }
 
     def _halved(self, sizes: Sizes) -> dict[str, int]:
         return {
@@ -75,44 +80,52 @@ class Planner:
         }
 
     def around(self, base: Sizes, axis: str, size: int) -> Sizes:
-        """The base with one axis changed, and a batch of one if that is needed to afford it."""
+        """The base with one axis changed, and a batch of one if that makes it much cheaper."""
         sizes = {**base, axis: size}
-        if self.cost(sizes) > ROUTINE:
-            sizes |= {a: self._clamp(a, 1) for a in base if a != axis and self._is_batch(a)}
-        return sizes
+        return sizes if self.cost(sizes) <= ROUTINE else {**self._with_batch(base, 1), axis: size}
 
     def choices(self, base: Sizes) -> Iterator[list[Sizes]]:
         """One list for each probe. The first of its sizes that the model accepts is used."""
-        for axis, bounds in self.signature.axes.items():
-            given, small = self.example[axis], base[axis]
-            affordable = [
-                size
-                for size in (*_MUCH_LARGER, 4 * given + 1, 4 * given, 2 * given + 1, 2 * given)
-                if size > given + 1 and self.cost(self.around(base, axis, size)) <= LARGE
-            ]
-            wishes = [
-                [1] if bounds.min is None else [bounds.min],
-                [small - 1, small - 2, small // 2],
-                [given + 1, given + 2, *(_next_multiple(given, n) for n in (8, 32)), 2 * given],
-                [small + 2, small + 3] if self.work <= ROUTINE else [],
-                sorted(affordable, reverse=True),
-            ]
-            if bounds.max and self.cost(self.around(base, axis, bounds.max)) <= LARGE:
-                wishes.append([bounds.max])
-            for wish in wishes:
-                yield [self.around(base, axis, size) for size in wish if within(bounds, size)]
+        for axis in self.signature.axes:
+            for wish in self._wishes(base, axis):
+                allowed = (size for size in wish if within(self.signature.axes[axis], size))
+                yield [self.around(base, axis, size) for size in allowed]
         if len(base) > 1:
             # All at once: each by another step, or in proportion if the axes depend on each other.
             apart = {axis: size + step for step, (axis, size) in enumerate(base.items(), 1)}
             doubled = {axis: 2 * size for axis, size in base.items()}
             yield [sizes for sizes in (apart, doubled) if self.signature.allows(sizes)]
 
+    def _wishes(self, base: Sizes, axis: str) -> Iterator[list[int]]:
+        bounds, given, small = self.signature.axes[axis], self.example[axis], base[axis]
+
+        def affordable(budget: int, *sizes: int) -> list[int]:
+            return [size for size in sizes if self.cost(self.around(base, axis, size)) <= budget]
+
+        yield [1 if bounds.min is None else bounds.min]
+        yield [small - 1, small - 2, small // 2]
+        yield affordable(WIDE, small + 1, small + 2, 2 * small)
+        yield affordable(ROUTINE, small + 2, small + 3)
+        larger = [given + 1, given + 2, *(_next_multiple(given, n) for n in (8, 32)), 2 * given]
+        if affordable(ROUTINE, given + 1):
+            yield larger
+        far = affordable(WIDE, *_PRIMES, 4 * given + 1, 4 * given)
+        far += affordable(LARGE, 2 * given + 1, 2 * given)
+        # Whatever it costs, one probe is larger than the example.
+        yield [*sorted((size for size in far if size > given), reverse=True), *larger]
+        if bounds.max is not None:
+            yield affordable(LARGE, bounds.max)
+
     def past(self, edge: Edge, base: Sizes) -> Iterator[list[Sizes]]:
         """Probes on both sides of an edge. The first list lies just outside."""
         outside = [edge.outside]
-        if edge.outside > edge.inside:
+        if edge.outside > edge.inside and not edge.incidental:
             outside += [edge.outside + 1, *(_next_multiple(edge.outside, n) for n in (8, 32))]
-        for wish, budget in ((outside, EDGE), ([edge.inside], LARGE), ([2 * edge.outside], LARGE)):
+        for wish, budget in (
+            (outside, WIDE if edge.incidental else EDGE),
+            ([edge.inside], WIDE),
+            ([2 * edge.outside], WIDE),
+        ):
             options = [{**self.around(base, edge.axis, size), **edge.others} for size in wish]
             yield [s for s in options if self.signature.allows(s) and self.cost(s) <= budget]
 
@@ -132,8 +145,16 @@ def find_edges(
             for step in (1, -1):
                 outside = _first_failure(assumption, traced, axis, step)
                 if outside is not None and within(signature.axes[axis], outside):
-                    edge = Edge(axis, outside - step, outside, others, assumption.where)
-                    edges.setdefault((axis, outside), edge)
+                    edge = Edge(
+                        axis,
+                        outside - step,
+                        outside,
+                        others,
+                        assumption.where,
+                        assumption.incidental,
+                    )
+                    if edges.setdefault((axis, outside), edge).incidental and not edge.incidental:
+                        edges[axis, outside] = edge
     return list(edges.values())
 
 

@@ -1,0 +1,139 @@
+"""Validation can fail: each kind of damage to an artifact is caught."""
+
+import math
+
+import onnx
+import pytest
+import torch
+from onnx import helper, numpy_helper
+
+from offramp.snapshot.options import Axis
+from offramp_service.pipeline.capture import scripted
+from offramp_service.pipeline.onnx import convert
+from offramp_service.pipeline.onnx.graph import Graph
+from offramp_service.pipeline.signature import Port, Signature
+from offramp_service.pipeline.validation.compare import Tolerance
+from offramp_service.pipeline.validation.sizes import LARGE, Planner
+from tests.pipeline.cases.case import BATCH, Head
+from tests.pipeline.harness import export
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+X = torch.linspace(-1, 1, 18).reshape(3, 6)
+
+
+class TwoOutputs(Head):
+    def forward(self, x):
+        logits = self.head(x)
+        return logits, logits.tanh() / x.shape[0]
+
+
+def change_bias(amount):
+    def damage(graph):
+        bias = next(tensor for tensor in graph.initializer if tensor.name == "head.bias")
+        values = numpy_helper.to_array(bias).copy()
+        values[1] += amount
+        bias.CopyFrom(numpy_helper.from_array(values, bias.name))
+
+    return damage
+
+
+def swap_outputs(graph):
+    swap = {"output_0": "output_1", "output_1": "output_0"}
+    for node in graph.node:
+        node.input[:] = [swap.get(name, name) for name in node.input]
+        node.output[:] = [swap.get(name, name) for name in node.output]
+
+
+def bake_in_batch_size(graph):
+    for node in graph.node:
+        if node.op_type == "Shape":
+            node.CopyFrom(helper.make_node("Constant", [], node.output, value_ints=list(X.shape)))
+
+
+@pytest.fixture
+def damaged(tmp_path, monkeypatch):
+    """Exports by the quickest route, and damages the file before it is validated."""
+    write = Graph.write
+    monkeypatch.setattr(convert, "ROUTES", {"trace": convert.ROUTES["trace"]})
+
+    def run(damage, **options):
+        def write_and_damage(graph, path, tensors):
+            write(graph, path, tensors)
+            model = onnx.load(path)
+            damage(model.graph)
+            onnx.save(model, path)
+
+        monkeypatch.setattr(Graph, "write", write_and_damage)
+        torch.manual_seed(0)
+        return export(tmp_path, TwoOutputs(), X, dynamic_axes=BATCH, **options)
+
+    return run
+
+
+def test_an_undamaged_file_passes(damaged):
+    assert damaged(lambda graph: None).entry()["tolerance_used"] < 0.1
+
+
+@pytest.mark.parametrize(
+    ("damage", "mention"),
+    [
+        (change_bias(1e-3), "the example: the output 'output_0'"),
+        (change_bias(math.nan), "is nan"),
+        (swap_outputs, "the example"),
+        (bake_in_batch_size, "the probe 'batch=1'"),
+    ],
+)
+def test_a_damaged_file_is_refused(damaged, damage, mention):
+    outcome = damaged(damage)
+
+    assert (outcome.code, outcome.report.stage) == ("mismatch", "validate")
+    assert mention in outcome.message
+    assert not list(outcome.workspace.output.glob("model.*"))
+
+
+def test_the_users_tolerances_replace_the_defaults(damaged):
+    assert damaged(change_bias(1e-3), atol=1e-2).code is None
+    assert damaged(change_bias(1e-5), atol=1e-9, rtol=0).code == "mismatch"
+
+
+def test_an_artifact_that_answers_a_forbidden_shape_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(scripted, "_guards", lambda *_: [])
+    outcome = export(tmp_path, Head(), X, formats=("torchscript",))
+
+    assert "size 4 on axis 0 of 'x', which it must reject" in outcome.message
+
+
+@pytest.mark.parametrize(
+    ("expected", "actual", "passes"),
+    [
+        ([1e6, 1.0], [1e6 + 10, 2.0], True),
+        ([1e-6, 2e-6], [1.1e-6, 2e-6], False),
+        ([-1e9, 1.0], [-1e9, 1.01], False),
+        ([-math.inf, 1.0], [-math.inf, 1.0], True),
+        ([-math.inf, 1.0], [-3e38, 1.0], False),
+        ([1.0, 1.0], [1.0, math.inf], False),
+        ([math.nan, 1.0], [5.0, 1.0], True),
+        ([0.0, 0.0], [0.0, 0.0], True),
+        ([2**60, 1], [2**60 + 1, 1], False),
+        ([1, 1], [1.0, 1.0], False),
+        ([[1.0], [1.0]], [1.0, 1.0], False),
+    ],
+)
+def test_the_tolerance_follows_the_outputs_scale(expected, actual, passes):
+    difference = Tolerance(1e-4).compare(torch.tensor(expected), torch.tensor(actual))
+
+    assert difference.passes == passes
+
+
+def test_the_probes_of_a_large_model_cost_less_than_its_example():
+    axes = {name: Axis(name) for name in ("batch", "length")}
+    signature = Signature((Port("x", torch.int64, ("batch", "length")),), axes)
+    planner = Planner(signature, {"batch": 16, "length": 512}, work=50 * LARGE)
+
+    probes = [choice[0] for choice in planner.choices(next(planner.bases())) if choice]
+
+    assert sum(map(planner.cost, probes)) < planner.work / 4
+    for axis, size in planner.example.items():
+        assert min(probe[axis] for probe in probes) == 1
+        assert max(probe[axis] for probe in probes) > size
