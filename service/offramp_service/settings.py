@@ -88,7 +88,7 @@ class Settings(BaseSettings):
     """s3://BUCKET/PREFIX or a folder. The default is a folder in the data folder."""
     s3_endpoint: str | None = None
     """http://HOST:PORT or https://HOST of the S3 server. The default is Amazon's."""
-    workers: int = Field(1, ge=0, le=256)
+    workers: int = Field(default=1, ge=0, le=256)
     """How many jobs this process runs at once."""
     allowed_factories: Annotated[tuple[str, ...], NoDecode, BeforeValidator(_words)] = ()
     """Factories that named architectures may call, such as 'torchvision.models:*', by commas."""
@@ -108,11 +108,11 @@ class Settings(BaseSettings):
     """A job fails once this many of its attempts have ended with a worker's death."""
     worker_timeout_seconds: _Seconds = 20
     """A worker that is silent this long counts as dead, and its jobs move."""
-    drain_seconds: float = Field(60, ge=0, le=10**9)
+    drain_seconds: float = Field(default=60, ge=0, le=10**9)
     """How long running jobs get after SIGTERM, before they return to the queue."""
     snapshot_seconds: _Seconds = 7 * 24 * 3600
     """How long the snapshot of a failed or cancelled job is kept for a retry."""
-    startup_seconds: float = Field(30, ge=0, le=10**9)
+    startup_seconds: float = Field(default=30, ge=0, le=10**9)
     """How long the start waits for the database and the storage."""
     metrics_listen: Annotated[Address | None, NoDecode, BeforeValidator(_address)] = None
     """HOST:PORT at which to serve /metrics and /health over HTTP."""

@@ -2,7 +2,9 @@
 
 import hashlib
 import json
+import random
 import secrets
+from array import array
 from contextlib import contextmanager
 from functools import partial
 
@@ -134,3 +136,22 @@ class Api:
 
     def close(self):
         self.channel.close()
+
+
+def named(factory, **arguments):
+    """The files of a snapshot that names a factory for a linear layer from 4 to 2 features."""
+
+    def tensors(**shapes):
+        header = lay_out((key, "F32", shape) for key, shape in shapes.items())
+        count = (header.file_size - len(header.encoded)) // 4
+        return header.encoded + array("f", (random.uniform(-1, 1) for _ in range(count))).tobytes()
+
+    files = snapshot(
+        architecture={"kind": "factory", "factory": factory, "arguments": arguments},
+        inputs={"args": [{"$tensor": "x"}]},
+        options={"formats": ["onnx"]},
+    )
+    return files | {
+        "weights.safetensors": tensors(weight=(2, 4), bias=(2,)),
+        "extras.safetensors": tensors(x=(3, 4)),
+    }

@@ -202,7 +202,9 @@ class ExportServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def WaitJob(self, request, context):
-        """Returns a job once it is final, or as it is when the timeout passes.
+        """Returns a job once it is final, or as it is when the timeout passes. For a
+        day after retention removed a job, this call alone still finds it, without
+        artifacts.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -247,6 +249,7 @@ class ExportServiceServicer(object):
         * NOT_FOUND: the job has no artifact of that name.
         * OUT_OF_RANGE: the offset is past the artifact's end.
         * ABORTED: the job was retried, and the artifact has another digest now.
+        * DATA_LOSS: the stored file is gone or cut short.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

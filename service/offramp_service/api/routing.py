@@ -88,14 +88,15 @@ class Call(Generic[M]):
         await self._context.write(message.SerializeToString())
 
 
-Handler = Callable[[Call[Any]], Awaitable[None]]
+Handler = Callable[[Call[Any]], Awaitable[Message | None]]
+"""Returns the response, or else sends a stream of them."""
 
 
 def unary(lane: Lane, answer: Callable[[Any, Caller], Message]) -> Handler:
     """Serve a blocking function from a request to its response."""
 
-    async def handle(call: Call[Any]) -> None:
-        await call.send(await lane(answer, await call.request(), call.caller))
+    async def handle(call: Call[Any]) -> Message:
+        return await lane(answer, await call.request(), call.caller)
 
     return handle
 
@@ -103,25 +104,28 @@ def unary(lane: Lane, answer: Callable[[Any, Caller], Message]) -> Handler:
 def dispatcher(
     routes: Mapping[str, tuple[Role, Handler]], tokens: Tokens
 ) -> grpc.GenericRpcHandler:
-    handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
-        method.name: grpc.stream_stream_rpc_method_handler(
-            _guard(method.name, GetMessageClass(method.input_type), *routes[method.name], tokens)
+    handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {}
+    for method in SERVICE.methods:
+        guarded = _guard(
+            method.name, GetMessageClass(method.input_type), *routes[method.name], tokens
         )
-        for method in SERVICE.methods
-    }
+        if method.server_streaming:
+            handlers[method.name] = grpc.stream_stream_rpc_method_handler(guarded)
+        else:
+            handlers[method.name] = grpc.stream_unary_rpc_method_handler(guarded)
     return grpc.method_handlers_generic_handler(SERVICE.full_name, handlers)
 
 
 def _guard(
     name: str, request_type: type[Message], role: Role, handler: Handler, tokens: Tokens
-) -> Callable[..., Awaitable[None]]:
-    async def guarded(_: object, context: grpc.aio.ServicerContext[bytes, bytes]) -> None:
-        code, details = grpc.StatusCode.OK, ""
+) -> Callable[..., Awaitable[bytes]]:
+    async def guarded(_: object, context: grpc.aio.ServicerContext[bytes, bytes]) -> bytes:
+        response, code, details = None, grpc.StatusCode.OK, ""
         try:
             metadata: dict[str, Any] = dict(context.invocation_metadata() or ())
             caller = tokens.authenticate(metadata.get("authorization"))
             caller.require(role)
-            await handler(Call(caller, context, request_type))
+            response = await handler(Call(caller, context, request_type))
         except errors.ServiceError as error:
             code = next(code for kind, code in _CODES.items() if isinstance(error, kind))
             details = str(error)[:_MAX_DETAILS]
@@ -134,5 +138,6 @@ def _guard(
         metrics.CALLS.labels(name, code.name).inc()
         context.set_code(code)
         context.set_details(details)
+        return response.SerializeToString() if response else b""
 
     return guarded

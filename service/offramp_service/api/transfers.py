@@ -41,14 +41,18 @@ class _IncomingChunk:
         self.path = path
         self._hash = hashlib.sha256()
         self._size = 0
+        with disk_errors(_WHAT):
+            self._file = path.open("xb", buffering=0)
 
     def append(self, data: bytes) -> None:
         self._size += len(data)
         if self._size > self.digest.size:
             raise Corrupt(f"Chunk {self.digest.sha256} has more than its {self.digest.size} bytes.")
         self._hash.update(data)
-        with disk_errors(_WHAT), self.path.open("ab") as file:
-            file.write(data)
+        rest = memoryview(data)
+        with disk_errors(_WHAT):
+            while rest:
+                rest = rest[self._file.write(rest) :]
 
     def verify(self) -> None:
         sha256, size = self.digest.sha256, self.digest.size
@@ -60,6 +64,7 @@ class _IncomingChunk:
             )
 
     def close(self) -> None:
+        self._file.close()
         self.path.unlink(missing_ok=True)
 
 
@@ -73,21 +78,21 @@ class Transfers:
         self._sending = Lane("send", _THREADS)
         self._admission = asyncio.Semaphore(_UPLOADS)
 
-    async def put_chunk(self, call: Call[pb.PutChunkRequest]) -> None:
+    async def put_chunk(self, call: Call[pb.PutChunkRequest]) -> pb.PutChunkResponse:
         async with self._admission:
             message: pb.PutChunkRequest | None = await call.request()
             if message is None or not message.HasField("digest"):
                 raise Invalid("The first message of a chunk must hold its digest.")
             digest = requests.digest(message.digest)
-            await self._receiving(self._check_room)
             with closing(_IncomingChunk(digest, self._backend.scratch.new_path())) as chunk:
+                await self._receiving(self._check_room)
                 while message is not None:
                     await self._receiving(chunk.append, message.data)
                     del message  # Or a slow sender would keep it in memory.
                     message = await call.next()
                 chunk.verify()
                 await self._storing(self._store, chunk)
-        await call.send(pb.PutChunkResponse())
+        return pb.PutChunkResponse()
 
     async def read_artifact(self, call: Call[pb.ReadArtifactRequest]) -> None:
         request = await call.request()

@@ -22,7 +22,7 @@ class Waiting:
         self._reads = reads
         self._closing = False
 
-    async def wait_job(self, call: Call[pb.WaitJobRequest]) -> None:
+    async def wait_job(self, call: Call[pb.WaitJobRequest]) -> pb.WaitJobResponse:
         request = await call.request()
         reference = requests.reference(request.job)
         loop = asyncio.get_running_loop()
@@ -39,7 +39,7 @@ class Waiting:
                 with suppress(TimeoutError):
                     async with asyncio.timeout_at(min(deadline, loop.time() + _LOOK_SECONDS)):
                         await changed.wait()
-        await call.send(pb.WaitJobResponse(job=responses.job(job, self._backend.storage)))
+        return pb.WaitJobResponse(job=responses.job(job, self._backend.storage))
 
     def close(self) -> None:
         """Answer every waiter now, so that none holds up the server's stop."""

@@ -115,8 +115,8 @@ class Lifecycle:
         if len(job.losses) < self.max_attempts:
             return None
         message = (
-            f"The job was started {len(job.losses)} times and never ended. {job.losses[-1]} It may "
-            "need more memory than the machine has: see the workers' logs."
+            f"{job.losses[-1]} That has now happened to {len(job.losses)} of the job's attempts. "
+            "It may need more memory than the machine has: see the workers' logs."
         )
         return Failure("worker_lost", message)
 

@@ -6,11 +6,12 @@ valid, so a ticket that is delivered late or twice does no harm.
 
 from __future__ import annotations
 
+import logging
 import secrets
 from collections.abc import Callable
 
 import sqlalchemy as sa
-from dbos import DBOS, DBOSClient, DBOSPortableJSONSerializer, WorkflowStatus
+from dbos import DBOS, DBOSClient, DBOSPortableJSONSerializer, WorkflowStatus, error
 
 _APPLICATION = "offramp"
 _VERSION = "1"  # DBOS's default is a hash of the code, and would strand jobs at every upgrade.
@@ -22,6 +23,16 @@ _ENDED = ["SUCCESS", "ERROR", "CANCELLED", "MAX_RECOVERY_ATTEMPTS_EXCEEDED"]
 
 def job_of(ticket: str) -> str:
     return ticket.partition(".")[0]
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """A worker that was frozen finds its ticket withdrawn. DBOS would log that as a crash."""
+    kind = record.exc_info[0] if record.exc_info else None
+    return kind not in (
+        error.DBOSNonExistentWorkflowError,
+        error.DBOSWorkflowCancelledError,
+        error.DBOSAwaitedWorkflowCancelledError,
+    )
 
 
 class Queue:
@@ -91,6 +102,7 @@ class Queue:
         def export(job_id: str, ticket: str) -> None:
             attempt(job_id, ticket)
 
+        logging.getLogger("dbos").addFilter(_is_news)
         DBOS(
             config={
                 "name": _APPLICATION,
