@@ -36,7 +36,7 @@ class ShapeNet(nn.Module):
         self.head = nn.Linear(32, 3)
 
     def forward(self, image: torch.Tensor) -> torch.Tensor:
-        logits: torch.Tensor = self.head(self.features(image).mean(dim=(2, 3)))
+        logits: torch.Tensor = self.head(self.features(image).amax(dim=(2, 3)))
         return logits
 
 
@@ -48,7 +48,7 @@ def shapes(count: int) -> tuple[torch.Tensor, torch.Tensor]:
     dx, dy = torch.broadcast_tensors((axis - centre[0]).abs(), (axis[:, None] - centre[1]).abs())
     distances = torch.stack([(dx**2 + dy**2).sqrt(), torch.maximum(dx, dy), dx + dy])
     inside = distances[labels, torch.arange(count)] < torch.randint(5, 10, (count, 1, 1))
-    return (inside + 0.7 * torch.randn(count, SIZE, SIZE)).unsqueeze(1), labels
+    return (inside + 0.5 * torch.randn(count, SIZE, SIZE)).unsqueeze(1), labels
 
 
 def main(folder: Path) -> None:
@@ -58,6 +58,7 @@ def main(folder: Path) -> None:
     val_images, val_labels = shapes(512)
     model = ShapeNet()
     optimizer = torch.optim.Adam(model.parameters(), lr=3e-3)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, EPOCHS)
     board, held_up = Board(), []
 
     with Exporter(run="demo", monitor="accuracy", mode="max") as exporter:
@@ -68,6 +69,7 @@ def main(folder: Path) -> None:
                 nn.functional.cross_entropy(model(images[batch]), labels[batch]).backward()
                 optimizer.step()
                 board.update()
+            schedule.step()
 
             model.eval()
             with torch.no_grad():
@@ -110,17 +112,17 @@ class Board:
     """Prints each job's progress. Training does not need this: a failure is logged anyway."""
 
     def __init__(self) -> None:
-        self._shown: dict[Job, str] = {}
+        self._shown: dict[Job, set[str]] = {}
 
     def follow(self, job: Job) -> None:
-        self._shown[job] = ""
+        self._shown[job] = set()
 
     def update(self) -> bool:
         """Whether any job is unfinished."""
-        for job, before in list(self._shown.items()):
+        for job, shown in list(self._shown.items()):
             status = job.status()
-            self._shown[job] = now = f"{status.state} {status.stage}"
-            if now != before:
+            if (now := f"{status.state} {status.stage}") not in shown:
+                shown.add(now)
                 print(f"    export of epoch {status.step}: {now}")
             if status.state.is_final:
                 del self._shown[job]

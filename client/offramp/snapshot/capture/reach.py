@@ -7,6 +7,9 @@ use, so the job fails by name and never computes with a wrong value.
 
 from __future__ import annotations
 
+import dataclasses
+import functools
+from collections.abc import Iterator
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -66,10 +69,8 @@ class Reach:
     def read_value(self, value: Any) -> None:
         """Note a value that needed code can reach: it may name an attribute, or be a class."""
         self._names.update(strings_in(value))
-        items = value.values() if type(value) is dict else value
-        for item in items if type(value) in (dict, list, tuple) and len(value) < 1000 else [value]:
-            if issubclass(type(item), type):
-                self._constructed.update(item.__mro__)
+        for cls in _classes_in(value):
+            self._constructed.update(cls.__mro__)
 
     def read_library_class(self, cls: type) -> None:
         """A library's class may call a subclass's methods, or read a child's attributes."""
@@ -92,7 +93,7 @@ class Reach:
 
     def needs_member(self, cls: type, name: str) -> bool:
         if name == "__init__":
-            if issubclass(cls, nn.Module) and cls not in self._constructed:
+            if cls not in self._constructed and not _may_construct_itself(cls):
                 self._unconstructed.add(cls)
                 return False
             return True
@@ -120,6 +121,28 @@ def is_small_and_numeric(value: Any, depth: int = 2) -> bool:
     if depth and kind in (tuple, list, torch.Size) and len(value) <= 64:
         return all(is_small_and_numeric(item, depth - 1) for item in value)
     return False
+
+
+def _classes_in(value: Any, depth: int = 3) -> Iterator[type]:
+    kind = type(value)
+    if issubclass(kind, type):
+        yield value
+    elif kind is functools.partial:
+        yield from _classes_in((value.func, *value.args, value.keywords), depth)
+    elif depth and issubclass(kind, (dict, list, tuple)) and len(value) <= 1000:
+        for item in value.values() if issubclass(kind, dict) else value:
+            yield from _classes_in(item, depth - 1)
+
+
+@per_class
+def _may_construct_itself(cls: type) -> bool:
+    """Whether holding an instance is enough to end up making another, without naming the class."""
+    if issubclass(cls, nn.Module):
+        return False
+    if dataclasses.is_dataclass(cls) or cls.__mro__[1:] != (object,) or cls.__subclasses__():
+        return True
+    mentioned = {"type", "__class__", "__reduce__", "__reduce_ex__"} & _names_in(cls)
+    return bool(mentioned) or any(type(member) is classmethod for member in vars(cls).values())
 
 
 @per_class
