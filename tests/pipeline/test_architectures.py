@@ -1,6 +1,7 @@
 """Named architectures, through `run` and a real snapshot folder."""
 
-from subprocess import getoutput  # noqa: F401
+from collections import OrderedDict
+from subprocess import getoutput  # noqa: F401  (a factory that must be out of reach)
 
 import msgspec
 import pytest
@@ -39,6 +40,10 @@ class Tied(nn.Module):
         return self.head(self.model(tokens))
 
 
+def wrapped():
+    return nn.Sequential(OrderedDict(model=Tied()))
+
+
 def run(folder, architecture, weights, allowed=(f"{__name__}:*",), versions=None):
     workspace = new_workspace(folder)
     save_file(
@@ -69,6 +74,13 @@ def test_a_factory_takes_prefixed_weights_that_leave_out_a_tied_key(tmp_path, pr
     model = Tied(width=3).double()
     weights = {prefix + key: tensor for key, tensor in model.named_parameters()}
     outcome = run(tmp_path, Factory(f"{__name__}:Tied", {"width": 3}), weights)
+
+    assert_matches(outcome.open("torchscript"), model, TOKENS)
+
+
+def test_a_models_own_prefix_is_put_back(tmp_path):
+    model = Tied()
+    outcome = run(tmp_path, Factory(f"{__name__}:wrapped"), model.state_dict())
 
     assert_matches(outcome.open("torchscript"), model, TOKENS)
 

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from importlib.metadata import version
+from typing import Any
 
 from torch import nn
 
@@ -25,7 +26,7 @@ from offramp_service.pipeline.prepare import (
     upcast,
     widened,
 )
-from offramp_service.pipeline.refusal import Refusal
+from offramp_service.pipeline.refusal import Refusal, summary
 from offramp_service.pipeline.signature import Call, declare, parameters_of
 from offramp_service.pipeline.subject import Subject
 from offramp_service.pipeline.validation.examine import examine
@@ -56,12 +57,7 @@ def export_model(
         reference = examine(flat, signature, inputs, options, footprint, journal)
 
         journal.enter("convert")
-        key = footprint.key(
-            flat.model,
-            repr((signature, reference.example.sizes, reference.output_paths)),
-            flat.call.constants(),
-            repr((options, VERSIONS, sorted(trainer_versions.items()))),
-        )
+        key = _graph_key(footprint, reference, (options, sorted(trainer_versions.items())), journal)
         try:
             _deliver(Subject(reference, options, key, journal), options.formats)
         finally:
@@ -82,6 +78,20 @@ def _flatten(model: nn.Module, inputs: Inputs, options: Options, journal: Journa
         name: repr(value)[:80] for name, value in call.constants().items()
     }
     return Flat(model, options.method, call, len(inputs.args), widen)
+
+
+def _graph_key(
+    footprint: Footprint, reference: Reference, request: Any, journal: Journal
+) -> str | None:
+    interface = (reference.signature, reference.example.sizes, reference.output_paths)
+    flat = reference.flat
+    try:
+        return footprint.key(
+            flat.model, flat.call.constants(), repr((interface, request, VERSIONS))
+        )
+    except Exception as error:  # It walks the user's objects, which can do anything when read.
+        journal.log(f"Graphs cannot be reused for this model: its key raised {summary(error)}.")
+        return None
 
 
 def _deliver(subject: Subject, listed: Sequence[str] | None) -> None:

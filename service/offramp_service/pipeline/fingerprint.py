@@ -13,6 +13,7 @@ import functools
 import hashlib
 import logging
 import sys
+from collections import UserDict, deque
 from collections.abc import Iterable, Iterator, Mapping, Set
 from contextlib import contextmanager
 from pathlib import PurePath
@@ -242,11 +243,11 @@ class _Walk:
             self._visit(cls.__bases__)
 
     def _visit_object(self, value: Any) -> None:
-        cls = type(value)
+        cls: Any = type(value)
         self._visit(cls)
-        if isinstance(value, dict):
+        if isinstance(value, dict | UserDict):
             self._visit_all(value.items())
-        elif isinstance(value, list):
+        elif isinstance(value, list | deque):
             self._visit_all(value)
         attributes = getattr(value, "__dict__", None)
         if not isinstance(attributes, dict):

@@ -38,7 +38,7 @@ class Flat(nn.Module):
         self.positional = positional
         self.upcast = upcast
         self._watcher: Watcher = nullcontext
-        self.register_state_dict_post_hook(_drop_extra_state)
+        self.register_state_dict_post_hook(_drop_extra_state)  # type: ignore[no-untyped-call]
 
     @contextmanager
     def watched_by(self, watcher: Watcher) -> Iterator[None]:

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from typing import Any
 from unittest import mock
 
-import sympy
 import torch
 import torch.fx.experimental._config as shape_config
 from torch.autograd.function import FunctionCtx, _SingleLevelFunction
@@ -21,21 +20,25 @@ from torch.utils._sympy.printers import PythonPrinter
 
 from offramp_service.pipeline.refusal import origin, place
 
-__all__ = [
-    "Assumption",
-    "TorchDispatchMode",
-    "assumptions_of",
-    "autocast_disabled",
-    "autograd_functions_inlined",
-    "drop_assumptions",
-    "require",
-    "symbolic_sizes",
-]
-
 _SYMBOLIC = re.compile(r"/torch/(fx/experimental/|__init__\.py)|/pipeline/internals\.py")
 
 require: Callable[[Any], None] = torch._check
 """Make torch.export assume something of a size, and its program check that."""
+
+
+class OperatorMode(TorchDispatchMode):
+    """Sees every ATen operator that runs while it is entered."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.run(getattr(func, "overloadpacket", func).__name__, func, args, kwargs or {})
+
+    def run(self, name: str, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
 
 
 @contextmanager
@@ -59,7 +62,7 @@ def autograd_functions_inlined() -> Iterator[None]:
 @contextmanager
 def autocast_disabled() -> Iterator[None]:
     """Make `torch.autocast` blocks inside a model compute in the weights' own precision."""
-    enter = torch.autocast.__enter__
+    enter: Any = torch.autocast.__enter__
 
     def enter_disabled(block: Any) -> Any:
         block._enabled = False
@@ -150,7 +153,7 @@ def _compile(guard: Any, axis_of: dict[Any, str], innermost_first: Any) -> Assum
             return False
 
     asker = next((f.filename for f in innermost_first if not _SYMBOLIC.search(f.filename)), "")
-    incidental = isinstance(guard, sympy.Ne) and origin(asker) == "machinery"
+    incidental = getattr(guard, "rel_op", "") == "!=" and origin(asker) == "machinery"
     return Assumption(
         frozenset(names.values()), holds, place(reversed(innermost_first)), incidental
     )

@@ -27,7 +27,7 @@ from offramp_service.pipeline.validation.sizes import Edge, find_edges
 class Subject:
     reference: Reference
     options: Options
-    key: str
+    key: str | None
     """Equal for two jobs whose graphs can differ only in their weights."""
     journal: Journal
     _surveyed: bool = False

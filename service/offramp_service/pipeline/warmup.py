@@ -24,6 +24,8 @@ _OPTIONAL = ("transformers.modeling_utils", "transformers.generation.utils", "pe
 def warm_up() -> None:
     """Export a small model. One thread only: after a parallel operation, a forked child hangs."""
     torch.set_num_threads(1)
+    with contextlib.suppress(ImportError):  # Even a disabled progress bar starts a thread.
+        importlib.import_module("tqdm").tqdm.monitor_interval = 0
     for name in _OPTIONAL:
         with contextlib.suppress(Exception):  # A job that needs it will say what is wrong.
             importlib.import_module(name)

@@ -50,6 +50,23 @@ class DetourThroughNumpy(Head):
         return self.head(torch.from_numpy(x.numpy().cumsum(1)))
 
 
+@case(refused="value_dependent_branch", mentions="control_flow.py")
+class ExpertChosenByIndex(Head):
+    def __init__(self):
+        super().__init__()
+        self.experts = torch.nn.ModuleList([Head(), Head()])
+
+    def forward(self, x):
+        return self.experts[(x.max() > 1e5).long()](x)
+
+
+@case()
+class SizeFromValues(Head):
+    def forward(self, x):
+        count = (x[0] > 0).sum() + 1
+        return self.head(x) + torch.ones(count, 4).sum(0)
+
+
 @case(scaled_rows(100))
 class NumberFromItem(Head):
     def forward(self, x):

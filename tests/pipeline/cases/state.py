@@ -104,6 +104,14 @@ class CounterThatMattersLater(Level):
         return self.head(x) * (2 if self.calls > 5000 else 1)
 
 
+@case(refused="stateful", mentions="'head.bias'")
+class ParameterThatLearnsOnline(Head):
+    def forward(self, x):
+        with torch.no_grad():
+            self.head.bias += 0.01 * x.mean()
+        return self.head(x)
+
+
 STEP = 0
 
 

@@ -20,6 +20,8 @@ def without_prefixes(weights: Mapping[str, Any], wanted: Collection[str]) -> dic
     while prefix := next((p for p in _PREFIXES if any(key.startswith(p) for key in keys)), None):
         keys = [key.removeprefix(prefix) for key in keys]
         readings.append(keys)
+    # `offramp push` cannot tell a model's own prefix from a wrapper's.
+    readings += [[f"model.{key}" for key in keys] for keys in readings]
     distinct = [keys for keys in readings if len(set(keys)) == len(keys)] or readings
     best = max(distinct, key=lambda keys: sum(key in wanted for key in keys))
     return dict(zip(best, weights.values(), strict=True))

@@ -33,7 +33,9 @@ _SIZES = frozenset({"size", "numel", "shape"})
 _BLANKS = frozenset({"new_zeros", "new_ones", "new_empty", "zeros_like", "ones_like", "empty_like"})
 _FIRST_ONLY = frozenset({"to", "type_as", "expand_as", "view_as", "reshape_as"})
 _SELECTIONS = frozenset({"nonzero", "argwhere", "masked_select", "unique", "unique_consecutive"})
-_PLUMBING = re.compile(r"/offramp_service/pipeline/|/torch/(overrides|_tensor).py")
+_PLUMBING = re.compile(
+    r"/offramp_service/pipeline/|/torch/(overrides|_tensor|nn/modules/container).py"
+)
 _COMPARISONS = {name: getattr(operator, name) for name in ("gt", "ge", "lt", "le", "eq", "ne")}
 
 
@@ -56,6 +58,7 @@ class Watch(TorchFunctionMode):
         """Guessed from comparisons of a size with a number."""
         self._sizes = sizes
         self._depends = WeakTensorKeyDictionary()
+        self._indices: list[tuple[Tensor, traceback.StackSummary]] = []
 
     @contextmanager
     def __call__(self, inputs: Tensors) -> Iterator[None]:
@@ -63,40 +66,40 @@ class Watch(TorchFunctionMode):
             self._depends[tensor] = _Depends.VALUES
         with self, mock.patch.object(torch, "cond", _both_branches):
             yield
+        self._settle_index([])
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
-        given = list(
-            tensors_in(args[:1] if name in _FIRST_ONLY else (args, *(kwargs or {}).values()))
-        )
-        level = max((self._depends.get(t, _Depends.NOTHING) for t in given), default=0)
+        given = list(tensors_in((args, *(kwargs or {}).values())))
+        if name != "__index__":
+            self._settle_index(given)
+        sources = given[:1] if name in _FIRST_ONLY else given
+        level = max((self._depends.get(tensor, _Depends.NOTHING) for tensor in sources), default=0)
         if not level:
             self._note_comparison(name.strip("_"), args)
-            return result
-        if name in _TO_PYTHON or (name in _SIZE_TO_PYTHON and level == _Depends.SHAPE):
-            self._note_escape(name)
-        elif name == "__index__" and _is_python_asking():
-            self._note_escape(name)
-        elif name in _SIZES or name in _BLANKS:
-            level = level if level == _Depends.SHAPE else _Depends.NOTHING
-        elif _selects(name, args):
-            level = _Depends.SHAPE
-        written = [args[0], args[0]._base] if name == "__setitem__" else []
-        for tensor in tensors_in([result, written]):
-            if level:
-                is_scalar = tensor.dim() == 0
-                self._depends[tensor] = _Depends.VALUES if is_scalar else level
+        elif name == "__index__":
+            self._indices.append((args[0], traceback.extract_stack()))
+        elif name in _TO_PYTHON or (name in _SIZE_TO_PYTHON and level == _Depends.SHAPE):
+            self._note_escape(traceback.extract_stack())
+        elif level == _Depends.SHAPE or not (name in _SIZES or name in _BLANKS):
+            written = [args[0], args[0]._base] if name == "__setitem__" else []
+            for tensor in tensors_in([result, written]):
+                is_ragged = tensor.dim() and (level == _Depends.SHAPE or _selects(name, args))
+                self._depends[tensor] = _Depends.SHAPE if is_ragged else _Depends.VALUES
         return result
 
-    def _note_escape(self, name: str) -> None:
-        stack = traceback.extract_stack()
+    def _settle_index(self, given: list[Tensor]) -> None:
+        """torch's argument parser calls `__index__` too, but then passes the tensor on, traced."""
+        for tensor, stack in self._indices:
+            now = _caller(traceback.extract_stack())
+            if _caller(stack) != now or not any(tensor is other for other in given):
+                self._note_escape(stack)
+        self._indices.clear()
+
+    def _note_escape(self, stack: traceback.StackSummary) -> None:
         caller = _caller(stack)
-        if (
-            self.escape is None
-            and origin(caller.filename) != "machinery"
-            and not _only_checks(caller)
-        ):
+        if not (self.escape or origin(caller.filename) == "machinery" or _only_checks(caller)):
             self.escape = list(stack)
 
     def _note_comparison(self, name: str, args: Any) -> None:
@@ -106,7 +109,7 @@ class Watch(TorchFunctionMode):
             return
         if origin(_caller(traceback.extract_stack()).filename) != "user":
             return
-        compare, seen, limit = _COMPARISONS[name], args[0].item(), args[1]
+        compare, seen, limit = _COMPARISONS[name], int(args[0].item()), args[1]
         for axis, size in self._sizes.items():
             if size and seen and seen % size == 0:
 
@@ -132,11 +135,6 @@ def _selects(name: str, args: Any) -> bool:
 def _caller(stack: traceback.StackSummary) -> traceback.FrameSummary:
     """The frame that made the call which the watch is handling."""
     return next(frame for frame in reversed(stack) if not _PLUMBING.search(frame.filename))
-
-
-def _is_python_asking() -> bool:
-    """torch's argument parser also calls `__index__`, to test a type, and traces the tensor."""
-    return "range(" in (_caller(traceback.extract_stack()).line or "")
 
 
 def _only_checks(frame: traceback.FrameSummary) -> bool:

@@ -74,7 +74,8 @@ class Format(ABC):
                 run, findings = self._attempt(name, route)
             except Refusal as refusal:
                 self.discard()
-                refusals.append(refusal.with_traceback(None))
+                # A copy, since the traceback holds the loaded artifact and its memory.
+                refusals.append(Refusal(refusal.code, refusal.message, refusal.lines))
                 entry["rejected_routes"].append({"route": name, "reason": refusal.message})
                 journal.log(f"{self.name}: rejected the route '{name}'. {refusal.message}")
                 continue

@@ -28,7 +28,8 @@ class Onnx(Format):
 
     def __init__(self, subject: Subject) -> None:
         super().__init__(subject)
-        self._earlier = cache.load(subject.journal.workspace.graphs, subject.key)
+        graphs = subject.journal.workspace.graphs
+        self._earlier = cache.load(graphs, subject.key) if subject.key else None
         self._graph: Graph | None = None
 
     def routes(self) -> Mapping[str, Route]:
@@ -57,7 +58,7 @@ class Onnx(Format):
             history = self._earlier[1]
             entry.update(route=history.route, rejected_routes=history.rejected_routes)
             journal.graph_reused = True
-        elif entry["route"] != "script" or self._binds_everything(self._graph):
+        elif subject.key and (entry["route"] != "script" or self._binds_everything(self._graph)):
             rejected = [lost for lost in entry["rejected_routes"] if lost["route"] != _REUSE]
             history = cache.History(entry["route"], rejected, subject.reference.edges)
             cache.store(journal.workspace.new_graph, subject.key, self._graph, history)

@@ -23,7 +23,6 @@ from offramp_service.pipeline.prepare import named_tensors
 from offramp_service.pipeline.signature import Tensors
 from offramp_service.pipeline.subject import Subject
 
-
 # It warns on every export that torchvision is not installed.
 logging.getLogger("torch.onnx._internal.exporter._registration").setLevel(logging.ERROR)
 
@@ -98,7 +97,7 @@ def _legacy(subject: Subject, module: Any, inputs: Tensors, prefix: str) -> ir.M
     given = {str(value.name): value for value in model.graph.inputs}
     model.graph.inputs.clear()
     for name in ports:  # This exporter drops an input that the model ignores.
-        model.graph.inputs.append(given.pop(name, None) or ir.Value(name=name))
+        model.graph.inputs.append(given.pop(name) if name in given else ir.Value(name=name))
     for name, value in given.items():
         value.name = value.metadata_props["weight"] = name.removeprefix(prefix)
         model.graph.inputs.append(value)

@@ -60,9 +60,10 @@ class Tolerance:
                 index = int(used.argmax())
                 worst, at = float(used[index]), start + index
                 position = _position(at * math.prod(shape) // len(expected), shape)
+                limit = 0 if exact else allowed[index]
                 detail = (
                     f"is {actual[at].item():.7g} at {position} where PyTorch gives "
-                    f"{expected[at].item():.7g} (allowed error: {0 if exact else allowed[index]:.2g})"
+                    f"{expected[at].item():.7g} (allowed error: {limit:.2g})"
                 )
         return Difference(largest, worst, detail)
 

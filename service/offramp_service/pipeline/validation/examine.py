@@ -118,8 +118,8 @@ class _Repeat:
         if buffers := [name for name, slot in drifting.items() if slot.is_buffer]:
             raise health.stateful(self._flat.method, buffers)
         for name, slot in drifting.items():
-            if type(slot.value) in (int, float):  # A counter may matter only much later.
-                slot.holder[slot.key] += _FAR_FUTURE
+            if type(slot.value) in (int, float, Tensor):  # A counter may matter only much later.
+                slot.holder[slot.key] = slot.value + _FAR_FUTURE
                 self.check([name])
                 slot.holder[slot.key] = slot.value
         if self._draws:
@@ -138,7 +138,7 @@ def _given_probe(reference: Reference, name: str, args: Any, kwargs: Any) -> Pro
         raise Refusal(
             "bad_inputs",
             f"{name} has the tensors {list(found)} and the constants {call.constants()}, and the "
-            f"example has {list(wanted)} and {flat.call.constants()}. One artifact cannot take both.",
+            f"example has {list(wanted)} and {flat.call.constants()}. An artifact takes one kind.",
         )
     tensors = copies(widened(found[key]) for key in wanted)
     if problem := misfit(reference.signature, tensors):
@@ -180,7 +180,7 @@ def _check_expected(reference: Reference, given: Any, options: Options) -> None:
         if not difference.passes:
             raise Refusal(
                 "unexpected_outputs",
-                f"In expected_outputs, {reference.output_names[index]!r} {difference.detail} on the "
-                "worker. Compute them in eval mode, without autocast, and with the weights that "
+                f"In expected_outputs, {reference.output_names[index]!r} {difference.detail} on "
+                "the worker. Compute them in eval mode, without autocast, and with the weights that "
                 "you submit. If you did, the model was not rebuilt as the trainer had it.",
             )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import pickle
 import random
 import re
@@ -52,8 +53,8 @@ def check_weights(model: nn.Module, read: set[int], warn: Callable[[str], None])
     if used := [name for name, tensor in broken.items() if address(tensor) in read]:
         raise Refusal(
             "non_finite_weights",
-            f"There is NaN or infinity in {some(used)}. Training has diverged, or a batch "
-            "overflowed: export an earlier step.",
+            f"NaN or infinity in {some(used)}: weights must be finite. Training has diverged, or "
+            "a batch overflowed: export an earlier step.",
         )
     if unused := [name for name, tensor in broken.items() if isinstance(tensor, nn.Parameter)]:
         warn(f"There is NaN or infinity in {some(unused)}, which the example did not use.")
@@ -118,8 +119,11 @@ def read_state(model: nn.Module) -> dict[str, Slot]:
         for key, buffer in module._buffers.items():
             if buffer is not None and not nn.parameter.is_lazy(buffer):
                 slots[dot + key] = Slot({}, key, buffer.clone(), is_buffer=True)
+        for key, parameter in module._parameters.items():
+            if parameter is not None:
+                slots[dot + key] = Slot({}, key, ("writes", parameter._version))
         slots.update(_plain_slots(dot, vars(module)))
-        forward = getattr(type(module), "forward", None) if "forward" in dir(type(module)) else None
+        forward = inspect.getattr_static(type(module), "forward", None)
         if (code := getattr(forward, "__code__", None)) and origin(code.co_filename) == "user":
             namespaces[code.co_filename] = forward.__globals__  # type: ignore[union-attr]
     for namespace in namespaces.values():

@@ -119,8 +119,8 @@ def _mismatch(
         if size >= edge.outside if edge.outside > edge.inside else size <= edge.outside:
             return Refusal(
                 "size_dependent_branch",
-                f"{reference.flat.method}() takes a path that depends on the size of {edge.axis!r}"
-                f"{edge.where}, and the export recorded one path only, which ends at size "
+                f"{reference.flat.method}() has control flow that depends on the size of "
+                f"{edge.axis!r}{edge.where}, and the exported branch ends at size "
                 f"{edge.inside}. {finding} Bound the axis or leave it fixed in dynamic_axes, or "
                 "make the model one that torch.jit.script compiles.",
             )

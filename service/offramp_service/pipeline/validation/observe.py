@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from offramp_service.pipeline.internals import TorchDispatchMode
+from offramp_service.pipeline.internals import OperatorMode
 from offramp_service.pipeline.refusal import place
 
 
@@ -16,6 +16,8 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
     """The tensors among an operator's arguments or results."""
     if isinstance(value, Tensor):
         yield value
+    elif isinstance(value, slice):
+        yield from tensors_in((value.start, value.stop))
     elif isinstance(value, tuple | list):
         for item in value:
             yield from tensors_in(item)
@@ -25,13 +27,11 @@ def address(tensor: Tensor) -> int:
     return tensor.data_ptr() if tensor.layout == torch.strided else id(tensor)
 
 
-class Observation(TorchDispatchMode):
-    supports_higher_order_operators = True
-
+class Observation(OperatorMode):
     def __init__(self) -> None:
         super().__init__()
         self.work = 0
-        """Elements computed. Unlike a time it is the same on every worker, and so are the probes."""
+        """Elements computed. Unlike a time it is the same on any worker, and so are the probes."""
         self.read: set[int] = set()
         """The address of every tensor that an operator took."""
         self.dtypes: set[torch.dtype] = set()
@@ -40,19 +40,19 @@ class Observation(TorchDispatchMode):
         self.first_draw = ""
         """The first operator that drew random numbers, with its line."""
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def run(self, name: str, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         self.read.update(map(address, tensors_in(args)))
-        may_draw = torch.Tag.nondeterministic_seeded in getattr(func, "tags", ())
+        may_draw = torch.Tag.nondeterministic_seeded in getattr(operator, "tags", ())
         before = torch.get_rng_state() if may_draw and not self.first_draw else None
-        result = func(*args, **(kwargs or {}))
+        result = operator(*args, **kwargs)
         if before is not None and (
-            (kwargs or {}).get("generator") or not torch.equal(before, torch.get_rng_state())
+            kwargs.get("generator") or not torch.equal(before, torch.get_rng_state())
         ):
-            self.first_draw = f"{func.overloadpacket.__name__}{place()}"
-        if func is torch.ops.aten.embedding.default:
+            self.first_draw = f"{name}{place()}"
+        if name == "embedding":
             indices, rows = address(args[1]), len(args[0])
             self.table_sizes[indices] = min(rows, self.table_sizes.get(indices, rows))
-        if not getattr(func, "is_view", False):
+        if not getattr(operator, "is_view", False):
             for tensor in tensors_in(result):
                 self.work += tensor.numel()
                 self.dtypes.add(tensor.dtype)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from offramp_service.pipeline.internals import TorchDispatchMode
+from offramp_service.pipeline.internals import OperatorMode
 from offramp_service.pipeline.refusal import Refusal, place
 from offramp_service.pipeline.validation.observe import tensors_in
 
@@ -17,18 +17,15 @@ _PRODUCTS = frozenset({"mm", "addmm", "bmm", "convolution"})
 _LARGEST = torch.finfo(torch.float16).max
 
 
-class Overflow(TorchDispatchMode):
+class Overflow(OperatorMode):
     """Raises a refusal from the first operator of an eager call that float16 could not hold."""
-
-    supports_higher_order_operators = True
 
     def __init__(self, *, products_only: bool) -> None:
         super().__init__()
         self._products_only = products_only
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        name = getattr(func, "overloadpacket", func).__name__
+    def run(self, name: str, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        result = operator(*args, **kwargs)
         is_product = name in _PRODUCTS
         if is_product or not (self._products_only or "empty" in name):
             for tensor in tensors_in((*args, result) if is_product else result):

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from offramp_service.pipeline.internals import TorchDispatchMode
+from offramp_service.pipeline.internals import OperatorMode
 from offramp_service.pipeline.signature import Tensors
 from offramp_service.pipeline.validation.compare import deviation, scale_of
 from offramp_service.pipeline.validation.observe import tensors_in
@@ -33,21 +33,18 @@ _MARGIN = 4
 _SEEDS = (1, 2)
 
 
-class _Jitter(TorchDispatchMode):
-    supports_higher_order_operators = True
-
+class _Jitter(OperatorMode):
     def __init__(self, seed: int, sign: int) -> None:
         super().__init__()
         self._generator = torch.Generator().manual_seed(seed)
         self._sign = sign
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "overloadpacket", func).__name__
+    def run(self, name: str, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if name in _ORDERING and args[0].is_floating_point():
             # Runtimes may order equal elements as they like.
             keys = args[0] + self._noise(args[0]) * (scale_of(args[0]) or 1)
             args = (keys, *args[1:])
-        result = func(*args, **(kwargs or {}))
+        result = operator(*args, **kwargs)
         if name in _INEXACT:
             for tensor in tensors_in(result):
                 real = torch.view_as_real(tensor) if tensor.is_complex() else tensor

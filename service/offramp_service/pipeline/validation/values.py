@@ -98,7 +98,7 @@ def fresh(draft: Draft, generator: Generator) -> Tensor:
     pool = tensor.flatten()[:: tensor.numel() // _SAMPLE | 1]
     if pool.min() == pool.max():  # A dummy of zeros or ones says nothing of real inputs.
         return tensor + torch.rand(tensor.shape, generator=generator).to(tensor.dtype)
-    first, second = pool[torch.randint(len(pool), (2, *tensor.shape), generator=generator)]
+    first, second = pool[torch.randint(len(pool), (2, *tensor.shape), generator=generator)].unbind()
     if bool((pool == pool.round()).all()) or not pool.isfinite().all():
         return first
     return first.lerp(second, torch.rand(tensor.shape, generator=generator).to(tensor.dtype) / 4)

@@ -1,0 +1,56 @@
+"""The private torch APIs that the pipeline leans on still do what it needs."""
+
+import torch
+from torch.export import Dim
+
+from offramp_service.pipeline import internals
+
+
+class Branch(torch.nn.Module):
+    def forward(self, *tensors):
+        internals.require(tensors[0].shape[0] <= 50)
+        return tensors[0] * (2 if tensors[0].shape[0] % 7 == 0 else 1)
+
+
+def test_an_export_tells_its_assumptions_and_their_lines():
+    with internals.symbolic_sizes(), internals.assumptions_of([("n",)]) as read:
+        program = torch.export.export(
+            Branch(), (torch.ones(1),), dynamic_shapes=(({0: Dim.AUTO},),)
+        )
+
+    bound, branch = read(program)
+    assert [bound.holds({"n": n}) for n in (50, 51)] == [True, False]
+    assert [branch.holds({"n": n}) for n in (13, 14)] == [True, False]
+    assert (branch.where, branch.incidental) == (" (test_internals.py:12)", False)
+    internals.drop_assumptions(program)
+    assert program.module()(torch.ones(14)).sum() == 14
+
+
+def test_autograd_functions_and_autocast_run_as_plain_code_and_are_restored():
+    class Double(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            with torch.autocast("cpu", torch.bfloat16):
+                return x @ x
+
+    x = torch.ones(2, 2, requires_grad=True)
+    with internals.autograd_functions_inlined(), internals.autocast_disabled():
+        inside = Double.apply(x)
+    after = Double.apply(x)
+
+    assert (inside.grad_fn.name(), inside.dtype) == ("MmBackward0", torch.float32)
+    assert (after.grad_fn.name(), after.dtype) == ("DoubleBackward", torch.bfloat16)
+
+
+def test_an_operator_mode_sees_operators_by_name():
+    names = []
+
+    class Names(internals.OperatorMode):
+        def run(self, name, operator, args, kwargs):
+            names.append(name)
+            return operator(*args, **kwargs)
+
+    with Names():
+        torch.ones(2).sin()
+
+    assert names == ["ones", "sin"]
