@@ -2,6 +2,8 @@ from contextlib import ExitStack, closing
 
 import pytest
 
+from offramp_service.backend import open_backend
+from offramp_service.settings import Settings
 from tests.support import Server
 from tests.support.protocol import Api
 
@@ -28,3 +30,10 @@ def either_server(request, tmp_path_factory):
 @pytest.fixture
 def api(either_server, connect):
     return connect(either_server)
+
+
+@pytest.fixture
+def backend(tmp_path):
+    """A database and a storage with no server around them."""
+    with open_backend(Settings(data_dir=tmp_path)) as backend:
+        yield backend

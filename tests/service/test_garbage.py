@@ -6,12 +6,10 @@ from contextlib import closing
 import pytest
 
 from offramp.v1 import export_pb2 as pb
-from offramp_service.backend import open_backend
 from offramp_service.errors import Outage
 from offramp_service.jobs import garbage, graphs, schema
 from offramp_service.jobs.janitor import Janitor
 from offramp_service.jobs.model import Job, Spec
-from offramp_service.settings import Settings
 from tests.service.stalling import prepare
 from tests.support import eventually
 from tests.support.protocol import digest, refused, snapshot
@@ -92,12 +90,6 @@ def test_pointer_objects_follow_their_jobs(start_server, connect):
     api.DeleteJob(job="run@best")
     api.DeleteAlias(run="run", alias="production")
     eventually(lambda: pointers() == {"best": 0, "latest": 2})
-
-
-@pytest.fixture
-def backend(tmp_path):
-    with open_backend(Settings(data_dir=tmp_path)) as backend:
-        yield backend
 
 
 def sweep(backend):

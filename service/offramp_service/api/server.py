@@ -37,9 +37,10 @@ _OPTIONS = {
     "grpc.http2.max_pings_without_data": 0,
     "grpc.keepalive_permit_without_calls": 1,
     "grpc.http2.min_ping_interval_without_data_ms": 5_000,
-    # A fixed window bounds what a stream that waits for its turn can make us buffer.
+    # A small, fixed window bounds what a stream that waits for its turn can make us buffer. It
+    # opens for the whole of a message that is being read.
     "grpc.http2.bdp_probe": 0,
-    "grpc.http2.lookahead_bytes": 2**20,
+    "grpc.http2.lookahead_bytes": 2**18,
     "grpc.http2.max_frame_size": 2**20,
 }
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import hashlib
 import shutil
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 from offramp.v1 import export_pb2 as pb
@@ -27,8 +27,9 @@ from offramp_service.jobs.model import Digest
 from offramp_service.settings import ServeSettings
 from offramp_service.storage import MissingObject, layout
 
-_UPLOADS = 32
-"""Chunks that are received at once. Flow control holds back the senders of the others."""
+_TURNS = 6
+"""Messages that are read into memory at once. Flow control holds back the other senders."""
+_TURN_SECONDS = 0.25
 _THREADS = 6
 _WHAT = "its data folder"
 
@@ -36,32 +37,41 @@ _WHAT = "its data folder"
 class _IncomingChunk:
     """A file that fills as a chunk arrives. Folder storage can adopt it without a copy."""
 
-    def __init__(self, digest: Digest, path: Path) -> None:
-        self.digest = digest
+    def __init__(self, path: Path) -> None:
         self.path = path
+        self._claimed: Digest | None = None
         self._hash = hashlib.sha256()
         self._size = 0
         with disk_errors(_WHAT):
             self._file = path.open("xb", buffering=0)
 
-    def append(self, data: bytes) -> None:
+    def append(self, message: pb.PutChunkRequest) -> None:
+        if self._claimed is None:
+            if not message.HasField("digest"):
+                raise Invalid("The first message of a chunk must hold its digest.")
+            self._claimed = requests.digest(message.digest)
+        data = memoryview(message.data)
         self._size += len(data)
-        if self._size > self.digest.size:
-            raise Corrupt(f"Chunk {self.digest.sha256} has more than its {self.digest.size} bytes.")
-        self._hash.update(data)
-        rest = memoryview(data)
-        with disk_errors(_WHAT):
-            while rest:
-                rest = rest[self._file.write(rest) :]
-
-    def verify(self) -> None:
-        sha256, size = self.digest.sha256, self.digest.size
-        if self._size != size:
-            raise Corrupt(f"Chunk {sha256} ended after {self._size} of its {size} bytes.")
-        if self._hash.hexdigest() != sha256:
+        if self._size > self._claimed.size:
             raise Corrupt(
-                f"The bytes sent for chunk {sha256} have the hash {self._hash.hexdigest()}."
+                f"Chunk {self._claimed.sha256} has more than its {self._claimed.size} bytes."
             )
+        self._hash.update(data)
+        with disk_errors(_WHAT):
+            while data:
+                data = data[self._file.write(data) :]
+
+    def verify(self) -> Digest:
+        claimed, found = self._claimed, self._hash.hexdigest()
+        if claimed is None:
+            raise Invalid("The call has no request.")
+        if self._size != claimed.size:
+            raise Corrupt(
+                f"Chunk {claimed.sha256} ended after {self._size} of its {claimed.size} bytes."
+            )
+        if found != claimed.sha256:
+            raise Corrupt(f"The bytes sent for chunk {claimed.sha256} have the hash {found}.")
+        return claimed
 
     def close(self) -> None:
         self._file.close()
@@ -76,22 +86,14 @@ class Transfers:
         self._receiving = Lane("receive", 2)
         self._storing = Lane("store", _THREADS)
         self._sending = Lane("send", _THREADS)
-        self._admission = asyncio.Semaphore(_UPLOADS)
+        self._turns = asyncio.Semaphore(_TURNS)
 
     async def put_chunk(self, call: Call[pb.PutChunkRequest]) -> pb.PutChunkResponse:
-        async with self._admission:
-            message: pb.PutChunkRequest | None = await call.request()
-            if message is None or not message.HasField("digest"):
-                raise Invalid("The first message of a chunk must hold its digest.")
-            digest = requests.digest(message.digest)
-            with closing(_IncomingChunk(digest, self._backend.scratch.new_path())) as chunk:
-                await self._receiving(self._check_room)
-                while message is not None:
-                    await self._receiving(chunk.append, message.data)
-                    del message  # Or a slow sender would keep it in memory.
-                    message = await call.next()
-                chunk.verify()
-                await self._storing(self._store, chunk)
+        with closing(_IncomingChunk(self._backend.scratch.new_path())) as chunk:
+            await self._receiving(self._check_room)
+            while await self._receive(call, chunk):
+                pass
+            await self._storing(self._store, chunk.verify(), chunk.path)
         return pb.PutChunkResponse()
 
     async def read_artifact(self, call: Call[pb.ReadArtifactRequest]) -> None:
@@ -116,6 +118,21 @@ class Transfers:
         if position != size:
             raise Corrupt(f"The stored {request.name} has {position} bytes instead of {size}.")
 
+    async def _receive(self, call: Call[pb.PutChunkRequest], chunk: _IncomingChunk) -> bool:
+        """Move the next message to the disk, if there is one."""
+        await self._turns.acquire()
+        with ExitStack() as turn:
+            turn.callback(self._turns.release)
+            # A sender that is slow or frozen must not keep the others waiting.
+            timer = asyncio.get_running_loop().call_later(_TURN_SECONDS, turn.close)
+            try:
+                message = await call.next()
+            finally:
+                timer.cancel()
+            if message is not None:
+                await self._receiving(chunk.append, message)
+        return message is not None
+
     def _check_room(self) -> None:
         for folder in filter(None, (self._backend.scratch.root, self._backend.storage.folder)):
             with disk_errors(_WHAT):
@@ -127,14 +144,14 @@ class Transfers:
                     "Delete old exports or enlarge the disk."
                 )
 
-    def _store(self, chunk: _IncomingChunk) -> None:
-        key = layout.new_chunk(chunk.digest.sha256)
+    def _store(self, digest: Digest, path: Path) -> None:
+        key = layout.new_chunk(digest.sha256)
         with self._backend.database.write() as tx:
             garbage.reserve(tx, key)
-        self._backend.storage.put_file(key, chunk.path)
+        self._backend.storage.put_file(key, path)
         with self._backend.database.write() as tx:
-            chunks.add(tx, chunk.digest, key, self._settings.lease_seconds)
-        metrics.RECEIVED_BYTES.inc(chunk.digest.size)
+            chunks.add(tx, digest, key, self._settings.lease_seconds)
+        metrics.RECEIVED_BYTES.inc(digest.size)
 
     def _locate(self, request: pb.ReadArtifactRequest) -> tuple[str, int]:
         with self._backend.database.read() as tx:
