@@ -1,5 +1,6 @@
 """What a job may touch. Every file, socket and process that it tries is the test's own."""
 
+import os
 import socket
 import subprocess
 import textwrap
@@ -8,7 +9,7 @@ import pytest
 
 from offramp_service.sandbox import Limits, Sandbox, landlock, seccomp
 from offramp_service.sandbox.syscalls import ARCHITECTURES
-from tests.sandbox.scripts import needs_confinement
+from tests.sandbox.scripts import is_dead, needs_confinement
 
 pytestmark = needs_confinement
 
@@ -190,7 +191,10 @@ def test_a_search_path_around_the_servers_files_gives_up_only_its_modules(
 def test_a_search_path_of_its_own_is_readable_whole(attempt, make_sandbox, tmp_path):
     (factories := tmp_path / "factories").mkdir()
     (factories / "vocabulary.txt").touch()
+    (tmp_path / "elsewhere.py").touch()
+    (factories / "linked.py").symlink_to(tmp_path / "elsewhere.py")
     sandbox = make_sandbox(path=[factories])
+    assert attempt("import linked", on=sandbox) == "done"
     assert attempt(f"open('{factories}/vocabulary.txt')", on=sandbox) == "done"
 
 
@@ -203,6 +207,48 @@ def test_each_gap_of_an_older_kernel_is_named(monkeypatch, abi, filtering, words
     monkeypatch.setattr(seccomp, "available", lambda: filtering)
     (gap,) = Sandbox(Limits()).gaps()
     assert words in gap
+
+
+@pytest.fixture
+def older_kernel(make_sandbox, tmp_path):
+    """A sandbox that uses only what a kernel with that Landlock and that seccomp would offer."""
+
+    def older_kernel(abi, release):
+        (folder := tmp_path / "entry").mkdir()
+        source = f"""
+            import platform
+            from offramp_service.sandbox import landlock, seccomp
+            from script_entry import run, warm_up
+            landlock.version = lambda: {abi}
+            platform.release = lambda: {release!r}
+            seccomp.available = lambda: {release is not None}
+        """
+        (folder / "older_entry.py").write_text(textwrap.dedent(source))
+        return make_sandbox(path=[folder], entry="older_entry", limits=Limits(processes=3))
+
+    return older_kernel
+
+
+def test_the_first_landlock_is_enough_to_guard_files(attempt, older_kernel, secret):
+    sandbox = older_kernel(abi=1, release="5.13")
+    assert attempt(f"open('{secret}')", on=sandbox) == "PermissionError"
+    assert attempt(f"os.kill({os.getpid()}, 0)", on=sandbox) == "PermissionError"
+    assert attempt("open('mine', 'w'); shutil.move('mine', '..')", on=sandbox) == "done"
+
+
+@pytest.mark.parametrize("release", ["4.19", None], ids=["old seccomp", "no seccomp"])
+def test_without_the_kernels_help_processes_are_still_counted_and_killed(
+    run, older_kernel, release
+):
+    script = f"""
+        import subprocess, time
+        for _ in range(3):
+            print(subprocess.Popen(["sleep", "30"], start_new_session={release is None}).pid)
+        time.sleep(30)
+    """
+    outcome = run(script, on=older_kernel(abi=0, release=release))
+    assert outcome.report.failure.code == "process_limit"
+    assert all(is_dead(int(pid)) for pid in outcome.log.split()[:2])
 
 
 @pytest.mark.parametrize("machine", ARCHITECTURES)

@@ -40,6 +40,7 @@ class Installed:
                 yield from self._modules(path, _PACKAGE_DEPTH)
             else:
                 yield path
+                yield from (link for link in _links(path) if _real(link) not in self._not_whole)
 
     def _all_but_guarded(self, path: Path) -> Iterator[Path]:
         if _real(path) not in self._not_whole:
@@ -104,6 +105,14 @@ def _real(path: Path) -> Path:
 def _children(folder: Path) -> list[Path]:
     with suppress(OSError):
         return list(folder.iterdir())
+    return []
+
+
+def _links(folder: Path) -> list[Path]:
+    """Packages that were installed by a link to somewhere else."""
+    with suppress(OSError), os.scandir(folder) as entries:
+        links = [Path(entry) for entry in entries if entry.is_symlink()]
+        return [link for link in links if link.suffix == ".py" or _is_file(link / "__init__.py")]
     return []
 
 

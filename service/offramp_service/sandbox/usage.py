@@ -34,7 +34,7 @@ def threads(pids: Iterable[int]) -> int:
 
 def memory(pids: Iterable[int]) -> int:
     """Counts a page once for each process that shares it."""
-    return _total(pids, "status", b"RssAnon", b"RssShmem", b"VmSwap")
+    return _total(pids, "status", b"RssAnon", b"RssShmem", b"VmSwap", b"VmPTE")
 
 
 def exceeds_memory(pids: list[int], limit: int) -> bool:
