@@ -1,0 +1,104 @@
+# deploy/generate-secrets
+# docker compose -f deploy/compose.yaml up --build --wait --scale worker=2
+#
+# Settings go in deploy/.env. docs/deployment.md lists them.
+name: offramp
+
+x-offramp: &offramp
+  image: ${COMPOSE_PROJECT_NAME}-service
+  # Never a stranger's image of that name: `worker` builds it for both services.
+  pull_policy: never
+  restart: unless-stopped
+  init: true
+  read_only: true
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
+  tmpfs: [/tmp]
+  volumes: ["scratch:/var/lib/offramp"]
+  depends_on:
+    postgres: {condition: service_healthy}
+    s3: {condition: service_healthy}
+
+x-settings: &settings
+  OFFRAMP_DATABASE_URL: postgresql://offramp:${OFFRAMP_POSTGRES_PASSWORD:?run deploy/generate-secrets}@postgres/offramp
+  OFFRAMP_STORAGE_URL: s3://offramp
+  OFFRAMP_S3_ENDPOINT: http://s3:9000
+  AWS_ACCESS_KEY_ID: offramp
+  AWS_SECRET_ACCESS_KEY: ${OFFRAMP_S3_PASSWORD:?run deploy/generate-secrets}
+  # These are passed on where they are set.
+  OFFRAMP_ALLOWED_FACTORIES:
+  OFFRAMP_JOB_MEMORY_BYTES:
+  OFFRAMP_JOB_OUTPUT_BYTES:
+  OFFRAMP_JOB_PROCESSES:
+  OFFRAMP_JOB_SECONDS:
+  OFFRAMP_JOB_THREADS:
+  OFFRAMP_LOG_LEVEL:
+  OFFRAMP_WORKER_TIMEOUT_SECONDS:
+
+services:
+  api:
+    <<: *offramp
+    command: [serve, --workers, "0", --listen, "0.0.0.0:50051"]
+    environment:
+      <<: *settings
+      OFFRAMP_TOKEN: ${OFFRAMP_TOKEN:?run deploy/generate-secrets}
+      # The port is published on the host's loopback. To go beyond it, add compose.tls.yaml.
+      OFFRAMP_ALLOW_PLAINTEXT: "true"
+    ports: ["${OFFRAMP_PUBLISH:-127.0.0.1:50051}:50051"]
+    networks: [outside, inside]
+
+  worker:
+    <<: *offramp
+    build:
+      context: ..
+      dockerfile: deploy/Dockerfile
+      args:
+        PYTHON_IMAGE: ${PYTHON_IMAGE:-python:3.11.14-slim-bookworm}
+        TORCH_INDEX_URL:
+    command: [worker]
+    environment: *settings
+    networks: [inside]
+    # Longer than a worker drains.
+    stop_grace_period: 75s
+
+  postgres:
+    image: ${POSTGRES_IMAGE:-postgres:18.1-bookworm}
+    restart: unless-stopped
+    environment:
+      POSTGRES_USER: offramp
+      POSTGRES_DB: offramp
+      POSTGRES_PASSWORD: ${OFFRAMP_POSTGRES_PASSWORD:?run deploy/generate-secrets}
+    # Right from version 18 on. Older images keep their data in a volume of their own below this.
+    volumes: ["postgres:/var/lib/postgresql"]
+    networks: [inside]
+    healthcheck:
+      # Over TCP, since the server that makes the database on first start answers on the socket.
+      test: [CMD, pg_isready, --host, 127.0.0.1, --username, offramp]
+      interval: 3s
+      start_period: 60s
+
+  s3:
+    image: ${S3_IMAGE:-pgsty/silo:RELEASE.2026-11-12T00-00-00Z}
+    restart: unless-stopped
+    command: [server, /data]
+    environment:
+      MINIO_ROOT_USER: offramp
+      MINIO_ROOT_PASSWORD: ${OFFRAMP_S3_PASSWORD:?run deploy/generate-secrets}
+      MINIO_BROWSER: "off"
+      MINIO_UPDATE: "off"
+    volumes: ["s3:/data"]
+    networks: [inside]
+    healthcheck:
+      test: [CMD, mc, ready, local]
+      interval: 3s
+      start_period: 60s
+
+networks:
+  outside:
+  inside:
+    internal: true
+
+volumes:
+  postgres:
+  s3:
+  scratch:

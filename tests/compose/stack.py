@@ -1,0 +1,74 @@
+"""The compose stack, built from a copy of the project so that the user's own `.env` is safe."""
+
+import json
+import os
+import secrets
+import shutil
+import subprocess
+import zipfile
+from pathlib import Path
+
+from tests.support import free_port
+
+ROOT = Path(__file__).parents[2]
+_SOURCES = ("client", "service", "deploy")
+_FILES = (".dockerignore", "README.md", "constraints.txt", "pyproject.toml")
+
+
+def docker(*arguments, check=True, **options):
+    done = subprocess.run(["docker", *arguments], capture_output=True, text=True, **options)
+    assert not (check and done.returncode), f"{done.stdout[-4000:]}\n{done.stderr[-4000:]}"
+    return done.stdout if check else done
+
+
+class Stack:
+    def __init__(self, folder):
+        leave_out = shutil.ignore_patterns("__pycache__", ".env", "packages")
+        for name in _SOURCES:
+            shutil.copytree(ROOT / name, folder / name, ignore=leave_out)
+        for name in _FILES:
+            shutil.copy(ROOT / name, folder)
+        self.deploy = folder / "deploy"
+        _add_own_package(self.deploy / "packages")
+        self.address = f"127.0.0.1:{free_port()}"
+        self.files = ["compose.yaml"]
+        self.env = {
+            "COMPOSE_PROJECT_NAME": f"offramp-test-{secrets.token_hex(3)}",
+            "OFFRAMP_PUBLISH": self.address,
+            "OFFRAMP_WORKER_TIMEOUT_SECONDS": "5",
+            "OFFRAMP_ALLOWED_FACTORIES": "house_models:*",
+        }
+
+    def compose(self, *arguments, check=True):
+        files = [f"--file={self.deploy / name}" for name in self.files]
+        return docker("compose", *files, *arguments, check=check, env=os.environ | self.env)
+
+    def generate_secrets(self):
+        subprocess.run([self.deploy / "generate-secrets"], check=True)
+
+    def up(self):
+        self.compose("up", "--wait", "--scale", "worker=2")
+
+    @property
+    def secrets(self):
+        return dict(line.split("=") for line in (self.deploy / ".env").read_text().split())
+
+    @property
+    def token(self):
+        return self.secrets["OFFRAMP_TOKEN"]
+
+    def containers(self, *services):
+        return json.loads(docker("inspect", *self.compose("ps", "--quiet", *services).split()))
+
+
+def _add_own_package(folder):
+    folder.mkdir()
+    wheel, about = "house_models-1-py3-none-any.whl", "house_models-1.dist-info"
+    (folder / "requirements.txt").write_text(f"./{wheel}\n")
+    with zipfile.ZipFile(folder / wheel, "w") as archive:
+        archive.writestr("house_models.py", "import torch\nsmall = lambda: torch.nn.Linear(4, 2)\n")
+        archive.writestr(
+            f"{about}/METADATA", "Metadata-Version: 2.1\nName: house_models\nVersion: 1\n"
+        )
+        archive.writestr(f"{about}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
+        archive.writestr(f"{about}/RECORD", "")
