@@ -1,0 +1,191 @@
+"""`python -m tests.chaos --jobs 200 --seed 1`. The seed fixes each lane's faults and their
+durations. How the lanes interleave is up to the machine.
+"""
+
+import argparse
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
+from random import Random
+
+import grpc
+import psutil
+
+from offramp.upload.record import Phase
+from offramp.upload.spool import Spool
+from offramp.v1 import export_pb2 as pb
+from offramp_service.sandbox import kernel
+from tests.chaos import audit, faults
+from tests.chaos.cluster import Cluster
+from tests.support import eventually
+from tests.support.protocol import FINAL, Api
+
+_SETTLE_SECONDS = 100
+
+
+class Storm:
+    """Deals out faults until enough jobs are secured and every kind of fault has struck."""
+
+    def __init__(self, cluster, api, jobs, seed):
+        self._cluster, self._api, self._jobs, self._seed = cluster, api, jobs, seed
+        self._began = time.monotonic()
+        self._stopping = False
+        self.secured = set()
+        self.struck = Counter({fault.__name__: 0 for lane, _ in faults.LANES for fault in lane})
+
+    def run(self):
+        deadline = self._began + 200 + 4 * self._jobs
+        with ThreadPoolExecutor(len(faults.LANES) + 1) as pool:
+            tasks = [pool.submit(self._lane, *each) for each in enumerate(faults.LANES)]
+            tasks.append(pool.submit(self._watch_server))
+            try:
+                while time.monotonic() < deadline and any(self.shortfalls()):
+                    if any(task.done() and task.exception() for task in tasks):
+                        break
+                    self._look_at_spools()
+                    time.sleep(0.05)
+            finally:
+                self._stopping = True
+        for task in tasks:
+            task.result()
+
+    def shortfalls(self):
+        if len(self.secured) < self._jobs:
+            yield f"Only {len(self.secured)} snapshots were taken in the time allowed."
+        yield from (f"{name} never struck." for name, count in self.struck.items() if not count)
+
+    def _lane(self, number, lane):
+        kinds, calm = lane
+        random = Random(f"{self._seed}/{number}")
+        while len(self.secured) < self._jobs or not all(self.struck[k.__name__] for k in kinds):
+            for fault in random.sample(kinds, len(kinds)):
+                until = time.monotonic() + random.uniform(0, calm)
+                while time.monotonic() < until and not self._stopping:
+                    time.sleep(0.1)
+                if self._stopping:
+                    return
+                moment = time.monotonic() - self._began
+                print(f"{moment:6.1f} s {len(self.secured):4} jobs  {fault.__name__}", flush=True)
+                self.struck[fault.__name__] += bool(fault(self._cluster, Random(random.random())))
+
+    def _look_at_spools(self):
+        for spool in self._cluster.spools:
+            records = Spool(spool).records()
+            self.secured.update(r.ticket.job_id for r in records if r.phase is Phase.WAITING)
+
+    def _watch_server(self):
+        while not self._stopping:
+            with suppress(grpc.RpcError):
+                self.secured.update(job.id for job in self._api.ListJobs(newest_first=True).jobs)
+            time.sleep(1)
+
+
+def all_jobs(api):
+    page = api.ListJobs()
+    jobs = list(page.jobs)
+    while page.next_page_token:
+        page = api.ListJobs(page_token=page.next_page_token)
+        jobs += page.jobs
+    return jobs
+
+
+def settled(check, seconds=_SETTLE_SECONDS):
+    """What `check` still finds wrong once the cluster has had time to tidy up."""
+    deadline = time.monotonic() + seconds
+    while (problems := list(check())) and time.monotonic() < deadline:
+        time.sleep(0.5)
+    return problems
+
+
+def flush(cluster):
+    """Sends what killed trainers left in the spools, as an operator would."""
+    for spool in cluster.spools:
+        command = [sys.executable, "-m", "offramp", "flush"]
+        env = cluster.client_env(spool)
+        done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=300)
+        if done.returncode:
+            yield f"`offramp flush` failed: {done.stdout}{done.stderr}"
+
+
+def run(folder, jobs, seed):
+    with ExitStack() as stack:
+        cluster = Cluster(folder, stack)
+        api = stack.enter_context(closing(Api(cluster.apis[0])))
+        eventually(lambda: cluster.workers[0].events("job succeeded"), timeout=300)
+        at_first = audit.count_descriptors(cluster)
+        storm = Storm(cluster, api, jobs, seed)
+        storm.run()
+        problems = list(storm.shortfalls())
+
+        (folder / "rest").touch()
+        problems += flush(cluster)
+
+        def unfinished():
+            if any(job.state not in FINAL for job in all_jobs(api)):
+                yield "Some jobs never became final."
+            if any(each.is_unsent for spool in cluster.spools for each in Spool(spool).records()):
+                yield "Some snapshots never left their spool."
+
+        problems += settled(unfinished, _SETTLE_SECONDS + 3 * jobs)
+        problems += settled(lambda: audit.descriptors(at_first, audit.count_descriptors(cluster)))
+        at_last = audit.count_descriptors(cluster)
+        (folder / "leave").touch()
+        exits = [trainer.process.wait(_SETTLE_SECONDS) for trainer in cluster.trainers]
+        problems += settled(unfinished)
+
+        on_server = all_jobs(api)
+        problems += audit.jobs(cluster, on_server, storm.secured)
+        problems += audit.artifacts(api, on_server)
+        problems += settled(lambda: audit.files(cluster))
+        problems += settled(lambda: audit.objects(cluster, on_server))
+        exits += [service.stop() for service in (*cluster.workers, *cluster.apis)]
+        if any(exits):
+            problems.append(f"The trainers, workers and API replicas ended with {exits}.")
+        problems += settled(lambda: audit.processes([cluster.postgres, cluster.minio]))
+        problems += audit.logs(cluster)
+
+    summarise(cluster, storm, on_server, at_first, at_last)
+    return problems
+
+
+def summarise(cluster, storm, on_server, at_first, at_last):
+    submitted = {job for trainer in cluster.trainers for job in trainer.submitted().values()}
+    print(
+        f"\n{len(on_server)} jobs,",
+        f"{sum(job.state == pb.JOB_STATE_SUCCEEDED for job in on_server)} succeeded,",
+        f"{sum(job.attempts > 1 for job in on_server)} after more than one attempt.",
+        f"{len(submitted - {job.id for job in on_server})} more snapshots never reached a spool.",
+    )
+    print(f"{storm.struck.total()} faults:", dict(storm.struck))
+    for (name, kind), count in sorted(at_last.items()):
+        print(f"Descriptors of the {name} ({kind}): {at_first[name, kind]} at first, then {count}")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--jobs", type=int, default=200)
+    parser.add_argument("--seed", type=int, default=1)
+    options = parser.parse_args()
+    kernel.prctl(kernel.PR_SET_CHILD_SUBREAPER, 1)
+    folder, began = Path(tempfile.mkdtemp(prefix="offramp-chaos-")), time.monotonic()
+    print(f"Seed {options.seed}. The logs are in {folder}, and stay if something is wrong.")
+    try:
+        problems = run(folder, options.jobs, options.seed)
+    finally:
+        for process in psutil.Process().children(recursive=True):
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+    print(*problems, f"{len(problems)} problems in {time.monotonic() - began:.0f} s.", sep="\n")
+    if problems:
+        sys.exit(1)
+    shutil.rmtree(folder)
+
+
+if __name__ == "__main__":
+    main()
