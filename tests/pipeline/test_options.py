@@ -108,7 +108,7 @@ def test_a_bound_keeps_a_branch_out_of_reach(tmp_path):
 def test_an_axis_is_narrowed_where_its_other_path_is_too_large_to_check(tmp_path):
     class Far(Head):
         def forward(self, x):
-            return self.head(-x if x.shape[1] > 500_000 else x)
+            return self.head(-x if x.shape[1] > 500_000 else x @ x.mT @ x)
 
     outcome = export(tmp_path, Far(), torch.randn(1, 5, 6), dynamic_axes=SEQUENCE, formats=SCRIPT)
 

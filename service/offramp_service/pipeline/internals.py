@@ -152,7 +152,9 @@ def _compile(guard: Any, axis_of: dict[Any, str], innermost_first: Any) -> Assum
         except ArithmeticError:
             return False
 
-    asker = next((f.filename for f in innermost_first if not _SYMBOLIC.search(f.filename)), "")
+    asker = next(
+        (f.filename for f in innermost_first if not _SYMBOLIC.search(f.filename)), __file__
+    )
     incidental = getattr(guard, "rel_op", "") == "!=" and origin(asker) == "machinery"
     return Assumption(
         frozenset(names.values()), holds, place(reversed(innermost_first)), incidental

@@ -49,7 +49,7 @@ def place(frames: Iterable[traceback.FrameSummary] | None = None) -> str:
     """The innermost line of the model among the frames or on the stack, as ` (net.py:41)`."""
     innermost_first = list(traceback.extract_stack() if frames is None else frames)[::-1]
     for frame in innermost_first:
-        if frame.name == "export_model" and origin(frame.filename) == "machinery":
+        if frame.name == "outputs_by_path" and origin(frame.filename) == "machinery":
             break  # Frames beyond are the caller's, not the model's.
         if origin(frame.filename) == "user" or _is_modelling(frame.filename):
             return f" ({Path(frame.filename).name}:{frame.lineno})"

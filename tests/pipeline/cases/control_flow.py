@@ -113,10 +113,10 @@ class LengthDependentBranch(Head):
         return self.head(x).tanh().mean(dim=1)
 
 
-@case(long_steps(5000), SEQUENCE, refused="size_dependent_branch", **SCRIPT_ONLY)
+@case(long_steps(70_000), SEQUENCE, refused="size_dependent_branch", **SCRIPT_ONLY)
 class BranchAtDistantLength(Head):
     def forward(self, x):
-        return self.head(x[:, ::2] if x.shape[1] > 4096 else x).mean(dim=1)
+        return self.head(x[:, ::2] if x.shape[1] > 65_536 else x).mean(dim=1)
 
 
 @case(long_steps(77), SEQUENCE, refused="size_dependent_branch", mentions="control_flow.py")

@@ -52,6 +52,8 @@ class Observation(OperatorMode):
         if name == "embedding":
             indices, rows = address(args[1]), len(args[0])
             self.table_sizes[indices] = min(rows, self.table_sizes.get(indices, rows))
+        if "scaled_dot_product" in name:  # The scores are computed, though never stored.
+            self.work += args[0].shape[:-1].numel() * args[1].shape[-2]
         if not getattr(operator, "is_view", False):
             for tensor in tensors_in(result):
                 self.work += tensor.numel()

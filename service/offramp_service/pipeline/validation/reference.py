@@ -16,6 +16,7 @@ from offramp_service.pipeline.refusal import summary
 from offramp_service.pipeline.signature import Port, Signature, Sizes, Tensors, narrowed
 from offramp_service.pipeline.validation import values
 from offramp_service.pipeline.validation.compare import Tolerance
+from offramp_service.pipeline.validation.observe import Observation
 from offramp_service.pipeline.validation.rounding import rounding_slack
 from offramp_service.pipeline.validation.sizes import Edge, Planner
 from offramp_service.pipeline.validation.values import Draft, Kind, Variation
@@ -95,12 +96,15 @@ class Reference:
                 return probe
         return None
 
-    def _try(self, name: str, sizes: Sizes, variation: Variation) -> Probe | None:
+    def _inputs(self, name: str, sizes: Sizes, variation: Variation) -> Tensors:
         generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
-        inputs = tuple(
+        return tuple(
             variation(values.resized(draft, port, self.example.sizes, sizes), generator)
             for draft, port in zip(self._drafts, self.signature.inputs, strict=True)
         )
+
+    def _try(self, name: str, sizes: Sizes, variation: Variation) -> Probe | None:
+        inputs = self._inputs(name, sizes, variation)
         try:
             outputs = self.run(inputs)
         except Exception as error:
@@ -119,8 +123,12 @@ class Reference:
             if edge in self.edges:
                 continue
             self.edges.append(edge)
+            must_check = edge.outside > edge.inside and not edge.incidental
             outside, *further = self.planner.past(edge, self.base.sizes)
-            if not outside and edge.outside > edge.inside and not edge.incidental:
+            if must_check and not outside and edge.axis not in self.planner.squared:
+                self._measure_growth(edge.axis)
+                outside, *_ = self.planner.past(edge, self.base.sizes)
+            if must_check and not outside:
                 self._narrow(edge.axis, None, edge.inside)
                 self._journal.warn(
                     f"The model may take another path when {edge.axis!r} exceeds {edge.inside}"
@@ -133,6 +141,23 @@ class Reference:
             size = self.example.sizes[axis]
             if any(e.axis == axis and e.outside == size + 1 and not e.others for e in self.edges):
                 self._narrow(axis, size, size)
+
+    def _measure_growth(self, axis: str) -> None:
+        """Tell the planner how the work grows along an axis. Until then it assumes the worst."""
+        size = self.example.sizes[axis]
+        longer = self.planner.around(self.base.sizes, axis, 2 * size)
+        work = []
+        for sizes in ({**longer, axis: size}, longer):
+            inputs = self._inputs(axis, sizes, values.unchanged)
+            try:
+                with Observation() as seen:
+                    self.run(inputs)
+            except Exception:
+                return
+            work.append(seen.work)
+        # Doubling the axis doubles the linear part of the work, and quadruples the rest.
+        share = max(work[1] / max(work[0], 1) / 2 - 1, 0)
+        self.planner = replace(self.planner, squared={**self.planner.squared, axis: share})
 
     def _narrow(self, axis: str, lowest: int | None, highest: int | None) -> None:
         bounds = narrowed(self.signature.axes[axis], lowest, highest)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from msgspec import Struct
 
@@ -39,13 +39,16 @@ class Planner:
     signature: Signature
     example: Sizes
     work: int
+    squared: Mapping[str, float] = field(default_factory=dict)
+    """The share of the work that grows with the square of an axis, where that was measured."""
 
     def cost(self, sizes: Sizes) -> float:
         """An estimate of the work. Beyond the example, any axis but a batch may cost its square."""
         cost = float(self.work)
         for axis, size in sizes.items():
             ratio = size / max(self.example[axis], 1)
-            cost *= ratio**2 if ratio > 1 and not self._is_batch(axis) else ratio
+            share = self.squared.get(axis, 0 if self._is_batch(axis) else 1)
+            cost *= ratio * (1 + share * max(ratio - 1, 0))
         return cost
 
     def _is_batch(self, axis: str) -> bool:
