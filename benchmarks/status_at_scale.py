@@ -39,7 +39,9 @@ from offramp_service.settings import Settings
 MIB = 2**20
 CHUNK_BYTES = 8 * MIB
 STREAMS = 4
+FEW = 100
 RUNS = 10
+ROUNDS = 5
 POLL_SECONDS = 0.25
 OPTIONS = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
 
@@ -135,19 +137,18 @@ def upload(server: Server, chunks: int, seconds: float) -> int:
         return sum(pool.map(put, range(chunks)))
 
 
-async def poll(server: Server, jobs: int, seed: int, seconds: float) -> list[float]:
+async def poll(server: Server, jobs: int, seconds: float) -> list[float]:
     """One client with a connection of its own. Returns how long each call took."""
-    choices = random.Random(seed)
     deadline = time.monotonic() + seconds
     times = []
     async with grpc.aio.insecure_channel(server.address, OPTIONS) as channel:
         stub = ExportServiceStub(channel)
         await channel.channel_ready()
         while time.monotonic() < deadline:
-            await asyncio.sleep(choices.uniform(0, 2 * POLL_SECONDS))
-            number = choices.randrange(jobs)
+            await asyncio.sleep(random.uniform(0, 2 * POLL_SECONDS))
+            number = random.randrange(jobs)
             pointers = [f"run-{number % RUNS}@{name}" for name in ("best", "latest")]
-            request = pb.GetJobRequest(job=choices.choice([job_id(number)] * 8 + pointers))
+            request = pb.GetJobRequest(job=random.choice([job_id(number)] * 8 + pointers))
             began = time.perf_counter()
             await stub.GetJob(request, metadata=server.metadata, timeout=60)
             times.append(time.perf_counter() - began)
@@ -156,7 +157,7 @@ async def poll(server: Server, jobs: int, seed: int, seconds: float) -> list[flo
 
 def poll_all(server: Server, jobs: int, pollers: int, seconds: float) -> list[float]:
     async def gather() -> list[list[float]]:
-        return await asyncio.gather(*(poll(server, jobs, n, seconds) for n in range(pollers)))
+        return await asyncio.gather(*(poll(server, jobs, seconds) for _ in range(pollers)))
 
     return [each for times in asyncio.run(gather()) for each in times]
 
@@ -165,16 +166,26 @@ def clients(count: int) -> ProcessPoolExecutor:
     return ProcessPoolExecutor(count, multiprocessing.get_context("spawn"))
 
 
-def measure_status(jobs: int, pollers: int, seconds: float) -> float:
-    with serve(jobs) as server, clients(2) as pool:
-        sent = pool.submit(upload, server, int(seconds * 200), seconds)
-        times = pool.submit(poll_all, server, jobs, pollers, seconds).result()
-        median, tail = statistics.median(times), statistics.quantiles(times, n=100)[98]
+def measure_status(jobs: int, pollers: int, seconds: float) -> None:
+    """The two servers take turns, so that a change in the machine's load hits both."""
+    with serve(FEW) as small, serve(jobs) as large, clients(2) as pool:
+        turns = [(small, FEW), (large, jobs)]
+        times: dict[Server, list[float]] = {small: [], large: []}
+        sent = dict.fromkeys(times, 0)
+        span = seconds / ROUNDS
+        for server, count in turns * ROUNDS:
+            sending = pool.submit(upload, server, int(span * 200), span)
+            times[server] += pool.submit(poll_all, server, count, pollers, span).result()
+            sent[server] += sending.result()
+    for server, count in turns:
+        percentiles = statistics.quantiles(times[server], n=100)
         click.echo(
-            f"{jobs:>9,} jobs: {len(times):,} calls, median {median * 1e3:.1f} ms, 99th percentile "
-            f"{tail * 1e3:.1f} ms, beside an upload of {sent.result() / seconds / 1e6:.0f} MB/s"
+            f"{count:>9,} jobs: {len(times[server]):,} calls, median {percentiles[49] * 1e3:.1f} "
+            f"ms, 99th percentile {percentiles[98] * 1e3:.1f} ms, beside an upload of "
+            f"{sent[server] / seconds / 1e6:.0f} MB/s"
         )
-        return median
+    ratio = statistics.median(times[large]) / statistics.median(times[small])
+    click.echo(f"Ratio of the medians: {ratio:.2f} (target: at most 3)")
 
 
 def measure_memory(gigabytes: float, uploaders: int) -> None:
@@ -199,8 +210,7 @@ def main(jobs: int, pollers: int, seconds: float, gigabytes: float, uploaders: i
     # The servers must not find the user's own database or bucket.
     for name in [name for name in os.environ if name.startswith("OFFRAMP_")]:
         del os.environ[name]
-    few, many = (measure_status(count, pollers, seconds) for count in (100, jobs))
-    click.echo(f"Ratio of the medians: {many / few:.2f} (target: at most 3)")
+    measure_status(jobs, pollers, seconds)
     measure_memory(gigabytes, uploaders)
 
 

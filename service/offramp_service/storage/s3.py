@@ -20,7 +20,7 @@ from offramp_service.errors import BadSetting, DiskFull, Outage, disk_errors
 from offramp_service.settings import spell
 from offramp_service.storage.base import Storage
 
-_PART_BYTES = 16 * 2**20
+_PART_BYTES = 8 * 2**20
 _MAX_PARTS = 10_000
 _PARALLEL_PARTS = 3
 _FULL = ("XMinioStorageFull", "XMinioAdminBucketQuotaExceeded", "QuotaExceeded")
