@@ -5,6 +5,7 @@ TOOLS := $(CURDIR)/.tools
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
 export PYTHON
+export ORT_DISABLE_TELEMETRY := 1
 export PATH := $(PATH):$(TOOLS)/bin
 
 .PHONY: demo test lint format test-models test-compose chaos bench stubs constraints tools
@@ -26,7 +27,10 @@ format: $(VENV)/.dev
 	$(BIN)/ruff format .
 
 # Downloads pretrained models, and exports one of over 2 GB.
+# timm gets a folder of its own, since its torchvision need not match the environment's torch.
 test-models: $(VENV)/.dev
+	[ -d $(TOOLS)/timm ] || $(BIN)/pip install --quiet --no-deps --target $(TOOLS)/timm \
+		timm==1.0.31 torchvision==0.28.0
 	$(BIN)/pytest -m 'models or large' tests/pipeline
 
 test-compose: $(VENV)/.dev

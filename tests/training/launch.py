@@ -28,6 +28,7 @@ def torchrun(ranks, *flags):
 def run(command, server, folder, *, succeeds=True, env=None):
     """Returns all that it printed. A hang fails the test, and ends every rank."""
     own = {"OMP_NUM_THREADS": "1", "MASTER_PORT": str(free_port()), "GLOO_SOCKET_IFNAME": "lo"}
+    own["PYTHONPATH"] = str(ROOT)
     process = subprocess.Popen(
         list(map(str, command)),
         env=os.environ | server.client_env | own | (env or {}),

@@ -45,7 +45,8 @@ def load(path: Path, *, ignore_objects: bool) -> Any:
             if name in ignored or not (ignore_objects or _CLUTTER.fullmatch(name)):
                 raise SnapshotError(
                     f"{path} is unsafe to load: it refers to {name}, which would run code. If that "
-                    "is only an object saved beside the weights, pass --ignore-objects."
+                    "is only an object saved beside the weights, pass --ignore-objects. If it is "
+                    "the model itself, save `model.state_dict()` instead."
                 ) from None
             ignored.append(name)
         except Exception as error:

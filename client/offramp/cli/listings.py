@@ -74,8 +74,8 @@ def _watch(client: Client, run: str | None, last: int | None, as_json: bool) -> 
     while True:
         with suppress(ServerUnavailable):
             for status in _statuses(client, run, last):
-                if seen.get(status.id) != (status.state, status.stage):
-                    seen[status.id] = status.state, status.stage
+                if seen.get(status.id) != (now := (status.state, status.stage, status.attempts)):
+                    seen[status.id] = now
                     line = f"{status.id}  {status.run}  {status.step}  {display.state(status)}"
                     click.echo(display.json_line(status) if as_json else display.plain(line))
         time.sleep(_WATCH_SECONDS)

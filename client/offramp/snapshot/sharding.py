@@ -176,7 +176,8 @@ def _fsdp1(module: nn.Module) -> Iterator[tuple[nn.Module, str, Shard]]:
     sends = 0 in torch.distributed.get_process_group_ranks(handle.process_group)
     if not handle.uses_sharded_strategy:
         sends = torch.distributed.get_rank() == 0
-    local = flat._local_shard.detach()
+    # From the first forward pass on, the parameter itself may be a gathered copy.
+    local = getattr(flat, "_local_shard", flat).detach()
     originals = flat._params or [flat] * len(flat._param_infos)
     shards = {}
     for info, shape, held, original in zip(

@@ -1,0 +1,94 @@
+import pytest
+import torch
+from accelerate import Accelerator
+from accelerate.state import AcceleratorState
+from transformers import Trainer, TrainingArguments
+
+from offramp import Exporter, OfframpError
+from offramp.transformers import ExportCallback
+from tests.client.models import run_onnx, succeeded, tiny
+
+pytestmark = [pytest.mark.usefixtures("client"), pytest.mark.filterwarnings("ignore")]
+
+X = torch.randn(16, 4, generator=torch.Generator().manual_seed(0))
+ROWS = [{"x": row, "labels": row[:2]} for row in X]
+
+
+@pytest.fixture(autouse=True)
+def _fresh_accelerate():
+    yield
+    AcceleratorState._reset_state(reset_partial_state=True)
+
+
+class Regressor(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.net = torch.nn.Sequential(torch.nn.Dropout(0.2), torch.nn.Linear(4, 2))
+
+    def forward(self, x, labels=None):
+        out = self.net(x)
+        return (
+            {"out": out} if labels is None else {"loss": (out - labels).square().mean(), "out": out}
+        )
+
+
+def train(folder, *callbacks, scores=(), resume=None, evaluation=ROWS, **arguments):
+    scripted = iter(scores)
+    arguments = {"eval_strategy": "epoch", "save_strategy": "epoch", **arguments}
+    arguments |= {"logging_steps": 1, "use_cpu": True}
+    trainer = Trainer(
+        Regressor(),
+        TrainingArguments(folder, disable_tqdm=True, learning_rate=0.05, **arguments),
+        train_dataset=ROWS,
+        eval_dataset=evaluation,
+        compute_metrics=lambda _: {"score": next(scripted, -1)},
+        callbacks=list(callbacks),
+    )
+    trainer.train(resume_from_checkpoint=resume)
+    trainer.evaluate()
+    return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+
+
+def steps(client, name):
+    return [status.step for status in client.statuses(name)]
+
+
+def test_training_is_unchanged_and_the_best_score_survives_a_resume(client, run_name, tmp_path):
+    def callback():
+        return ExportCallback(run=run_name, monitor="eval_score", only_improved=True, formats=())
+
+    plain = train(tmp_path / "plain", num_train_epochs=2)
+    assert train(tmp_path, callback(), scores=[3, 2], num_train_epochs=2) == plain
+    train(tmp_path, callback(), scores=[2.5, 1], num_train_epochs=4, resume=True)
+    assert steps(client, run_name) == [2, 4, 8]
+
+
+def test_it_exports_by_epoch_or_by_step_without_evaluation(client, run_name, tmp_path):
+    by_epoch = ExportCallback(run=run_name, every_n_epochs=2, name="epoch {epoch}", formats=())
+    by_step = ExportCallback(run=f"{run_name}-steps", every_n_train_steps=3, formats=())
+    train(tmp_path, by_epoch, by_step, eval_strategy="no", num_train_epochs=4)
+    assert [(s.step, s.name) for s in client.statuses(run_name)] == [(4, "epoch 1"), (8, "epoch 3")]
+    assert steps(client, f"{run_name}-steps") == [3, 6]
+
+
+def test_with_several_evaluation_sets_it_waits_for_the_monitored_one(client, run_name, tmp_path):
+    callback = ExportCallback(run=run_name, monitor="eval_b_score", formats=())
+    sets = {"a": ROWS, "b": ROWS, "c": ROWS}
+    train(tmp_path, callback, scores=range(9), evaluation=sets, num_train_epochs=2)
+    assert [s.metrics["eval_b_score"] for s in client.statuses(run_name)] == [1, 4]
+
+
+def test_a_missing_example_shows_when_training_starts(run_name, tmp_path):
+    with pytest.raises(OfframpError, match="example_inputs"):
+        train(tmp_path, ExportCallback(run=run_name))
+
+
+def test_a_model_that_accelerate_prepared_needs_no_unwrapping(run_name):
+    original = tiny()
+    expected = original(X)
+    model = Accelerator(cpu=True, mixed_precision="bf16").prepare(original)
+    with Exporter(run=run_name) as exporter:
+        job = succeeded(exporter.submit(model, X, formats=["onnx"]))
+    torch.testing.assert_close(run_onnx(job, input=X), expected)
+    assert not torch.equal(model(X), expected), "the live model still autocasts"
