@@ -1,0 +1,42 @@
+"""Whether cost grows faster than the work: each size is set beside the smallest, for each unit."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+
+import torch
+
+from benchmarks.bench import Bench, export
+from benchmarks.models import Stack
+from benchmarks.results import Row
+from offramp import Exporter
+
+
+def by_bytes(bench: Bench) -> Iterator[Row]:
+    sizes = {"22 MB": (200, 234, 1), "220 MB": (200, 741, 10), "2.2 GB": (200, 2345, 100)}
+    return _compare(bench, sizes)
+
+
+def by_tensors(bench: Bench) -> Iterator[Row]:
+    counts = {f"{count:,} tensors": (count, 8, count // 200) for count in (200, 2_000, 20_000)}
+    return _compare(bench, counts)
+
+
+def _compare(bench: Bench, sizes: Mapping[str, tuple[int, int, int]]) -> Iterator[Row]:
+    """Each size is a count of tensors, their width, and how many times the first size that is."""
+    smallest: dict[str, list[float]] = {}
+    for label, (tensors, width, factor) in sizes.items():
+        model, x = Stack(tensors, width), torch.randn(2, width)
+        with Exporter(run=bench.new_run(), keep_last=1) as exporter:
+            first, _, *later = (
+                export(exporter, model, x, formats=["onnx"]) for _ in range(2 + bench.repeats)
+            )
+        measured = {
+            "submit()": [one.stall for one in later],
+            "first export": [first.turnaround],
+            "later export": [one.turnaround for one in later],
+        }
+        smallest = smallest or measured
+        for what, values in measured.items() if factor > 1 else ():
+            scaled = [value * factor for value in smallest[what]]
+            yield Row(f"{label}: {what}", values, f"{factor} x {next(iter(sizes))}", scaled, 1)

@@ -1,0 +1,124 @@
+"""What uploads cost: in bytes, in time, and to the training beside them."""
+
+from __future__ import annotations
+
+import os
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+
+import psutil
+import torch
+from peft import LoraConfig, get_peft_model
+
+from benchmarks import bare_stream, models
+from benchmarks.bench import Bench, export, nudge, settle
+from benchmarks.results import Row, seconds
+from offramp import Client, Exporter, settings
+from offramp.connection import Connection
+from offramp.upload.flush import flush
+from offramp.upload.record import CHUNK_BYTES
+from offramp.upload.spool import Spool
+
+
+def changed_bytes(bench: Bench) -> Iterator[Row]:
+    for name in ("head", "LoRA"):
+        subject = models.build("BERT-base")
+        model = subject.model.requires_grad_(False)
+        if name == "head":
+            model.get_submodule("pooler").requires_grad_(True)
+        else:
+            model = get_peft_model(model, LoraConfig(r=8)).eval()  # type: ignore[arg-type]
+        changed = sum(p.nbytes for p in model.parameters() if p.requires_grad)
+        with Exporter(run=bench.new_run(), keep_last=1) as exporter:
+            exports = [export(exporter, model, **subject.options) for _ in range(2)]
+        sent, allowed = exports[1].status.uploaded_bytes, 1 + 2 * CHUNK_BYTES / changed
+        yield Row(
+            f"BERT-base, {name} trains: sent",
+            [sent / 1e6],
+            "changed",
+            [changed / 1e6],
+            allowed,
+            "MB",
+        )
+
+
+def rate(bench: Bench) -> Iterator[Row]:
+    model, spool = models.Stack(200, 2236), Spool(settings.spool_dir())
+    target = bench.folder / "bare"
+    ours, bare, synced = [], [], []
+    with bare_stream.receiver(target) as send:
+        for _ in range(bench.repeats):
+            nudge(model)
+            with Exporter(
+                run=bench.new_run(), token="wrong, so that it stays in the spool"
+            ) as held:
+                job = held.submit(model, formats=())
+            (record,) = spool.records()
+            for method, series in (("write", bare), ("write_and_sync", synced)):
+                settle()
+                series.append(seconds(partial(send, spool.data(record.ticket), method)))
+                target.unlink()
+            settle()
+            # The uploader's own code, called here so that only the upload is timed.
+            ours.append(seconds(partial(flush, Connection(None, None), spool, [record], int)))
+            job = Client().job(job.id)
+            job.wait()
+            job.delete()
+    yield Row("Upload of 2 GB", ours, "bare stream", bare, 1 / 0.7)
+    yield Row("Upload of 2 GB", ours, "bare stream, then fsync", synced)
+
+
+def disturbance(bench: Bench) -> Iterator[Row]:
+    cores = sorted(os.sched_getaffinity(0))
+    if len(cores) < 2:
+        print("There is only one core, so the row on training steps is left out.", file=sys.stderr)
+        return
+    large, threads = models.build("BERT-base").model, torch.get_num_threads()
+    small, x = models.Stack(16, 512), torch.randn(64, 512)
+    optimizer = torch.optim.SGD(small.parameters(), lr=1e-3)
+
+    def step() -> None:
+        optimizer.zero_grad()
+        small(x).square().mean().backward()
+        optimizer.step()
+
+    def mean_step(busy: Callable[[], bool]) -> float:
+        steps = [seconds(step)]
+        while busy():
+            steps += [seconds(step) for _ in range(10)]
+        return statistics.mean(steps)
+
+    quiet, loaded = [], []
+    spool = Spool(settings.spool_dir())
+    with Exporter(run=bench.new_run(), keep_last=1) as exporter:
+        export(exporter, large, formats=())
+        torch.set_num_threads(1)
+        _pin(cores[:1], cores[1:2])
+        for _ in range(3 * bench.repeats):
+            nudge(large)
+            quiet.append(mean_step(partial(_is_before, time.monotonic() + 1.5)))
+            job = exporter.submit(large, formats=())
+            loaded.append(mean_step(lambda: bool(spool.records())))
+            job.wait()
+            settle()
+        _pin(cores, cores)
+        torch.set_num_threads(threads)
+    yield Row("Training step during an upload", loaded, "undisturbed", quiet, 1.05)
+
+
+def _is_before(moment: float) -> bool:
+    return time.monotonic() < moment
+
+
+def _pin(own: list[int], others: list[int]) -> None:
+    """Confine this process's threads to some cores, and the uploader's and server's to others."""
+    this = psutil.Process()
+    for process in (this, *this.children(recursive=True)):
+        with suppress(psutil.NoSuchProcess):
+            for thread in process.threads():
+                with suppress(ProcessLookupError):
+                    os.sched_setaffinity(thread.id, own if process is this else others)
