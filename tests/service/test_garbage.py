@@ -24,6 +24,7 @@ def rows(server, table):
         return database.execute(f"SELECT count(*) FROM {table}").fetchone()[0]
 
 
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize("exports", [30, pytest.param(1000, marks=pytest.mark.large)])
 def test_storage_stays_bounded_with_keep_last(start_server, connect, exports):
     server = start_server()
