@@ -47,7 +47,8 @@ def build(name: str) -> Subject:
         model = transformers.GPT2LMHeadModel(transformers.GPT2Config(use_cache=False))
     ids = torch.randint(1, 30_000, (2, 64))
     inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
-    return Subject(model.eval(), inputs, {name: {0: "batch", 1: "length"} for name in inputs})
+    model.train(False)
+    return Subject(model, inputs, {name: {0: "batch", 1: "length"} for name in inputs})
 
 
 class Stack(nn.Module):

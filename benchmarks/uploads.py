@@ -31,7 +31,7 @@ def changed_bytes(bench: Bench) -> Iterator[Row]:
         if name == "head":
             model.get_submodule("pooler").requires_grad_(True)
         else:
-            model = get_peft_model(model, LoraConfig(r=8)).eval()  # type: ignore[arg-type]
+            model = get_peft_model(model, LoraConfig(r=8)).eval()
         changed = sum(p.nbytes for p in model.parameters() if p.requires_grad)
         with Exporter(run=bench.new_run(), keep_last=1) as exporter:
             exports = [export(exporter, model, **subject.options) for _ in range(2)]
@@ -49,7 +49,9 @@ def changed_bytes(bench: Bench) -> Iterator[Row]:
 def rate(bench: Bench) -> Iterator[Row]:
     model, spool = models.Stack(200, 2236), Spool(settings.spool_dir())
     target = bench.folder / "bare"
-    ours, bare, synced = [], [], []
+    ours: list[float] = []
+    bare: list[float] = []
+    synced: list[float] = []
     with bare_stream.receiver(target) as send:
         for _ in range(bench.repeats):
             nudge(model)
@@ -64,7 +66,9 @@ def rate(bench: Bench) -> Iterator[Row]:
                 target.unlink()
             settle()
             # The uploader's own code, called here so that only the upload is timed.
-            ours.append(seconds(partial(flush, Connection(None, None), spool, [record], int)))
+            ours.append(
+                seconds(partial(flush, Connection(None, None), spool, [record], lambda _: None))
+            )
             job = Client().job(job.id)
             job.wait()
             job.delete()

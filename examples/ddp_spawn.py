@@ -10,6 +10,7 @@ import tempfile
 import torch
 import torch.distributed as dist
 from common import POINTS, compare, network, train_epoch
+from torch.multiprocessing.spawn import spawn
 from torch.nn.parallel import DistributedDataParallel
 
 from offramp import Client, Exporter
@@ -31,7 +32,7 @@ def train(rank: int, rendezvous: str, exporter: Exporter, answers: torch.Tensor)
 if __name__ == "__main__":
     answers = torch.zeros(RANKS, len(POINTS), 2).share_memory_()
     with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.spawn(train, (folder, Exporter(run="ddp-spawn"), answers), RANKS)
+        spawn(train, (folder, Exporter(run="ddp-spawn"), answers), RANKS)
 
     job = Client().latest("ddp-spawn", wait=300)
     model = network()

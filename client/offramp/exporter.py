@@ -8,6 +8,7 @@ import os
 import threading
 import time
 import uuid
+import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal, Self, Unpack
 
@@ -215,6 +216,7 @@ class Exporter:
         local = self._local
         if local.session is None or not local.session.is_open:
             local.session = Session(self._setup, self._buffer_bytes)
+            weakref.finalize(self, local.session.close_in_background).atexit = False
         return local.session
 
     def _ticket(self, **fields: Any) -> Ticket:

@@ -5,8 +5,11 @@ from __future__ import annotations
 import logging
 import multiprocessing.util
 import os
+import sys
+import threading
 
 from offramp import pinning
+from offramp.errors import UsageError
 from offramp.snapshot.take import Plan
 from offramp.upload import messages
 from offramp.upload.buffers import Buffer
@@ -24,6 +27,8 @@ _open: set[Session] = set()
 
 class Session:
     def __init__(self, setup: messages.Setup, buffer_bytes: int) -> None:
+        if sys.platform != "linux":
+            raise UsageError(f"An Exporter needs Linux, and this is {sys.platform}.")
         self._setup = setup
         self.handoff = Handoff(setup, buffer_bytes)
         _open.add(self)
@@ -51,6 +56,11 @@ class Session:
                 self._flush_command(),
             )
 
+    def close_in_background(self) -> None:
+        """For an exporter that was dropped unclosed, whose uploader and buffers would pile up."""
+        if self.is_open:
+            threading.Thread(target=self.close, args=(CLOSE_PATIENCE_SECONDS,), daemon=True).start()
+
     def _exit(self) -> None:
         if unsent := self._end(_EXIT_PATIENCE_SECONDS, linger=True):
             log.warning(
@@ -65,7 +75,10 @@ class Session:
         if not self.is_open:
             return 0
         unsent = self.handoff.drain(patience)
-        _open.discard(self)
+        try:
+            _open.remove(self)
+        except KeyError:  # Another thread was quicker.
+            return 0
         self._at_exit.cancel()
         self.handoff.close(linger=linger and unsent > 0)
         return unsent

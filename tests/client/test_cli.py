@@ -83,9 +83,10 @@ def test_exit_codes_tell_success_failure_and_wrong_usage(run):
 
 
 def test_users_text_stays_text_in_a_terminal(run):
-    for output in (offramp("list", run.name), offramp("status", run.failed.id, code=1)):
+    status = offramp("status", run.failed.id, code=1)
+    for output in (status, offramp("list", run.name)):
         assert HOSTILE in output
-    for output in (output, offramp("logs", run.failed.id)):
+    for output in (status, offramp("logs", run.failed.id)):
         assert r"\x1b[31m" in output
         assert "\x1b" not in output
 

@@ -176,6 +176,11 @@ def test_it_starts_nothing_until_used_and_pickles_at_any_time(client, run_name):
     succeeded(pickle.loads(pickle.dumps(job)))
 
 
+def test_an_exporter_that_is_dropped_unclosed_delivers_and_goes(client, run_name):
+    succeeded(Exporter(run=run_name).submit(tiny(), formats=()))
+    eventually(lambda: not uploaders())
+
+
 def test_threads_may_share_an_exporter(exporter):
     def submit(value):
         return exporter.submit(fill(tiny(), value), formats=())

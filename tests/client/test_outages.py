@@ -18,6 +18,7 @@ from offramp import Client, Exporter, JobState, settings
 from offramp.cli import main
 from offramp.upload.record import Phase
 from offramp.upload.spool import Spool
+from tests.client.memory import buffer_bytes
 from tests.client.models import fill, is_gone, succeeded, tiny, uploaders
 from tests.support import Server, eventually
 
@@ -113,20 +114,12 @@ def test_past_the_memory_budget_the_oldest_waiting_snapshots_go(up, run_name, ca
         (uploader,) = uploaders()
         uploader.suspend()
         jobs = [submit(exporter, step, abs(step - 3)) for step in range(1, 301)]
-        arena = [f for f in os.scandir("/proc/self/fd") if "memfd:offramp " in _target(f)]
-        assert 0 < os.stat(arena[0]).st_blocks * 512 <= 4 * SNAPSHOT_BYTES  # noqa: PTH116
+        assert 0 < buffer_bytes() <= 4 * SNAPSHOT_BYTES
         uploader.resume()
     # The one whose turn it was, the best, and the newest two.
     assert arrived(run_name) == [0, 1, 3, 299, 300]
     assert "OFFRAMP_BUFFER_BYTES" in str(jobs[1].status().error)
     assert sum("SKIPPED" in message for message in caplog.messages) == 296
-
-
-def _target(entry):
-    try:
-        return os.readlink(entry)  # noqa: PTH115
-    except FileNotFoundError:
-        return ""
 
 
 def test_a_killed_uploader_is_replaced_and_loses_nothing(up, run_name):
@@ -152,7 +145,8 @@ def test_a_spool_that_cannot_be_written_is_bypassed(up, run_name, caplog, tmp_pa
 
 def test_forked_data_loaders_work_beside_uploads_and_polls(up, run_name):
     body = """
-        loader = torch.utils.data.DataLoader(range(8), num_workers=2, multiprocessing_context="fork")
+        from torch.utils.data import DataLoader
+        loader = DataLoader(range(8), num_workers=2, multiprocessing_context="fork")
         for step in range(3):
             submit(step).status()
             assert sum(loader) == 28

@@ -74,6 +74,11 @@ def test_submit_makes_no_collective(trained):
     assert not [call for rank in trained.ranks for n in LAYOUTS for call in rank[n]["collectives"]]
 
 
+def test_a_rank_buffers_only_its_own_shards_and_replicas_nothing(trained):
+    shares = [rank["buffer"] / (2048 * 2048 * 4) for rank in trained.ranks]
+    assert shares == pytest.approx([0.5, 0.5, 0, 0], abs=0.01)
+
+
 def test_weights_consolidated_on_rank_zero_replace_the_shards(trained, client):
     assert_onnx_computes(
         finished(client, trained.ranks[0]["consolidated"]), trained.weights(LAYOUTS[-1])

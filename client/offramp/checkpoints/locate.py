@@ -20,8 +20,8 @@ def weights(contents: Any, path: Path, key: str | None) -> dict[str, Any]:
     """The one set of weights in `contents`, or the one at the dotted `key`."""
     if not isinstance(contents, Mapping):
         raise SnapshotError(
-            f"{path} holds a {type(contents).__name__}, not a state dict. If that is a whole model, "
-            "save `model.state_dict()` instead."
+            f"{path} holds a {type(contents).__name__}, not a state dict. If that is a whole "
+            "model, save `model.state_dict()` instead."
         )
     found = dict(_candidates(contents, ""))
     if key is None and not found:

@@ -17,6 +17,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.profiler import profile
 
 from offramp import Exporter
+from tests.client.memory import buffer_bytes
 
 
 class Net(nn.Module):
@@ -97,6 +98,11 @@ def main(prefix, out):
                 torch.save(copy.deepcopy(whole), out / f"{name}.pt")
         given = whole if rank == 0 else {}
         facts["consolidated"] = exporter.submit(model, tokens, state_dict=given, step=99).id
+
+    large = fully_shard(nn.Linear(2048, 2048), mesh=GRID)
+    with Exporter(run=f"{prefix}-large") as exporter:
+        exporter.submit(large, step=0, formats=())
+        facts["buffer"] = buffer_bytes()
 
     model = fsdp2(Net())
     with Exporter(run=f"{prefix}-best", monitor="loss", only_improved=True) as exporter:

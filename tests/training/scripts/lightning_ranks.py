@@ -22,7 +22,7 @@ class OnCpu(FSDPStrategy):
 
 class Saving(Lit):
     def on_train_end(self):
-        state = self.trainer.strategy.lightning_module_state_dict()
+        state = self.trainer.strategy.model.state_dict()
         if self.global_rank == 0:
             own = {key.removeprefix("net."): value for key, value in state.items()}
             torch.save(own, Path(sys.argv[1], "trained.pt"))
