@@ -53,7 +53,8 @@ for folder, temperature in zip(sys.argv[1:], [1.0, 1.0, 2.0, 0, 1.0]):
     model.training_step(x)
     model.hparams.temperature = temperature
     expected = model(x).detach() if temperature else None
-    save(Path(folder), model, Inputs((x,), expected_outputs=expected), Options(dynamic_axes="batch"))
+    inputs = Inputs((x,), expected_outputs=expected)
+    save(Path(folder), model, inputs, Options(dynamic_axes="batch"))
 """
 
 

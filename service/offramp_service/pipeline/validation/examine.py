@@ -181,6 +181,6 @@ def _check_expected(reference: Reference, given: Any, options: Options) -> None:
             raise Refusal(
                 "unexpected_outputs",
                 f"In expected_outputs, {reference.output_names[index]!r} {difference.detail} on "
-                "the worker. Compute them in eval mode, without autocast, and with the weights that "
-                "you submit. If you did, the model was not rebuilt as the trainer had it.",
+                "the worker. Compute them in eval mode, without autocast, and with the weights "
+                "that you submit. If you did, the model was not rebuilt as the trainer had it.",
             )

@@ -125,7 +125,7 @@ def read_state(model: nn.Module) -> dict[str, Slot]:
         slots.update(_plain_slots(dot, vars(module)))
         forward = inspect.getattr_static(type(module), "forward", None)
         if (code := getattr(forward, "__code__", None)) and origin(code.co_filename) == "user":
-            namespaces[code.co_filename] = forward.__globals__  # type: ignore[union-attr]
+            namespaces[code.co_filename] = forward.__globals__
     for namespace in namespaces.values():
         slots.update(_plain_slots(f"{namespace.get('__name__')}.", namespace))
     return slots
