@@ -4,6 +4,7 @@ durations. How the lanes interleave is up to the machine.
 
 import argparse
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -119,6 +120,7 @@ def run(folder, jobs, seed):
         api = stack.enter_context(closing(Api(cluster.apis[0])))
         eventually(lambda: cluster.workers[0].events("job succeeded"), timeout=300)
         at_first = audit.count_descriptors(cluster)
+        (folder / "go").touch()
         storm = Storm(cluster, api, jobs, seed)
         storm.run()
         problems = list(storm.shortfalls())
@@ -172,6 +174,7 @@ def main():
     parser.add_argument("--jobs", type=int, default=200)
     parser.add_argument("--seed", type=int, default=1)
     options = parser.parse_args()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     kernel.prctl(kernel.PR_SET_CHILD_SUBREAPER, 1)
     folder, began = Path(tempfile.mkdtemp(prefix="offramp-chaos-")), time.monotonic()
     print(f"Seed {options.seed}. The logs are in {folder}, and stay if something is wrong.")

@@ -12,13 +12,13 @@ from pathlib import Path
 
 import psutil
 
+from tests.chaos import STEPS_PER_LIFE
 from tests.chaos.balancer import Balancer
 from tests.support import Minio, Postgres, Server, Worker
 from tests.support.processes import Daemon
 
 ROOT = Path(__file__).parents[2]
 WORKER_TIMEOUT_SECONDS = 4
-_STEPS_PER_LIFE = 10_000
 
 
 @dataclass
@@ -36,7 +36,7 @@ class Trainer(Daemon):
         self.lives = []
 
     def spawn(self):
-        arguments = [self.seat, len(self.lives) * _STEPS_PER_LIFE, self.folder.parent]
+        arguments = [self.seat, len(self.lives) * STEPS_PER_LIFE, self.folder.parent]
         self.lives.append(Life())
         command = [sys.executable, "-m", "tests.chaos.trainer", *map(str, arguments)]
         return self.popen(command, env=os.environ | self.env, cwd=ROOT)
@@ -50,7 +50,7 @@ class Trainer(Daemon):
         return {int(step): job_id for step, job_id in found}
 
     def life_at(self, step):
-        return self.lives[step // _STEPS_PER_LIFE]
+        return self.lives[step // STEPS_PER_LIFE]
 
     def uploader(self):
         with suppress(psutil.Error):

@@ -1,6 +1,8 @@
-"""`python -m tests.chaos.trainer SEAT FIRST_STEP FOLDER`: submits until the folder says `rest`."""
+"""`python -m tests.chaos.trainer SEAT FIRST_STEP FOLDER`.
 
-import itertools
+It submits once, and then follows the files that appear in the folder: `go`, `rest` and `leave`.
+"""
+
 import sys
 import time
 from pathlib import Path
@@ -8,6 +10,7 @@ from pathlib import Path
 import torch
 
 from offramp import Exporter
+from tests.chaos import STEPS_PER_LIFE
 from tests.chaos.model import Net, example
 
 _STEP_SECONDS = 3
@@ -17,7 +20,7 @@ def main(seat, first_step, folder):
     torch.set_num_threads(1)
     model = Net()
     with Exporter(run=f"seat-{seat}") as exporter:
-        for step in itertools.count(first_step):
+        for step in range(first_step, first_step + STEPS_PER_LIFE):
             if (folder / "rest").exists():
                 break
             formats = ("onnx",) if step % 4 else ("onnx", "torchscript")
@@ -25,8 +28,13 @@ def main(seat, first_step, folder):
             model.learn(seat, step + 1)
             print(f"\nsubmitted {step} {job.id} .", flush=True)
             time.sleep(_STEP_SECONDS)
-        while not (folder / "leave").exists():
-            time.sleep(0.1)
+            _wait_for(folder / "go")
+        _wait_for(folder / "leave")
+
+
+def _wait_for(file):
+    while not file.exists():
+        time.sleep(0.1)
 
 
 if __name__ == "__main__":
