@@ -55,6 +55,13 @@ def test_the_policy_of_the_job_submitted_last_ranks_the_whole_run(export, step_o
     assert step_of("best") == 1
 
 
+def test_a_job_without_a_monitor_leaves_the_run_its_best(export, step_of):
+    export(0, 3, monitor="loss", mode=pb.MODE_MAX)
+    export(1, 1, monitor="loss", mode=pb.MODE_MAX)
+    export(2)
+    assert step_of("best") == 0
+
+
 def test_retention_keeps_the_best_and_the_last(api, run_name, export):
     for step, loss in enumerate([3, 1, math.nan, 2, 9, 8, 7]):
         export(step, loss, monitor="loss", keep_best=2, keep_last=2)

@@ -34,6 +34,9 @@ def enter(tx: Transaction, job: Job, *, decides: bool) -> None:
     if row and not (decides and job.submit_micros >= row.policy_micros):
         return
     policy = job.spec.policy
+    if row and not policy.monitor:  # Pushing one file into a run must not cost it its `best`.
+        earlier = _decode(row.policy)
+        policy = msgspec.structs.replace(policy, monitor=earlier.monitor, maximize=earlier.maximize)
     encoded = msgspec.msgpack.encode(policy)
     micros = job.submit_micros if decides else _UNDECIDED
     tx.upsert(runs, {"name": job.run, "policy": encoded, "policy_micros": micros})
