@@ -157,7 +157,7 @@ class Spool:
     def claim(self, ticket: Ticket) -> Entry | None:
         """None if another process has the entry, or if it is gone."""
         folder = self._live / ticket.key
-        lock = _lock(folder)
+        lock = _lock(folder, create=False)  # A new file would keep a removal from finishing.
         if lock is None:
             return None
         record = _read(folder / "record")
@@ -202,9 +202,9 @@ def _private(path: str, flags: int) -> int:
     return os.open(path, flags, 0o600)
 
 
-def _lock(folder: Path) -> int | None:
+def _lock(folder: Path, *, create: bool = True) -> int | None:
     try:
-        descriptor = _private(str(folder / "lock"), os.O_RDWR | os.O_CREAT)
+        descriptor = _private(str(folder / "lock"), os.O_RDWR | (os.O_CREAT if create else 0))
     except FileNotFoundError:
         return None
     try:
