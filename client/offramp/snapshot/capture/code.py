@@ -46,6 +46,8 @@ _MADE_WITH_CLASS = frozenset(
         "_backward_cls",
     }
 )
+# These list a class's attributes, which is no sign that anything reads them.
+_DECLARATIONS = ("__annotations__", "__static_attributes__")
 _SKELETON = ("__module__", "__doc__", "__slots__", "__orig_bases__")
 
 
@@ -153,7 +155,7 @@ class CodeReducer:
         return {name: str(version) for name, version in found.items() if isinstance(version, str)}
 
     def _member(self, cls: type, name: str, value: Any) -> Any:
-        if is_small_and_numeric(value):
+        if is_small_and_numeric(value) or name in _DECLARATIONS:
             return value
         if self._reach.needs_member(cls, name):
             return self._sieve.needed(name, value)
