@@ -8,6 +8,9 @@ from pathlib import Path
 
 _SEARCH_PATHS = ("PYTHONPATH", "LD_LIBRARY_PATH")
 _PASSED_ON = ("PYTHONHOME", "PYTHONNOUSERSITE", "OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
+# A job touches gigabytes of fresh memory, once. Huge pages, and keeping what was freed, spare it
+# most of the page faults, which are two thirds of the time that onnxruntime takes to load a model.
+_MALLOC = {"hugetlb": 1, "mmap_threshold": 2**25, "trim_threshold": 2**28, "top_pad": 2**26}
 
 
 def clean(home: Path, threads: int) -> dict[str, str]:
@@ -26,6 +29,7 @@ def clean(home: Path, threads: int) -> dict[str, str]:
         "OPENBLAS_NUM_THREADS": str(threads),
         "CUDA_VISIBLE_DEVICES": "",
         "HF_HUB_OFFLINE": "1",
+        "GLIBC_TUNABLES": ":".join(f"glibc.malloc.{name}={n}" for name, n in _MALLOC.items()),
     }
     for name in _SEARCH_PATHS:
         if value := os.environ.get(name):
