@@ -26,12 +26,12 @@ format: $(VENV)/.dev
 	$(BIN)/ruff check --fix --select I .
 	$(BIN)/ruff format .
 
-# Downloads pretrained models, and exports one of over 2 GB.
+# The slow tests: pretrained models, one of over 2 GB, and 1,000 exports.
 # timm gets a folder of its own, since its torchvision need not match the environment's torch.
 test-models: $(VENV)/.dev
 	[ -d $(TOOLS)/timm ] || $(BIN)/pip install --quiet --no-deps --target $(TOOLS)/timm \
 		timm==1.0.31 torchvision==0.28.0
-	$(BIN)/pytest -m 'models or large' tests/pipeline
+	$(BIN)/pytest -m 'models or large' tests/pipeline tests/service
 
 test-compose: $(VENV)/.dev
 	$(BIN)/pytest -m compose tests/compose

@@ -27,6 +27,11 @@ ARTIFACTS = (
 STAGES = ("rebuild", "trace", "convert", "validate")
 """The stages that pass inside the job's process."""
 
+DISK_FULL = "disk_full"
+"""The code of a failure that is the worker's, and returns the job to the queue."""
+FULL_BYTES = 16 * 2**20
+"""A disk with less room than this counts as full."""
+
 
 class Order(Struct, frozen=True):
     """What the worker tells the process, besides the snapshot."""

@@ -31,7 +31,7 @@ class Net(torch.nn.Module):
         self.head, self.norm = torch.nn.Linear(6, 4), torch.nn.BatchNorm1d(4)
         self.register_buffer("gain", torch.tensor(1.0))
         self.centre = torch.randn(6)
-        self.temperature, self.limits = 1.0, {"rows": 10**7}
+        self.temperature, self.limits = 1.0, {"rows": 10**10}
         self.step, self.history, self.calls = 0, [], 0
 
     def forward(self, x, flip=False):

@@ -152,6 +152,19 @@ def timm(monkeypatch):
     return importlib.import_module("timm")
 
 
+def test_a_tiny_resnet_of_timms_kind_takes_any_image_size(tmp_path):
+    import transformers
+
+    sizes = {"embedding_size": 8, "hidden_sizes": [8, 16], "depths": [1, 1]}
+    config = transformers.ResNetConfig(layer_type="basic", **sizes)
+    model = transformers.ResNetForImageClassification(config)
+    axes = {"pixel_values": {0: "batch", 2: "height", 3: "width"}}
+    outcome = export(tmp_path, model, torch.randn(2, 3, 32, 32), dynamic_axes=axes)
+
+    assert_matches(outcome.open(), model, torch.randn(3, 3, 40, 57))
+    assert outcome.report.warnings == ()
+
+
 @pytest.mark.models
 def test_a_timm_model_exports_as_it_is_loaded(tmp_path, timm):
     model = timm.create_model("resnet18.a1_in1k", pretrained=True)

@@ -1,6 +1,7 @@
 """Validation can fail: each kind of damage to an artifact is caught."""
 
 import math
+from pathlib import Path
 
 import onnx
 import pytest
@@ -12,8 +13,10 @@ from offramp_service.pipeline.capture import scripted
 from offramp_service.pipeline.onnx import convert
 from offramp_service.pipeline.onnx.graph import Graph
 from offramp_service.pipeline.signature import Port, Signature
+from offramp_service.pipeline.validation import sizes
 from offramp_service.pipeline.validation.compare import Tolerance
 from offramp_service.pipeline.validation.sizes import LARGE, Planner
+from offramp_service.workspace import DISK_FULL
 from tests.pipeline.cases.case import BATCH, Head
 from tests.pipeline.harness import export
 
@@ -137,3 +140,31 @@ def test_the_probes_of_a_large_model_cost_less_than_its_example():
     for axis, size in planner.example.items():
         assert min(probe[axis] for probe in probes) == 1
         assert max(probe[axis] for probe in probes) > size
+
+
+def test_a_branch_at_millions_of_samples_is_not_frozen(tmp_path):
+    class Long(torch.nn.Module):
+        def forward(self, x):
+            return x.amax(1) * 2 if x.shape[1] > 1_500_000 else x.amax(1)
+
+    outcome = export(tmp_path, Long(), X, dynamic_axes={"x": {1: "samples"}})
+    assert outcome.open()(torch.ones(3, 1_600_000))[0].tolist() == [2, 2, 2]
+
+
+def test_a_branch_on_two_axes_that_is_too_costly_to_probe_bounds_both(tmp_path, monkeypatch):
+    class Area(torch.nn.Module):
+        def forward(self, x):
+            return x.sum() * 2 if x.shape[0] * x.shape[1] > 100 * 100 else x.sum()
+
+    for budget in ("ROUTINE", "WIDE", "LARGE", "EDGE"):
+        monkeypatch.setattr(sizes, budget, 100)
+    outcome = export(tmp_path, Area(), torch.ones(8, 8), dynamic_axes={"x": {0: "h", 1: "w"}})
+    assert "'h' exceeds 100 or 'w' exceeds 100" in outcome.report.warnings[0]
+    assert outcome.open()(torch.ones(100, 100))[0] == 10_000
+    with pytest.raises(Exception, match="must be at most 100"):
+        outcome.open()(torch.ones(101, 101))
+
+
+def test_a_full_disk_is_not_blamed_on_the_model(tmp_path, monkeypatch):
+    monkeypatch.setattr(Graph, "write", lambda *_: Path("/dev/full").write_bytes(b"weights"))
+    assert export(tmp_path, Head(), X, formats=None).code == DISK_FULL

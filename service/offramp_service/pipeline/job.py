@@ -14,8 +14,8 @@ from offramp.snapshot.description import DESCRIPTION, Description
 from offramp_service.pipeline.architectures import build
 from offramp_service.pipeline.export import VERSIONS, export_model
 from offramp_service.pipeline.journal import Journal
-from offramp_service.pipeline.refusal import Refusal, frames_of, place, summary, user_lines
-from offramp_service.workspace import Failure, Order, Report, Workspace
+from offramp_service.pipeline.refusal import NoRoom, Refusal, frames_of, place, summary, user_lines
+from offramp_service.workspace import DISK_FULL, Failure, Order, Report, Workspace
 
 
 def run(workspace: Workspace) -> None:
@@ -59,6 +59,8 @@ def _failure(error: BaseException) -> Failure:
         message = f"The job ran out of memory{place(frames_of(cause))}: {summary(cause)}."
         return Failure("out_of_memory", message, user_lines(cause))
     match error:
+        case NoRoom():
+            return Failure(DISK_FULL, "The worker's disk is full.")
         case Refusal():
             return Failure(error.code, error.message, error.lines)
         case RebuildError():
@@ -68,7 +70,9 @@ def _failure(error: BaseException) -> Failure:
     if lines := user_lines(error):
         message = f"The model raised {summary(error)}{place(frames_of(error))}."
         return Failure("forward_failed", message, lines)
-    return Failure("internal", f"The export raised {summary(error)}. The log has the traceback.")
+    return Failure(
+        "internal_error", f"The export raised {summary(error)}. The log has the traceback."
+    )
 
 
 def _version_note(trainer: Mapping[str, str]) -> str:

@@ -22,6 +22,10 @@ _MAX_SUMMARY = 400
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 
 
+class NoRoom(Exception):
+    """The worker's disk is full, and the job must be tried again."""
+
+
 class Refusal(Exception):
     """Why a model, or one route for it, gives no artifact. docs/validation.md lists the codes."""
 

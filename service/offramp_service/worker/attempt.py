@@ -27,10 +27,9 @@ from offramp_service.settings import Settings
 from offramp_service.storage.layout import MANIFEST
 from offramp_service.worker import graph_cache, manifest, sources
 from offramp_service.worker.hold import Halted, Hold
-from offramp_service.workspace import Failure, Order, Report, Workspace
+from offramp_service.workspace import DISK_FULL, FULL_BYTES, Failure, Order, Report, Workspace
 
 _THREADS = 4
-_FULL_BYTES = 16 * 2**20
 
 
 class Attempt:
@@ -135,7 +134,7 @@ class Attempt:
         failure = outcome.report.failure
         if failure is None:
             metrics.CONVERSIONS.labels("reused" if outcome.report.graph_reused else "new").inc()
-        elif shutil.disk_usage(self._workspace.root).free < _FULL_BYTES:
+        elif failure.code == DISK_FULL or shutil.disk_usage(self._workspace.root).free < FULL_BYTES:
             raise DiskFull("The server's disk is full: there is no room in its data folder.")
         return outcome
 

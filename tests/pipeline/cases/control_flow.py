@@ -37,6 +37,25 @@ class BranchThatDoesNotCompile(Head):
         return self.head(x / 1e6 if x.max() > 1e5 else x)
 
 
+@case(refused="value_dependent_branch", mentions="control_flow.py")
+class BranchOnWhatWasWrittenThroughView(Head):
+    def forward(self, x, **options):
+        peaks = torch.zeros(2, 6)
+        everything = peaks.flatten()
+        peaks[0].copy_(x.amax(0))
+        return self.head(x / 1e6 if everything.max() > 1e5 else x)
+
+
+@case(refused="value_dependent_branch", mentions="control_flow.py")
+class BranchThatReturnsOrRaises(Head):
+    def forward(self, x, **options):
+        if x.max() > 1e5:
+            if x.isfinite().all():
+                return self.head(x / 1e6)
+            raise ValueError("not finite")
+        return self.head(x)
+
+
 @case(refused="value_dependent_branch")
 class BranchOnSelection(Head):
     def forward(self, x, **options):

@@ -75,7 +75,7 @@ class Watch(TorchFunctionMode):
         if name != "__index__":
             self._settle_index(given)
         sources = given[:1] if name in _FIRST_ONLY else given
-        level = max((self._depends.get(tensor, _Depends.NOTHING) for tensor in sources), default=0)
+        level = max(map(self._level, sources), default=0)
         if not level:
             self._note_comparison(name.strip("_"), args)
         elif name == "__index__":
@@ -83,11 +83,19 @@ class Watch(TorchFunctionMode):
         elif name in _TO_PYTHON or (name in _SIZE_TO_PYTHON and level == _Depends.SHAPE):
             self._note_escape(traceback.extract_stack())
         elif level == _Depends.SHAPE or not (name in _SIZES or name in _BLANKS):
-            written = [args[0], args[0]._base] if name == "__setitem__" else []
-            for tensor in tensors_in([result, written]):
+            changed = [args[0]] if name == "__setitem__" else list(tensors_in(result))
+            written = [t._base for t in changed if any(t is other for other in given)]
+            for tensor in tensors_in([changed, written]):
                 is_ragged = tensor.dim() and (level == _Depends.SHAPE or _selects(name, args))
                 self._depends[tensor] = _Depends.SHAPE if is_ragged else _Depends.VALUES
         return result
+
+    def _level(self, tensor: Tensor) -> _Depends:
+        """A view sees what was written to its base, even after the view was made."""
+        base = tensor._base
+        written = base is not None and base in self._depends
+        level: _Depends = self._depends.get(tensor, _Depends(written))
+        return level
 
     def _settle_index(self, given: list[Tensor]) -> None:
         """torch's argument parser calls `__index__` too, but then passes the tensor on, traced."""
@@ -145,7 +153,13 @@ def _only_checks(frame: traceback.FrameSummary) -> bool:
         return False
     for node in ast.walk(tree):
         if isinstance(node, ast.Assert | ast.If):
-            raises = isinstance(node, ast.Assert) or isinstance(node.body[-1], ast.Raise)
+            raises = isinstance(node, ast.Assert) or _always_raises(node.body)
             if node.test.lineno <= (frame.lineno or 0) <= (node.test.end_lineno or 0):
                 return raises
     return False
+
+
+def _always_raises(body: list[ast.stmt]) -> bool:
+    inner = (node for statement in body for node in ast.walk(statement))
+    leaves_early = any(isinstance(node, ast.Return | ast.Break | ast.Continue) for node in inner)
+    return isinstance(body[-1], ast.Raise) and not leaves_early

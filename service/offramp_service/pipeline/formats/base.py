@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import errno
+import shutil
 import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
@@ -9,10 +11,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, ClassVar
 
-from offramp_service.pipeline.refusal import Refusal, refusal_for
+from offramp_service.pipeline.refusal import NoRoom, Refusal, refusal_for
 from offramp_service.pipeline.subject import Subject
 from offramp_service.pipeline.validation.compare import AverageTolerance
 from offramp_service.pipeline.validation.judge import Runner, judge
+from offramp_service.workspace import FULL_BYTES
 
 Route = Callable[[Path], None]
 """Writes an artifact that may be wrong."""
@@ -91,6 +94,12 @@ class Format(ABC):
         lines = worst.lines or next((refusal.lines for refusal in refusals if refusal.lines), "")
         raise Refusal(worst.code, f"No route gave a correct {self.file}. {worst.message}", lines)
 
+    def _check_room(self, error: Exception) -> None:
+        """A full disk is no fault of the route's. It shows only until the partial file is gone."""
+        no_space = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+        if no_space or shutil.disk_usage(self.path.parent).free < FULL_BYTES:
+            raise NoRoom from error
+
     def _attempt(self, name: str, route: Route) -> tuple[Runner, dict[str, Any]]:
         journal = self.subject.journal
         try:
@@ -103,6 +112,7 @@ class Format(ABC):
         except Exception as error:
             if isinstance(error, Refusal) and error.code in _MOST_TELLING:
                 raise
+            self._check_room(error)
             journal.log("".join(traceback.format_exception(error)))
             raise refusal_for(error, "conversion_failed", f"The route '{name}'", _ADVICE) from None
         return run, asdict(judge(run, self.subject.reference, self.tolerance))

@@ -129,18 +129,24 @@ class Reference:
                 self._measure_growth(edge.axis)
                 outside, *_ = self.planner.past(edge, self.base.sizes)
             if must_check and not outside:
-                self._narrow(edge.axis, None, edge.inside)
-                self._journal.warn(
-                    f"The model may take another path when {edge.axis!r} exceeds {edge.inside}"
-                    f"{edge.where}, which is too large to check, so the artifacts reject such "
-                    "sizes. To have them checked, use an example nearer to that size."
-                )
+                self._stop_short_of(edge)
             for choice in (outside, *further):
                 self.first_accepted(choice)
         for axis in self.unchecked_axes():
             size = self.example.sizes[axis]
             if any(e.axis == axis and e.outside == size + 1 and not e.others for e in self.edges):
                 self._narrow(axis, size, size)
+
+    def _stop_short_of(self, edge: Edge) -> None:
+        bounds = edge.corner or {edge.axis: edge.inside}
+        for axis, size in bounds.items():
+            self._narrow(axis, None, size)
+        beyond = " or ".join(f"{axis!r} exceeds {size}" for axis, size in bounds.items())
+        self._journal.warn(
+            f"The model may take another path when {beyond}{edge.where}, which is too large to "
+            "check, so the artifacts reject such sizes. To have them checked, use an example "
+            "nearer to that size."
+        )
 
     def _measure_growth(self, axis: str) -> None:
         """Tell the planner how the work grows along an axis. Until then it assumes the worst."""

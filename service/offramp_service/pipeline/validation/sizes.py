@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -19,7 +20,7 @@ EDGE = 2_000_000_000
 
 _PRIMES = (1031, 521, 263, 131, 67, 37, 19)
 _SMALL = 8
-_FARTHEST = 2**20
+_FARTHEST = 2**30
 
 
 class Edge(Struct, frozen=True):
@@ -32,6 +33,8 @@ class Edge(Struct, frozen=True):
     """The sizes of the other axes that the assumption involves."""
     where: str
     incidental: bool
+    corner: dict[str, int] = {}
+    """For an assumption about several axes, how far they can grow together before it fails."""
 
 
 @dataclass(frozen=True)
@@ -155,10 +158,20 @@ def find_edges(
                         others,
                         assumption.where,
                         assumption.incidental,
+                        _corner(assumption, traced) if others else {},
                     )
                     if edges.setdefault((axis, outside), edge).incidental and not edge.incidental:
                         edges[axis, outside] = edge
     return list(edges.values())
+
+
+def _corner(assumption: Assumption, traced: Sizes) -> dict[str, int]:
+    def grown(sixteenths: int) -> dict[str, int]:
+        return {axis: traced[axis] * sixteenths // 16 for axis in sorted(assumption.axes)}
+
+    steps = range(16, _FARTHEST)
+    first = bisect_left(steps, True, key=lambda n: not assumption.holds({**traced, **grown(n)}))
+    return grown(steps[first - 1]) if 0 < first < len(steps) else {}
 
 
 def _first_failure(assumption: Assumption, traced: Sizes, axis: str, step: int) -> int | None:
