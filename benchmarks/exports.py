@@ -25,7 +25,8 @@ _INFERENCES = 30
 def one_model(bench: Bench, name: str) -> Iterator[Row]:
     subject = models.build(name)
     model, stock = subject.model, bench.folder / "stock.onnx"
-    subject.export_by_hand(stock)  # Its imports are not held against it.
+    # The stock exporter's imports are not held against it.
+    torch.onnx.export(nn.Linear(2, 2).eval(), (torch.ones(1, 2),), stock, verbose=False)
     targets = [torch.zeros_like(tensor) for tensor in model.state_dict().values()]
     first, later, after_check, by_hand, copies, saves = [], [], [], [], [], []
 
@@ -38,7 +39,9 @@ def one_model(bench: Bench, name: str) -> Iterator[Row]:
         with Exporter(run=run, keep_last=1) as exporter:
             exporter.check(model, **subject.options)
             settle()
-            after_check.append(export(exporter, model, **subject.options))
+            after_check.append(seconds(partial(exporter.submit, model, **subject.options)))
+        Client().jobs(run)[-1].cancel()
+        settle()
         for _ in range(2):
             nudge(model)
             copies.append(seconds(partial(copy, model, targets)))
@@ -57,7 +60,7 @@ def one_model(bench: Bench, name: str) -> Iterator[Row]:
     yield Row(f"{name}: submit()", stalls, "one copy", copies, target(2))
     yield Row(f"{name}: submit()", stalls, "async_save, blocking", saves, target(1 / 3))
     yield Row(f"{name}: submit()", stalls, exporting, by_hand, target(1 / 150))
-    yield Row(f"{name}: submit() after check()", [e.stall for e in after_check], "later", stalls, 2)
+    yield Row(f"{name}: submit() after check()", after_check, "later", stalls, 2)
     converts = [[one.status.timings["convert"] for one in series] for series in (later, first)]
     yield Row(f"{name}: later convert stage", converts[0], "the first", converts[1], 0.1)
     yield Row(f"{name}: later export", [one.turnaround for one in later], exporting, by_hand, 0.7)
@@ -66,7 +69,6 @@ def one_model(bench: Bench, name: str) -> Iterator[Row]:
         stages = ", ".join(f"{stage} {s:.2f}" for stage, s in one.status.timings.items())
         print(f"{name}, a {label} export: {stages}", file=sys.stderr)
 
-    subject.export_by_hand(stock)
     reused = Client().latest(run).download(bench.folder / "reused") / "model.onnx"
     ours, theirs = _inference([reused, stock], subject.inputs)
     yield Row(f"{name}: inference, reused graph", ours, "stock export", theirs, 1.05)

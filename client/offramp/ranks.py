@@ -41,7 +41,7 @@ class _Launch:
     """One process group's lifetime, in this process."""
 
     world: Any
-    id: Future[str]
+    id: Future[str] = field(default_factory=Future)
     nonce: str = field(default_factory=lambda: uuid.uuid4().hex)
     submits: Counter[tuple[str, str]] = field(default_factory=Counter)
     patience: float = _STORE_SECONDS
@@ -57,7 +57,7 @@ def join(run: str, occasion: str) -> tuple[str, Part]:
     """
     global _launch
     if _launch is None or _launch.world is not dist.group.WORLD:
-        _launch = _Launch(dist.group.WORLD, _agree_on_id())
+        _launch = _start_launch()
     launch = _launch
     launch.submits[run, occasion] += 1
     patience, launch.patience = launch.patience, 0
@@ -66,19 +66,35 @@ def join(run: str, occasion: str) -> tuple[str, Part]:
     return job_id, Part(dist.get_rank(), dist.get_world_size(), launch.nonce)
 
 
-def _agree_on_id() -> Future[str]:
-    """The first rank to ask proposes the launch's id, and the others get that one."""
-    store = dist.distributed_c10d._get_default_store()
-    # torchrun's store outlives a restart of the ranks.
-    key = f"offramp/launch/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
-    answer: Future[str] = Future()
+def launch_id(store: dist.Store, rank: int, nonce: str) -> str:
+    """The first rank to ask proposes the id, and the others get that one.
+
+    torchrun's store outlives the ranks, so each takes a seat in a generation, and one that finds
+    its seat taken by a predecessor moves on to the next.
+    """
+    # The count also separates launches in which some rank never took its seat. But each node
+    # counts its own restarts, so with several nodes the counts can differ.
+    one_node = os.environ.get("GROUP_WORLD_SIZE", "1") == "1"
+    restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") if one_node else ""
+    prefix, generation = f"offramp/{restarts}", 0
+    while (
+        store.check([f"{prefix}/{generation + 1}/id"])
+        or store.compare_set(f"{prefix}/{generation}/{rank}", "", nonce).decode() != nonce
+    ):
+        generation += 1
+    return store.compare_set(f"{prefix}/{generation}/id", "", uuid.uuid4().hex).decode()
+
+
+def _start_launch() -> _Launch:
+    store, rank = dist.distributed_c10d._get_default_store(), dist.get_rank()
+    launch = _Launch(dist.group.WORLD)
 
     def ask() -> None:
         try:
-            answer.set_result(store.compare_set(key, "", uuid.uuid4().hex).decode())
+            launch.id.set_result(launch_id(store, rank, launch.nonce))
         except Exception as error:
-            answer.set_exception(error)
+            launch.id.set_exception(error)
 
-    # In a thread, because the call ignores its timeout when the store's host is frozen.
+    # In a thread, because the store ignores its timeout when its host is frozen.
     threading.Thread(target=ask, name="offramp-launch", daemon=True).start()
-    return answer
+    return launch

@@ -42,6 +42,12 @@ def tied():
     return model
 
 
+def hollow():
+    model = tiny()
+    model.register_buffer("positions", torch.arange(5), persistent=False)
+    return model.to("meta")
+
+
 UNTIED = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)).state_dict()
 
 
@@ -78,6 +84,7 @@ UNTIED = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)).state_dict()
         ({"state_dict": {"_flat_param": X}}, "only shards of _flat_param"),
         ({"model": tied(), "state_dict": UNTIED}, "ties [01].weight"),
         ({"model": None, "formats": (), "state_dict": {"weight": torch.zeros(0)}}, "fragments"),
+        ({"model": hollow(), "state_dict": STATE}, r"shape \[5\] on the meta device"),
         ({"local_only": True}, "keep_local"),
     ],
 )

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from offramp import Client, JobState
+from offramp.ranks import launch_id
 from tests.support import Server
 from tests.training.launch import SCRIPTS, run, torchrun
 
@@ -87,12 +88,24 @@ def test_weights_consolidated_on_rank_zero_replace_the_shards(trained, client):
 
 def test_rank_zeros_metric_decides(trained, client):
     states = [job.wait(200).state for job in client.jobs("layouts-best")]
-    assert states == [JobState.SUCCEEDED, JobState.SKIPPED, JobState.SUCCEEDED]
+    assert states == [JobState.SKIPPED, JobState.SUCCEEDED] * 2
 
 
 def test_a_rank_that_never_calls_holds_up_nobody(trained, client):
     (status,) = client.statuses("layouts-missing")
     assert status.state is JobState.PENDING
+
+
+def test_ranks_agree_on_a_new_launch_though_their_nodes_count_restarts_apart(monkeypatch):
+    store, launches = torch.distributed.HashStore(), []
+    monkeypatch.setenv("GROUP_WORLD_SIZE", "2")
+    for launch, counts in enumerate([(0, 0), (1, 0), (1, 0)]):
+        ids = set()
+        for rank in (launch % 2, 1 - launch % 2):
+            monkeypatch.setenv("TORCHELASTIC_RESTART_COUNT", str(counts[rank]))
+            ids.add(launch_id(store, rank, f"process {rank} of launch {launch}"))
+        launches += ids
+    assert len(launches) == len(set(launches)) == 3
 
 
 def test_a_restart_never_completes_an_earlier_launchs_job(tmp_path):

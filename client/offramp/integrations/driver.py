@@ -39,8 +39,12 @@ class Moment:
     """Must have the monitored metric only if these very weights earned it."""
 
 
+def _world_size() -> int:
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
 def from_rank_zero(value: Any) -> Any:
-    if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
+    if _world_size() == 1:
         return value
     box = [value]
     dist.broadcast_object_list(box, src=0)
@@ -227,11 +231,33 @@ class Driver:
             action()
         except Exception as error:
             failure = error
-        theirs = from_rank_zero(failure and str(failure))
+        texts: list[str | None] = [None] * _world_size()
+        if len(texts) > 1:
+            dist.all_gather_object(texts, failure and str(failure))
         if failure is not None:
             raise failure
-        if theirs is not None:
-            raise OfframpError(f"The export failed on rank 0: {theirs}")
+        for rank, text in enumerate(texts):
+            if text is not None:
+                raise OfframpError(f"The export failed on rank {rank}: {text}")
+
+
+class Driven:
+    """The face that the callbacks have in common."""
+
+    def __init__(
+        self, address: str | None = None, *, run: str, example_inputs: Any = None, **options: Any
+    ) -> None:
+        self._driver = Driver(address, run=run, **options)
+        self._example = example_inputs
+
+    @property
+    def jobs(self) -> list[Job]:
+        """Those that this process has submitted."""
+        return self._driver.jobs
+
+    @property
+    def best_score(self) -> float | None:
+        return self._driver.exporter.best_score
 
 
 def _numbers(metrics: Mapping[str, Any]) -> dict[str, float]:

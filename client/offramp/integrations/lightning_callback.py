@@ -2,37 +2,25 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
-from offramp.integrations.driver import Driver, Moment
+from offramp.integrations.driver import Driven, Moment
 from offramp.integrations.lightning_bases import Callback
-from offramp.job import Job
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
 
 
-class ExportCallback(Callback):
+class ExportCallback(Driven, Callback):
     """Exports after each validation, or as often as it is told to.
 
     Takes the options of `Exporter` and of `submit`, and those in docs/frameworks.md.
     """
 
-    def __init__(
-        self, address: str | None = None, *, run: str, example_inputs: Any = None, **options: Any
-    ) -> None:
-        self._driver = Driver(address, run=run, **options)
-        self._example = example_inputs
-        self._before: dict[str, Any] = {}
-
-    @property
-    def jobs(self) -> list[Job]:
-        """Those that this process has submitted."""
-        return self._driver.jobs
-
-    @property
-    def best_score(self) -> float | None:
-        return self._driver.exporter.best_score
+    _before: Mapping[str, Any] = MappingProxyType({})
+    """The metrics as they were before the work that has just ended."""
 
     @property
     def state_key(self) -> str:

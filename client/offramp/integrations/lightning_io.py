@@ -13,7 +13,7 @@ import torch
 
 from offramp import names, ranks, settings
 from offramp.client import Client
-from offramp.errors import CaptureError, OfframpError, UsageError
+from offramp.errors import CaptureError, JobNotFound, OfframpError, ServerUnavailable, UsageError
 from offramp.exporter import Exporter
 from offramp.integrations import lightning_bases
 from offramp.integrations.driver import from_rank_zero
@@ -107,8 +107,11 @@ class CheckpointIO(lightning_bases.CheckpointIO):
     def teardown(self) -> None:
         """However the count stands, the last save of all goes to the server."""
         if (name := self._only_here) is not None:
-            state, step = restore(self.run, self._address, name=name, wait=0, **self._where)
-            self._submit(state, step, name, local_only=False)
+            # If the spool was full, the save has gone there already, and this finds an older one.
+            with suppress(JobNotFound, ServerUnavailable):
+                state, step = restore(self.run, self._address, name=name, wait=0, **self._where)
+                if step == self._last_step:
+                    self._submit(state, step, name, local_only=False)
         self._exporter.close()
 
     def _submit(

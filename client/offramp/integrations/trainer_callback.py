@@ -3,36 +3,24 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any
 
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from offramp.integrations.driver import Driver, Moment
-from offramp.job import Job
+from offramp.integrations.driver import Driven, Moment
 
 
-class ExportCallback(TrainerCallback):
+class ExportCallback(Driven, TrainerCallback):
     """Exports after each evaluation, or as often as it is told to.
 
     Takes the options of `Exporter` and of `submit`, and those in docs/frameworks.md.
     """
 
-    def __init__(
-        self, address: str | None = None, *, run: str, example_inputs: Any = None, **options: Any
-    ) -> None:
-        self._driver = Driver(address, run=run, **options)
-        self._example = example_inputs
-        self._training = False
-        self._evaluated: dict[str, Any] = {}
-
-    @property
-    def jobs(self) -> list[Job]:
-        """Those that this process has submitted."""
-        return self._driver.jobs
-
-    @property
-    def best_score(self) -> float | None:
-        return self._driver.exporter.best_score
+    _training = False
+    _evaluated: Mapping[str, Any] = MappingProxyType({})
+    """The metrics of the evaluations since the weights last changed."""
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
@@ -58,7 +46,8 @@ class ExportCallback(TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         if self._training:
-            self._evaluated |= kwargs["metrics"]  # It is called once for each evaluation set.
+            # It is called once for each evaluation set.
+            self._evaluated = {**self._evaluated, **kwargs["metrics"]}
             self._driver.after_validation(kwargs["model"], _moment(state, self._evaluated))
 
     def on_epoch_end(
@@ -83,6 +72,6 @@ class ExportCallback(TrainerCallback):
             self._driver.after_epoch(model, _moment(state, evaluated), validates=True)
 
 
-def _moment(state: TrainerState, metrics: dict[str, Any]) -> Moment:
+def _moment(state: TrainerState, metrics: Mapping[str, Any]) -> Moment:
     # `state.epoch` is the work done: 1.0 at the end of the first epoch, whose index is 0.
     return Moment(state.global_step, max(0, math.ceil(state.epoch or 0) - 1), metrics)

@@ -52,6 +52,7 @@ class Arena:
 
     def __init__(self) -> None:
         self.descriptor = os.memfd_create("offramp")
+        os.ftruncate(self.descriptor, _HEADER)  # An offer with no snapshot still has a stamp.
         self._mapping: mmap.mmap | None = None
         self._end = 0
         self._spare: list[Buffer] = []

@@ -106,9 +106,10 @@ def main(prefix, out):
 
     model = fsdp2(Net())
     with Exporter(run=f"{prefix}-best", monitor="loss", only_improved=True) as exporter:
-        for step, loss in enumerate([2, 3, 1]):
+        exporter.best_score = 4  # As after a resume.
+        for step, loss in enumerate([5, 2, 3, 1]):
             metrics = {"loss": loss if rank == 0 else -loss}
-            exporter.submit(model, step=step, metrics=metrics, formats=())
+            exporter.submit(model, step=step, metrics=metrics, formats=()).wait(200)
     if rank != 2:
         with Exporter(run=f"{prefix}-missing") as exporter:
             exporter.submit(model, step=0, formats=())

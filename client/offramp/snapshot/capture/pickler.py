@@ -18,6 +18,7 @@ import cloudpickle
 import torch
 from torch import nn
 
+from offramp.errors import CaptureError
 from offramp.snapshot import tree
 from offramp.snapshot.capture import leave
 from offramp.snapshot.capture.code import CodeReducer, Reduced, cell_contents
@@ -121,7 +122,11 @@ class ModelPickler(cloudpickle.Pickler):  # type: ignore[misc]
         if key is not None:
             reduced: Reduced = makers.weight, (key, cls, tensor.requires_grad)
         elif tensor.is_meta:
-            return absent.left_behind, ("a tensor on the meta device, which has no values",)
+            raise CaptureError(
+                f"The model has a tensor of shape {list(tensor.shape)} on the meta device that no "
+                "state dict holds, such as a buffer that is not persistent. Give it real values, "
+                "or have the worker build the model, with `architecture=`."
+            )
         elif is_dense(tensor):
             requires_grad = isinstance(tensor, nn.Parameter) and tensor.requires_grad
             reduced = makers.extra, (self._add_extra(tensor), cls, requires_grad)
