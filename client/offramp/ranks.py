@@ -9,11 +9,14 @@ import uuid
 from collections import Counter
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 
 from offramp.upload.ticket import Part
+
+if TYPE_CHECKING:
+    from torch._C._distributed_c10d import Store
 
 # SLURM's comes last: a launcher's children inherit it from the one task that started them all.
 _VARIABLES = ("RANK", "PMI_RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "SLURM_PROCID")
@@ -66,7 +69,7 @@ def join(run: str, occasion: str) -> tuple[str, Part]:
     return job_id, Part(dist.get_rank(), dist.get_world_size(), launch.nonce)
 
 
-def launch_id(store: dist.Store, rank: int, nonce: str) -> str:
+def launch_id(store: Store, rank: int, nonce: str) -> str:
     """The first rank to ask proposes the id, and the others get that one.
 
     torchrun's store outlives the ranks, so each takes a seat in a generation, and one that finds
