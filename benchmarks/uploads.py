@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import multiprocessing
 import os
 import statistics
+import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager, suppress
 from functools import partial
 
 import psutil
@@ -18,6 +21,7 @@ from benchmarks import bare_stream, models
 from benchmarks.bench import Bench, export, nudge, settle
 from benchmarks.results import Row, seconds
 from offramp import Client, Exporter, settings
+from offramp.allocator import keep_freed_blocks
 from offramp.connection import Connection
 from offramp.upload.flush import flush
 from offramp.upload.record import CHUNK_BYTES
@@ -52,7 +56,9 @@ def rate(bench: Bench) -> Iterator[Row]:
     ours: list[float] = []
     bare: list[float] = []
     synced: list[float] = []
-    with bare_stream.receiver(target) as send:
+    uploader = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), keep_freed_blocks)
+    with bare_stream.receiver(target) as send, uploader:
+        uploader.submit(_flush).result()
         for _ in range(bench.repeats):
             nudge(model)
             with Exporter(
@@ -65,15 +71,18 @@ def rate(bench: Bench) -> Iterator[Row]:
                 series.append(seconds(partial(send, spool.data(record.ticket), method)))
                 target.unlink()
             settle()
-            # The uploader's own code, called here so that only the upload is timed.
-            ours.append(
-                seconds(partial(flush, Connection(None, None), spool, [record], lambda _: None))
-            )
+            ours.append(uploader.submit(_flush).result())
             job = Client().job(job.id)
             job.wait()
             job.delete()
     yield Row("Upload of 2 GB", ours, "bare stream", bare, 1 / 0.7)
     yield Row("Upload of 2 GB", ours, "bare stream, then fsync", synced)
+
+
+def _flush() -> float:
+    """The uploader's own code, with nothing else in the time that it takes."""
+    spool = Spool(settings.spool_dir())
+    return seconds(partial(flush, Connection(None, None), spool, spool.records(), lambda _: None))
 
 
 def disturbance(bench: Bench) -> Iterator[Row]:
@@ -96,7 +105,11 @@ def disturbance(bench: Bench) -> Iterator[Row]:
             steps += [seconds(step) for _ in range(10)]
         return statistics.mean(steps)
 
-    quiet, loaded = [], []
+    def mean_step_for_a_while() -> float:
+        end = time.monotonic() + 1.5
+        return mean_step(lambda: time.monotonic() < end)
+
+    quiet, crowded, loaded = [], [], []
     spool = Spool(settings.spool_dir())
     with Exporter(run=bench.new_run(), keep_last=1) as exporter:
         export(exporter, large, formats=())
@@ -104,7 +117,9 @@ def disturbance(bench: Bench) -> Iterator[Row]:
         _pin(cores[:1], cores[1:2])
         for _ in range(3 * bench.repeats):
             nudge(large)
-            quiet.append(mean_step(partial(_is_before, time.monotonic() + 1.5)))
+            with _kept_busy(cores[1]):
+                crowded.append(mean_step_for_a_while())
+            quiet.append(mean_step_for_a_while())
             job = exporter.submit(large, formats=())
             loaded.append(mean_step(lambda: bool(spool.records())))
             job.wait()
@@ -112,10 +127,21 @@ def disturbance(bench: Bench) -> Iterator[Row]:
         _pin(cores, cores)
         torch.set_num_threads(threads)
     yield Row("Training step during an upload", loaded, "undisturbed", quiet, 1.05)
+    yield Row("Training step during an upload", loaded, "other core copies memory", crowded)
 
 
-def _is_before(moment: float) -> bool:
-    return time.monotonic() < moment
+@contextmanager
+def _kept_busy(core: int) -> Iterator[None]:
+    """Shows what any neighbour costs, through the cache and the memory bus that cores share."""
+    program = "a, b = bytearray(2**26), bytearray(2**26); print(flush=True)\nwhile True: a[:] = b"
+    with subprocess.Popen([sys.executable, "-c", program], stdout=subprocess.PIPE) as process:
+        try:
+            os.sched_setaffinity(process.pid, [core])
+            assert process.stdout is not None
+            process.stdout.readline()
+            yield
+        finally:
+            process.kill()
 
 
 def _pin(own: list[int], others: list[int]) -> None:

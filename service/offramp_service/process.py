@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from contextlib import AsyncExitStack, ExitStack, contextmanager
 from typing import NoReturn
 
+from offramp.allocator import keep_freed_blocks
 from offramp_service import logs, metrics
 from offramp_service.api.server import serving
 from offramp_service.api.tokens import Tokens
@@ -35,6 +36,7 @@ def run(settings: Settings) -> NoReturn:
     """Serve until SIGTERM or SIGINT. Returns only by raising why the start failed."""
     logs.configure(settings.log_level, settings.log_format)
     os.umask(0o077)
+    keep_freed_blocks()
     if not isinstance(settings, ServeSettings):
         _check_lone_worker(settings)
     tokens = Tokens.load(settings) if isinstance(settings, ServeSettings) else None

@@ -16,6 +16,8 @@ from click.testing import CliRunner
 import offramp
 from offramp import Client, Exporter, JobState, settings
 from offramp.cli import main
+from offramp.connection import Connection
+from offramp.upload.flush import flush
 from offramp.upload.record import Phase
 from offramp.upload.spool import Spool
 from tests.client.memory import buffer_bytes
@@ -256,3 +258,22 @@ def test_restore_takes_the_newer_tier_and_needs_no_server(up, run_name, tmp_path
     assert "Restoring from the spool" in caplog.text
     with pytest.raises(offramp.ServerUnavailable):
         offramp.restore("another-run")
+
+
+def test_a_read_error_in_mid_chunk_does_not_condemn_the_snapshot(up, run_name, monkeypatch):
+    with Exporter(run=run_name, token="wrong") as exporter:
+        job = exporter.submit(tiny(1000, 1000), formats=())
+    real_pread = os.pread
+
+    def pread(descriptor, size, offset):
+        if 2**20 < size < 2 * 2**20:  # The second message of the weights.
+            raise OSError(errno.EIO, "Input/output error")
+        return real_pread(descriptor, size, offset)
+
+    spool = Spool(settings.spool_dir())
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "pread", pread)
+        with pytest.raises(OSError, match="Input/output"):
+            flush(Connection(None, None), spool, spooled(), lambda _: None)
+    flush(Connection(None, None), spool, spooled(), lambda _: None)
+    assert Client().job(job.id).wait(60).state is JobState.SUCCEEDED

@@ -13,6 +13,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from offramp.allocator import keep_freed_blocks
 from offramp.connection import Connection
 from offramp.upload import messages
 from offramp.upload.intake import Intake
@@ -85,6 +86,7 @@ def main() -> None:
     link_descriptor, arena = map(int, sys.argv[1:])
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # A burst holds a lock a snapshot.
+    keep_freed_blocks()
     link = messages.Link(socket.socket(fileno=link_descriptor))
     incoming = link.receive()
     setup = next(incoming, None)

@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from offramp.connection import Connection
@@ -16,11 +17,13 @@ from offramp.upload.record import Chunk, Outcome, Phase, Record
 from offramp.upload.spool import Entry, Spool
 from offramp.v1 import export_pb2 as pb
 
+Reader = Callable[[int, int], bytes]
+"""Gives the snapshot's bytes from an offset, for a length."""
 Progress = Callable[[int], None]
 """Called from any thread with the bytes just sent, or with 0 for any other step forward."""
 
-_MESSAGE_BYTES = 2**20
-_PARALLEL_CHUNKS = 4
+_MESSAGE_BYTES = 2 * 2**20
+_PARALLEL_CHUNKS = 8  # Some stream while the server syncs the others to its disk.
 _DIGESTS_PER_CALL = 10_000
 _CHUNK_SECONDS = 900.0
 _ROUNDS = 5
@@ -64,23 +67,13 @@ def rejection(error: Exception) -> Outcome:
     return Outcome(JobState.FAILED, "rejected", f"The server refused the snapshot: {error}")
 
 
-def deliver(
-    connection: Connection, record: Record, read: Callable[[int, int], bytes], progress: Progress
-) -> None:
+def deliver(connection: Connection, record: Record, read: Reader, progress: Progress) -> None:
     """Return once the server has taken responsibility for the snapshot."""
     chunks = {chunk.sha256: chunk for file in record.chunks.values() for chunk in file}
     request = _request(record)
     missing = list(_find_missing(connection, list(chunks.values())))
 
-    def put(chunk: Chunk) -> int:
-        end = chunk.start + chunk.size
-        # Read beforehand: gRPC would swallow an error that is raised inside the iterator.
-        starts = range(chunk.start, end, _MESSAGE_BYTES)
-        pieces = [read(start, min(_MESSAGE_BYTES, end - start)) for start in starts]
-        progress(0)
-        connection.call("PutChunk", _messages(chunk, pieces, progress), _CHUNK_SECONDS)
-        return chunk.size
-
+    put = partial(_put, connection, read, progress)
     for _ in range(_ROUNDS):
         with ThreadPoolExecutor(_PARALLEL_CHUNKS) as pool:
             request.uploaded_bytes += sum(pool.map(put, [chunks[d.sha256] for d in missing]))
@@ -99,14 +92,29 @@ def _find_missing(connection: Connection, chunks: list[Chunk]) -> Iterator[pb.Di
         yield from connection.call("FindMissingChunks", request).missing
 
 
-def _messages(
-    chunk: Chunk, pieces: list[bytes], progress: Progress
-) -> Iterator[pb.PutChunkRequest]:
-    digest: pb.Digest | None = _digests([chunk])[0]
-    for piece in pieces:
-        yield pb.PutChunkRequest(digest=digest, data=piece)
-        digest = None
-        progress(len(piece))
+def _put(connection: Connection, read: Reader, progress: Progress, chunk: Chunk) -> int:
+    unreadable: list[OSError] = []
+
+    def messages() -> Iterator[pb.PutChunkRequest]:
+        digest: pb.Digest | None = _digests([chunk])[0]
+        end = chunk.start + chunk.size
+        for start in range(chunk.start, end, _MESSAGE_BYTES):
+            try:
+                piece = read(start, min(_MESSAGE_BYTES, end - start))
+            except OSError as error:  # gRPC would swallow it.
+                unreadable.append(error)
+                return
+            yield pb.PutChunkRequest(digest=digest, data=piece)
+            digest = None
+            progress(len(piece))
+
+    progress(0)
+    try:
+        connection.call("PutChunk", messages(), _CHUNK_SECONDS)
+    finally:
+        if unreadable:  # The server's complaint of a short chunk would condemn the snapshot.
+            raise unreadable[0]
+    return chunk.size
 
 
 def _digests(chunks: Iterable[Chunk]) -> list[pb.Digest]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Callable
 from contextlib import suppress
 
 from offramp.connection import Connection
@@ -83,7 +82,7 @@ class Sender:
                     _RETRY_SECONDS if failed else 0.05 if others_are_sending else _IDLE_SECONDS
                 )
 
-    def send_now(self, record: Record, read: Callable[[int, int], bytes]) -> bool:
+    def send_now(self, record: Record, read: delivery.Reader) -> bool:
         """Send a snapshot that is not in the spool. After a failure, pauses and returns False."""
         try:
             delivery.deliver(self._connection, record, read, self._moved)
