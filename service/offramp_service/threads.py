@@ -12,23 +12,26 @@ from offramp_service.logs import log
 
 T = TypeVar("T")
 
+_FIRST_PAUSE = 0.1
+
 
 def patiently(action: Callable[[], T], seconds: float, stop: threading.Event | None = None) -> T:
     """Repeat `action` through an outage, until the time is up or `stop` is set."""
     deadline = time.monotonic() + seconds
     stop = stop or threading.Event()
-    pause = 0.0
+    pause = _FIRST_PAUSE
     while True:
         try:
             return action()
         except Outage as outage:
             if time.monotonic() >= deadline:
                 raise
-            if not pause:
-                log.warning("waiting for an outage to end", reason=str(outage))
-            pause = min(pause * 2 or 0.1, 2)
             if stop.wait(pause):
                 raise
+            # Only now: a write also fails when its job has just been cancelled and collected.
+            if pause == _FIRST_PAUSE:
+                log.warning("waiting for an outage to end", reason=str(outage))
+            pause = min(pause * 2, 2)
 
 
 class Periodic:
