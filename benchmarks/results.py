@@ -62,8 +62,10 @@ def _summary(values: Sequence[float], unit: str) -> str:
     median, scale = statistics.median(values), 1.0
     if unit == "s" and median < 1:
         unit, scale = "ms", 1000.0
-    spread = f" ({min(values) * scale:.3g}-{max(values) * scale:.3g})" if len(values) > 1 else ""
-    return f"{median * scale:.3g} {unit}{spread}"
+    middle, low, high = (
+        f"{float(f'{value * scale:.3g}'):g}" for value in (median, min(values), max(values))
+    )
+    return f"{middle} {unit} ({low}-{high})" if len(values) > 1 else f"{middle} {unit}"
 
 
 def _plot(rows: Sequence[Row], path: Path) -> None:

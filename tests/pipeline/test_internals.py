@@ -1,5 +1,8 @@
 """The private torch APIs that the pipeline leans on still do what it needs."""
 
+import cProfile
+import pstats
+
 import torch
 from torch.export import Dim
 
@@ -21,7 +24,7 @@ def test_an_export_tells_its_assumptions_and_their_lines():
     bound, branch = read(program)
     assert [bound.holds({"n": n}) for n in (50, 51)] == [True, False]
     assert [branch.holds({"n": n}) for n in (13, 14)] == [True, False]
-    assert (branch.where, branch.incidental) == (" (test_internals.py:12)", False)
+    assert (branch.where, branch.incidental) == (" (test_internals.py:15)", False)
     internals.drop_assumptions(program)
     assert program.module()(torch.ones(14)).sum() == 14
 
@@ -54,3 +57,17 @@ def test_an_operator_mode_sees_operators_by_name():
         torch.ones(2).sin()
 
     assert names == ["ones", "sin"]
+
+
+def test_decomposing_a_program_does_not_walk_all_weights_for_each_one():
+    def walks(layers):
+        model = torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(layers)))
+        program, x = torch.export.export(model, (torch.ones(2),)), torch.randn(2)
+        with internals.linear_in_weights(), cProfile.Profile() as profile:
+            decomposed = program.run_decompositions().module()
+        torch.testing.assert_close(decomposed(x), model(x))
+        calls = pstats.Stats(profile).get_stats_profile().func_profiles
+        walking = {"inputs_to_parameters", "inputs_to_buffers", "_is_call_name"}
+        return {name: calls[name].ncalls for name in walking & calls.keys()}
+
+    assert walks(20) == walks(2) != {}

@@ -5,15 +5,17 @@ from __future__ import annotations
 import re
 import traceback
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
 import torch
 import torch.fx.experimental._config as shape_config
 from torch.autograd.function import FunctionCtx, _SingleLevelFunction
-from torch.export import ExportedProgram, _patches
+from torch.export import ExportedProgram, _patches, _unlift, exported_program
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, ShapeEnv
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._sympy.printers import PythonPrinter
@@ -80,6 +82,37 @@ def symbolic_sizes() -> Iterator[None]:
         _patches.register_lstm_while_loop_decomposition(),
         _patches.register_gru_while_loop_decomposition(),
     ):
+        yield
+
+
+@contextmanager
+def linear_in_weights() -> Iterator[None]:
+    """Mend two steps of torch.export whose time grows with the square of the number of weights."""
+
+    def assign(original: Any, value: Any, module: Any, target: str, *args: Any, **kw: Any) -> None:
+        # It searches every parent's children for copies that only `unflatten` makes.
+        *path, field = target.split(".")
+        for name in path:
+            if not hasattr(module, name):
+                setattr(module, name, torch.nn.Module())
+            module = getattr(module, name)
+        original(value, module, field, *args, **kw)
+
+    def populate(original: Any, metadata: Any, module: Any, signature: Any) -> None:
+        # It reads these two properties for each weight, and each read walks all of the weights.
+        read_once = SimpleNamespace(
+            inputs_to_parameters=signature.inputs_to_parameters,
+            inputs_to_buffers=signature.inputs_to_buffers,
+        )
+        original(metadata, module, read_once)
+
+    with ExitStack() as stack:
+        for owner, name, quicker in (
+            (_unlift, "_assign_attr", assign),
+            (exported_program, "_populate_param_buffer_metadata_to_new_gm", populate),
+        ):
+            if original := getattr(owner, name, None):
+                stack.enter_context(mock.patch.object(owner, name, partial(quicker, original)))
         yield
 
 

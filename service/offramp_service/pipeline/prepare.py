@@ -11,7 +11,11 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from offramp.snapshot.wrappers import inner_module
-from offramp_service.pipeline.internals import autocast_disabled, autograd_functions_inlined
+from offramp_service.pipeline.internals import (
+    autocast_disabled,
+    autograd_functions_inlined,
+    linear_in_weights,
+)
 from offramp_service.pipeline.refusal import Refusal
 
 
@@ -27,6 +31,7 @@ def inference() -> Iterator[None]:
             torch.compiler.set_stance("force_eager"),
             autograd_functions_inlined(),
             autocast_disabled(),
+            linear_in_weights(),
         ):
             yield
     finally:

@@ -18,6 +18,10 @@ def _options() -> Any:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
     options.intra_op_num_threads = torch.get_num_threads()
+    # Neither changes a result. The arena would touch fresh memory where malloc has some to spare,
+    # and idle threads would spin on the cores that PyTorch needs next.
+    options.enable_cpu_mem_arena = False
+    options.add_session_config_entry("session.force_spinning_stop", "1")
     return options
 
 
