@@ -34,11 +34,13 @@ class CheckReport:
         lines = [
             f"Check {self.status.state.lower()}.",
             *(f"Warning: {warning}" for warning in self.status.warnings),
-            f"{len(self.source_files)} source files leave this machine:",
+            f"Source files that leave this machine ({len(self.source_files)}):",
             *(f"  {file}" for file in self.source_files),
-            f"{len(self.tensors)} tensors leave this machine, {total:,} bytes in all:",
+            f"Tensors that leave this machine ({len(self.tensors)}, {total:,} bytes in all):",
             *(f"  {key}  {t.dtype} {list(t.shape)}  {t.size:,} bytes" for key, t in largest),
         ]
         if len(self.tensors) > len(largest):
             lines.append(f"  and {len(self.tensors) - len(largest)} smaller ones")
+        if any(key.startswith("extra ") for key, _ in largest):
+            lines.append("The extra ones are inputs, and tensors outside the state dict.")
         return "\n".join(lines)
