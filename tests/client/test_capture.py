@@ -394,6 +394,95 @@ def test_the_source_text_lets_the_worker_script_the_model(project):
     assert project.work(script=True) == project.expected
 
 
+COMPILED = {
+    "constructors, and members that stay behind": """
+        import threading
+        class Block(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.norm, self.note, self.lock = nn.LayerNorm(3), "unread", threading.Lock()
+            def forward(self, x):
+                return self.norm(x) if x.sum() > 0 else x
+        class Net(Base):
+            def __init__(self):
+                super().__init__()
+                self.blocks = nn.ModuleList([Block(), Block()])
+                self.optimizer = torch.optim.SGD(self.parameters())
+            def forward(self, x):
+                x = self.layer(x)
+                for block in self.blocks:
+                    x = block(x)
+                return x
+            def loss(self, x):
+                return self(x).sum()
+            @property
+            def width(self) -> int:
+                return 3
+            @torch.jit.export
+            def twice(self, x):
+                return self(x) * 2
+        submit(Net(), x)
+    """,
+    "helpers, constants and annotations": """
+        from typing import Final, NamedTuple, Optional
+        from torch import Tensor
+        import torch.nn.functional as F
+        class Pair(NamedTuple):
+            low: Tensor
+            high: Tensor
+        def split(x: Tensor, by: Optional[float] = None) -> Pair:
+            return Pair(x - 1, x + (1.0 if by is None else by))
+        class Net(Base):
+            __constants__ = ["kind"]
+            power: Final[int]
+            def __init__(self):
+                super().__init__()
+                self.kind, self.power = "relu", 2
+            def join(self, pair: Pair) -> torch.Tensor:
+                return pair.low * pair.high**self.power
+            def forward(self, x):
+                y = self.join(split(self.layer(x)))
+                return F.relu(y) if self.kind == "relu" else y
+        submit(Net(), x)
+    """,
+    "a LightningModule with a metric": """
+        import lightning, torchmetrics
+        class Net(lightning.LightningModule):
+            def __init__(self, rate=0.1):
+                super().__init__()
+                self.save_hyperparameters()
+                self.layer, self.error = nn.Linear(4, 3), torchmetrics.MeanSquaredError()
+            def forward(self, x):
+                return self.layer(x / 255 if x.max() > 20 else x)
+            def training_step(self, batch):
+                return self.error(self(batch[0]), batch[1])
+        submit(Net(), x)
+    """,
+    "postponed annotations": """
+        import later
+        submit(later.Net(), x)
+    """,
+}
+LATER = """
+    from __future__ import annotations
+    from torch import Tensor, nn
+
+    class Net(nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.layer = nn.Linear(4, 3)
+        def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+            parts: list[Tensor] = [self.layer(x)]
+            return parts[0] if mask is None else parts[0] * mask
+"""
+
+
+@pytest.mark.parametrize("script", COMPILED.values(), ids=COMPILED)
+def test_what_torchscript_compiles_in_the_trainer_it_compiles_on_the_worker(project, script):
+    project.train(script, later=LATER)
+    assert project.work(script=True) == project.expected
+
+
 def test_a_notebook_cell_rebuilds_and_keeps_its_text(project):
     main = r"""
         from IPython.core.interactiveshell import InteractiveShell

@@ -1,5 +1,15 @@
+from contextlib import closing
+
 import pytest
 import torch
+
+from tests.pipeline.apart import Apart
+
+
+@pytest.fixture(scope="session")
+def apart():
+    with closing(Apart()) as jobs:
+        yield jobs
 
 
 @pytest.fixture(autouse=True)

@@ -1,7 +1,6 @@
-"""Runs each workspace on the command line in a child of one warm process, as a worker does."""
+"""Runs each workspace named on its input in a child of one warm process, as a worker does."""
 
 import os
-import shutil
 import sys
 from pathlib import Path
 
@@ -11,12 +10,12 @@ from offramp_service.workspace import Workspace
 if __name__ == "__main__":
     pipeline.warm_up()
     assert len(list(Path("/proc/self/task").iterdir())) == 1, "The warm-up left a thread."
-    workspaces = [Workspace(Path(root)) for root in sys.argv[1:]]
-    for index, workspace in enumerate(workspaces):
-        for earlier in workspaces[:index]:
-            shutil.copytree(earlier.new_graph, workspace.graphs, dirs_exist_ok=True)
+    for line in sys.stdin:
+        workspace = Workspace(Path(line.strip()))
         if os.fork() == 0:
+            os.dup2(os.open(workspace.root / "log", os.O_WRONLY | os.O_CREAT), 1)
+            os.dup2(1, 2)
             pipeline.run(workspace)
             os._exit(0)
         *_, usage = os.wait4(-1, 0)
-        (workspace.root / "peak-bytes").write_text(str(usage.ru_maxrss * 1024))
+        print(usage.ru_maxrss * 1024, flush=True)

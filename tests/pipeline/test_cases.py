@@ -4,7 +4,7 @@ import torch
 from offramp_service.pipeline.nesting import map_tensors
 from tests.pipeline.cases import CASES
 from tests.pipeline.cases.case import FORMATS
-from tests.pipeline.harness import assert_matches, export, tensors_of
+from tests.pipeline.harness import assert_matches, tensors_of
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -16,14 +16,17 @@ DELIVERED = {
 REFUSED = [(name, f) for name, case in CASES.items() if case.refused for f in case.formats]
 
 
-def exported(folder, case, formats):
-    return export(folder, case.build(), *case.inputs()[0], dynamic_axes=case.axes, formats=formats)
+@pytest.fixture
+def exported(apart, tmp_path):
+    return lambda case, formats: apart.export(
+        tmp_path, case.build(), *case.inputs()[0], dynamic_axes=case.axes, formats=formats
+    )
 
 
 @pytest.mark.parametrize("name", DELIVERED)
-def test_artifacts_are_right_on_inputs_that_validation_never_saw(tmp_path, name):
+def test_artifacts_are_right_on_inputs_that_validation_never_saw(exported, name):
     case = CASES[name]
-    outcome = exported(tmp_path, case, DELIVERED[name])
+    outcome = exported(case, DELIVERED[name])
 
     model, calls = case.build(), case.inputs()
     dtype = tensors_of(calls[0])[0].dtype
@@ -38,9 +41,9 @@ def test_artifacts_are_right_on_inputs_that_validation_never_saw(tmp_path, name)
 
 
 @pytest.mark.parametrize(("name", "format"), REFUSED)
-def test_a_refusal_names_its_cause_and_leaves_no_file(tmp_path, name, format):
+def test_a_refusal_names_its_cause_and_leaves_no_file(exported, name, format):
     case = CASES[name]
-    outcome = exported(tmp_path, case, (format,))
+    outcome = exported(case, (format,))
 
     assert outcome.code == case.refused, outcome.report.failure
     assert case.mentions in outcome.message

@@ -1,20 +1,17 @@
 """Captured snapshots, rebuilt and exported in processes of their own."""
 
+import shutil
 import subprocess
 import sys
-from pathlib import Path
 
-import msgspec
 import pytest
 import torch
 from torch import nn
 
 from offramp.snapshot.description import DESCRIPTION
-from offramp.snapshot.inputs import Inputs
-from offramp.snapshot.take import save
-from offramp_service.workspace import STAGES, Report
+from offramp_service.workspace import STAGES
 from tests.pipeline.cases.case import Stack
-from tests.pipeline.harness import Outcome, assert_matches, new_workspace, options_for
+from tests.pipeline.harness import assert_matches, new_workspace
 
 TRAINER = """
 import sys
@@ -58,26 +55,19 @@ for folder, temperature in zip(sys.argv[1:], [1.0, 1.0, 2.0, 0, 1.0]):
 """
 
 
-def run_forked(workspaces):
-    for workspace in workspaces:
-        workspace.order.write_text("{}")
-    environment = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-    script = Path(__file__).with_name("forked.py")
-    subprocess.run(
-        [sys.executable, "-P", script, *(w.root for w in workspaces)], check=True, env=environment
-    )
-    return [Outcome(w, msgspec.json.decode(w.report.read_bytes(), type=Report)) for w in workspaces]
-
-
 @pytest.fixture(scope="module")
-def epochs(tmp_path_factory):
+def epochs(tmp_path_factory, apart):
     folder = tmp_path_factory.mktemp("run")
     workspaces = [new_workspace(folder) for _ in range(5)]
     (folder / "train.py").write_text(TRAINER)
     command = [sys.executable, folder / "train.py", *(w.snapshot for w in workspaces)]
     subprocess.run(command, check=True)
     (workspaces[4].snapshot / DESCRIPTION).write_text("{")
-    return run_forked(workspaces)
+    outcomes = [apart.run(workspaces[0])]
+    for workspace in workspaces[1:]:
+        shutil.copytree(workspaces[0].new_graph, workspace.graphs, dirs_exist_ok=True)
+        outcomes.append(apart.run(workspace))
+    return outcomes
 
 
 def test_a_job_reports_its_files_stages_and_errors(epochs):
@@ -105,17 +95,15 @@ def test_a_damaged_snapshot_still_gives_a_report(epochs):
 
 @pytest.mark.large
 @pytest.mark.timeout(900)
-def test_a_model_past_two_gigabytes_exports_within_its_memory_bound(tmp_path):
+def test_a_model_past_two_gigabytes_exports_within_its_memory_bound(tmp_path, apart):
     model = Stack(
         *(layer for _ in range(36) for layer in (nn.Linear(4096, 4096), nn.LayerNorm(4096)))
     )
     weights = sum(tensor.nbytes for tensor in model.parameters())
-    workspace = new_workspace(tmp_path)
-    options = options_for("batch", formats=("onnx", "torchscript", "pt2"))
-    save(workspace.snapshot, model, Inputs((torch.randn(2, 4, 4096),)), options)
-    (outcome,) = run_forked([workspace])
+    x, formats = torch.randn(2, 4, 4096), ("onnx", "torchscript", "pt2")
+    outcome = apart.export(tmp_path, model, x, dynamic_axes="batch", formats=formats)
 
-    peak = int((workspace.root / "peak-bytes").read_text())
+    peak = apart.peak_bytes
     print(f"{weights / 1e9:.2f} GB of weights, and a peak of {peak / 1e9:.2f} GB")
     assert weights > 2**31
     assert "model.onnx.data" in outcome.report.artifacts, outcome.report

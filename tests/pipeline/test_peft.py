@@ -3,7 +3,7 @@ import peft
 import pytest
 import torch
 
-from tests.pipeline.harness import assert_matches, eager, export
+from tests.pipeline.harness import assert_matches, eager
 from tests.pipeline.test_transformers import TEXT, text, tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -25,11 +25,11 @@ def gpt2_with_an_adapter_on_its_tied_head():
 @pytest.mark.parametrize(
     ("build", "merge"), [(bert, False), (bert, True), (gpt2_with_an_adapter_on_its_tied_head, True)]
 )
-def test_a_peft_model_exports_with_its_adapter_merged_or_apart(tmp_path, build, merge):
+def test_a_peft_model_exports_with_its_adapter_merged_or_not(apart, tmp_path, build, merge):
     model = build()
     ids, mask = text(model.config, 2, 8, padded=False).values()
     options = {"kwargs": {"attention_mask": mask}, "dynamic_axes": TEXT, "merge_lora": merge}
-    outcome = export(tmp_path, model, ids, **options)
+    outcome = apart.export(tmp_path, model, ids, **options)
 
     assert outcome.names("inputs") == ["input_ids", "attention_mask"]
     weights = [tensor.name for tensor in onnx.load(outcome.path()).graph.initializer]

@@ -109,11 +109,14 @@ def tiny(name):
     return cls(cls.config_class(**MODELS[name].tiny))
 
 
-def check(folder, name, model, formats):
+def check(apart, folder, name, model):
     torch.manual_seed(0)
     architecture = MODELS[name]
     example = architecture.inputs(model.config, 2, 8, padded=False)
-    outcome = export(folder, model, kwargs=example, dynamic_axes=architecture.axes, formats=formats)
+    formats = ("onnx", "torchscript")
+    outcome = apart.export(
+        folder, model, kwargs=example, dynamic_axes=architecture.axes, formats=formats
+    )
 
     assert outcome.names("inputs") == list(example)
     assert not outcome.report.warnings
@@ -123,16 +126,16 @@ def check(folder, name, model, formats):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_a_tiny_config_exports_with_dynamic_batch_and_length(tmp_path, name):
-    check(tmp_path, name, tiny(name), ("onnx", "torchscript"))
+def test_a_tiny_config_exports_with_dynamic_batch_and_length(apart, tmp_path, name):
+    check(apart, tmp_path, name, tiny(name))
 
 
 @pytest.mark.models
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("name", MODELS)
-def test_a_pretrained_model_exports_as_it_is_loaded(tmp_path, name):
+def test_a_pretrained_model_exports_as_it_is_loaded(apart, tmp_path, name):
     model = getattr(transformers, MODELS[name].class_name).from_pretrained(name)
-    check(tmp_path, name, model, ("onnx", "torchscript"))
+    check(apart, tmp_path, name, model)
 
 
 @pytest.fixture
@@ -153,8 +156,6 @@ def timm(monkeypatch):
 
 
 def test_a_tiny_resnet_of_timms_kind_takes_any_image_size(tmp_path):
-    import transformers
-
     sizes = {"embedding_size": 8, "hidden_sizes": [8, 16], "depths": [1, 1]}
     config = transformers.ResNetConfig(layer_type="basic", **sizes)
     model = transformers.ResNetForImageClassification(config)

@@ -48,6 +48,7 @@ _MADE_WITH_CLASS = frozenset(
 )
 # These list a class's attributes, which is no sign that anything reads them.
 _DECLARATIONS = ("__annotations__", "__static_attributes__")
+_NAMEDTUPLE = ("_fields", "_field_defaults", "_make", "_replace", "_asdict")
 _SKELETON = ("__module__", "__doc__", "__slots__", "__orig_bases__")
 
 
@@ -157,7 +158,7 @@ class CodeReducer:
     def _member(self, cls: type, name: str, value: Any) -> Any:
         if is_small_and_numeric(value) or name in _DECLARATIONS:
             return value
-        if self._reach.needs_member(cls, name):
+        if self._reach.needs_member(cls, name) or _is_made_by_namedtuple(cls, name):
             return self._sieve.needed(name, value)
         return (
             _OMIT if name in ("__init_subclass__", "__set_name__") else unneeded(cls.__name__, name)
@@ -287,6 +288,12 @@ def cell_contents(cell: types.CellType) -> tuple[Any, ...]:
         return (cell.cell_contents,)
     except ValueError:  # The variable has no value yet.
         return ()
+
+
+def _is_made_by_namedtuple(cls: type, name: str) -> bool:
+    """Libraries take a named tuple apart through these, though its own code may name none."""
+    fields = vars(cls).get("_fields") if issubclass(cls, tuple) else None
+    return isinstance(fields, tuple) and (name in fields or name in _NAMEDTUPLE)
 
 
 def _is_sunder(name: str) -> bool:

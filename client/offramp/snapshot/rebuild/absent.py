@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NoReturn
 
+import torch
 from torch import nn
 
 from offramp.errors import RebuildError
@@ -95,8 +96,11 @@ for _name in (*_PROTOCOLS.split(), "lt", "le", "gt", "ge", "array"):
 class AbsentModule(nn.Module):
     """A child that is missing. It keeps its place, and any weights, until it is called."""
 
-    _absence: tuple[str, str]
-    forward = _refuse
+    _absence = Absent._absence
+
+    @torch.jit.unused  # Or it would keep TorchScript from compiling a parent that never calls it.
+    def forward(self, *args: Any, **kwargs: Any) -> NoReturn:
+        _refuse(self)
 
 
 def is_absent(value: Any) -> bool:
@@ -106,6 +110,15 @@ def is_absent(value: Any) -> bool:
 def require(value: Any) -> None:
     if is_absent(value):
         _refuse(value)
+
+
+def constructor(placeholder: Absent) -> Callable[..., None]:
+    """For a missing `__init__`. TorchScript reads its source, so it has to be a real function."""
+
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        placeholder(self, *args, **kwargs)
+
+    return __init__
 
 
 def why_unneeded(name: str) -> str:

@@ -27,7 +27,6 @@ class Hyperparameters(dict[str, Any]):
 class LightningModule(nn.Module):
     __jit_unused_properties__ = ("hparams", "device", "dtype")
 
-    _hparams: Any
     trainer = _TRAINER
     logger = None
     on_gpu = False

@@ -217,7 +217,8 @@ def cls(
 
 def fill_class(target: type, members: Mapping[str, Any]) -> None:
     for name, value in members.items():
-        type.__setattr__(target, name, value)
+        is_lost_constructor = name == "__init__" and absent.is_absent(value)
+        type.__setattr__(target, name, absent.constructor(value) if is_lost_constructor else value)
 
 
 @functools.cache
