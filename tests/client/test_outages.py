@@ -15,7 +15,7 @@ from click.testing import CliRunner
 
 import offramp
 from offramp import Client, Exporter, JobState, settings
-from offramp.cli import main
+from offramp.cli import main, transfers
 from offramp.connection import Connection
 from offramp.upload.flush import flush
 from offramp.upload.record import Phase
@@ -277,3 +277,15 @@ def test_a_read_error_in_mid_chunk_does_not_condemn_the_snapshot(up, run_name, m
             flush(Connection(None, None), spool, spooled(), lambda _: None)
     flush(Connection(None, None), spool, spooled(), lambda _: None)
     assert Client().job(job.id).wait(60).state is JobState.SUCCEEDED
+
+
+def test_flush_says_when_another_process_holds_a_snapshot(up, run_name, monkeypatch):
+    with Exporter(run=run_name, token="wrong") as exporter:
+        submit(exporter, 0)
+    monkeypatch.setattr(transfers, "_PATIENCE_SECONDS", 0.1)
+
+    with Spool(settings.spool_dir()).claim(spooled()[0].ticket):
+        result = CliRunner().invoke(main, ["flush"])
+
+    assert result.exit_code == 1
+    assert "Another process is sending it" in result.output

@@ -21,6 +21,7 @@ from offramp.upload.record import Phase, Record
 from offramp.upload.spool import Spool
 
 _PATIENCE_SECONDS = 30.0
+_HELD = f"Another process is sending it, and has made no progress for {_PATIENCE_SECONDS:g} s."
 
 
 @click.command()
@@ -85,7 +86,7 @@ def flush(address: str | None, token: str | None, spool_dir: Path | None, as_jso
         except (ServerUnavailable, AuthenticationError) as error:
             errors.append(str(error))
 
-    sent, left = [], []
+    sent, left, troubled = [], [], bool(errors)
     for record in records:
         ticket, now = record.ticket, spool.get(record.ticket)
         if not any(connection.address.is_same(ticket.address) for connection in connections):
@@ -94,7 +95,8 @@ def flush(address: str | None, token: str | None, spool_dir: Path | None, as_jso
             sent.append(ticket.job_id)
         elif now.is_unsent or (now.outcome and now.outcome.state is JobState.FAILED):
             left.append(ticket.job_id)
-            errors += [f"{ticket.label}: {now.outcome.message}"] if now.outcome else []
+            if now.outcome or not troubled:
+                errors.append(f"{ticket.label}: {now.outcome.message if now.outcome else _HELD}")
     for message in errors:
         click.echo(display.plain(message), err=True)
     if as_json:

@@ -53,9 +53,11 @@ class S3Storage(Storage):
             session_token=os.getenv("AWS_SESSION_TOKEN") or None,
             region=os.getenv("AWS_REGION") or None,
             # The client's own pool waits 300 s and tries six times, which would hide an outage.
+            # A MinIO that is starting can leave a request unanswered. Ours ends well before a
+            # client runs out of patience, at 30 s.
             http_client=urllib3.PoolManager(
                 maxsize=32,
-                timeout=urllib3.Timeout(connect=10, read=60),
+                timeout=urllib3.Timeout(connect=10, read=20),
                 retries=urllib3.Retry(total=1, status_forcelist=(500, 502, 503, 504)),
                 ca_certs=os.getenv("SSL_CERT_FILE") or certifi.where(),
             ),
