@@ -122,7 +122,7 @@ def check(apart, folder, name, model):
     assert not outcome.report.warnings
     other = architecture.inputs(model.config, 3, 13, padded=True)
     for format in formats:
-        assert_matches(outcome.open(format), model, **other, tolerance=1e-3)
+        assert_matches(outcome.open(format), model.float(), **other, tolerance=1e-3)
 
 
 @pytest.mark.parametrize("name", MODELS)
