@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
+import gc
 import logging
 import os
 import threading
 import time
 import uuid
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, Literal, Self, Unpack
 
 import msgspec
@@ -141,7 +143,7 @@ class Exporter:
             "architecture": architecture,
             **conversion,
         }
-        with self._local.lock:
+        with self._local.lock, _collector_paused():
             ticket = self._ticket(
                 name=names.check_label("`name`", name),
                 step=request.parse_step(step),
@@ -305,6 +307,18 @@ class Exporter:
     def _settled(self, ticket: Ticket, state: JobState, code: str, message: str) -> Job:
         status = ticket.status(state, JobError(code, message))
         return Job(ticket.job_id, self._connection, self._spool, settled=status)
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A capture's short-lived objects would set off full collections, of 0.3 s in a large heap."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def _is_sharded(model: Any, options: ExportOptions) -> bool:

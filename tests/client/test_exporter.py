@@ -1,5 +1,6 @@
 """The exporter against a server that works."""
 
+import gc
 import json
 import logging
 import pickle
@@ -239,3 +240,24 @@ def test_on_cuda_a_models_own_device_becomes_the_workers(exporter):
     model.device = torch.device("cuda")
     job = succeeded(exporter.submit(model, X.cuda()))
     torch.testing.assert_close(run_onnx(job, x=X), model(X.cuda()).cpu())
+
+
+def test_the_garbage_collector_rests_during_submit_and_is_left_as_it_was(exporter):
+    during = []
+
+    class Loss:
+        def __float__(self):
+            during.append(gc.isenabled())
+            return 1.0
+
+    exporter.submit(tiny(), metrics={"loss": Loss()}, formats=())
+    with pytest.raises(offramp.UsageError):
+        exporter.submit(tiny(), formats=["unknown"])
+    assert (during, gc.isenabled()) == ([False], True)
+
+    gc.disable()
+    try:
+        exporter.submit(tiny(), formats=())
+        assert not gc.isenabled()
+    finally:
+        gc.enable()
