@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import logging
 import secrets
+import time
 from collections.abc import Callable
 
 import sqlalchemy as sa
@@ -22,7 +23,7 @@ _ENDED = ["SUCCESS", "ERROR", "CANCELLED", "MAX_RECOVERY_ATTEMPTS_EXCEEDED"]
 
 
 def job_of(ticket: str) -> str:
-    return ticket.partition(".")[0]
+    return ticket.split(".")[-2]
 
 
 def _is_news(record: logging.LogRecord) -> bool:
@@ -50,7 +51,8 @@ class Queue:
         DBOS.migrate(self._url)
 
     def enqueue(self, connection: sa.Connection, job_id: str, run: str) -> str:
-        ticket = f"{job_id}.{secrets.token_hex(6)}"
+        # DBOS breaks a tie in time by the id, and an older SQLite counts only whole seconds.
+        ticket = f"{time.time_ns():016x}.{job_id}.{secrets.token_hex(6)}"
         self._client.enqueue_in_transaction(
             connection,
             {
