@@ -26,6 +26,14 @@ def test_reduced_formats_are_smaller_close_and_measured_beside_float32(tmp_path)
         assert (outcome.open(format)(x)[0] - expected).norm() < tolerance * expected.norm()
 
 
+def test_a_plain_network_gets_integer_products_on_any_processor(tmp_path):
+    model = Stack(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 8))
+    entry = export(tmp_path, model, torch.randn(4, 64), formats=("onnx-int8",)).entry("onnx-int8")
+
+    assert entry["route"] == "dynamic"
+    assert entry["relative_error"] < 0.03
+
+
 def test_activations_with_outliers_stay_in_float32(tmp_path):
     torch.manual_seed(0)
     model = Stack(nn.Linear(32, 32), nn.Linear(32, 32))

@@ -127,6 +127,7 @@ class OnnxInt8(_Reduced):
             draft,
             op_types_to_quantize=operators,
             per_channel=True,
+            reduce_range=True,  # With all 8 bits, sums saturate on an x86 CPU without VNNI.
             weight_type=QuantType.QInt8,
             use_external_data_format=True,
             extra_options={"DefaultTensorType": onnx.TensorProto.FLOAT},
