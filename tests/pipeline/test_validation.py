@@ -9,6 +9,7 @@ import torch
 from onnx import helper, numpy_helper
 
 from offramp.snapshot.options import Axis
+from offramp.snapshot.rebuild.absent import left_module
 from offramp_service.pipeline.capture import scripted
 from offramp_service.pipeline.onnx import convert
 from offramp_service.pipeline.onnx.graph import Graph
@@ -168,3 +169,17 @@ def test_a_branch_on_two_axes_that_is_too_costly_to_probe_bounds_both(tmp_path, 
 def test_a_full_disk_is_not_blamed_on_the_model(tmp_path, monkeypatch):
     monkeypatch.setattr(Graph, "write", lambda *_: Path("/dev/full").write_bytes(b"weights"))
     assert export(tmp_path, Head(), X, formats=None).code == DISK_FULL
+
+
+@pytest.mark.parametrize("format", ["onnx", "torchscript"])
+def test_a_missing_child_on_a_branch_that_no_probe_takes_is_refused(tmp_path, format):
+    class Rarely(Head):
+        def forward(self, x):
+            if x.abs().max() > 1e9:
+                x = self.gone(x)
+            return self.head(x)
+
+    model = Rarely()
+    model.gone = left_module("a child")
+
+    assert export(tmp_path, model, X, formats=(format,)).code == "value_dependent_branch"

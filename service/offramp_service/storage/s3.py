@@ -53,8 +53,8 @@ class S3Storage(Storage):
             session_token=os.getenv("AWS_SESSION_TOKEN") or None,
             region=os.getenv("AWS_REGION") or None,
             # The client's own pool waits 300 s and tries six times, which would hide an outage.
-            # A MinIO that is starting can leave a request unanswered. Ours ends well before a
-            # client runs out of patience, at 30 s.
+            # A MinIO that is starting can leave a request unanswered, so one wait is shorter than
+            # the 30 s for which `close` and `flush` bear with no progress.
             http_client=urllib3.PoolManager(
                 maxsize=32,
                 timeout=urllib3.Timeout(connect=10, read=20),
