@@ -204,6 +204,62 @@ def test_snapshots_outlive_a_killed_trainer_and_then_its_uploader(down, run_name
     assert (arrived(run_name), arrived(f"{run_name}-2"), spooled()) == ([0, 1], [0, 1], [])
 
 
+@pytest.fixture
+def cut_off(up, run_name):
+    """A frozen trainer, and the job that its uploader was killed in the middle of spooling."""
+    body = """
+        submit(0).wait(); print(flush=True); input()
+        print(submit(1).id, flush=True); input()
+        exporter.close()
+    """
+    with trainer(body, run_name) as process:
+        process.stdout.readline()
+        (uploader,) = uploaders(process.pid)
+        uploader.suspend()
+        print(file=process.stdin, flush=True)
+        job_id = process.stdout.readline().strip()
+        data = settings.spool_dir() / "v1" / "live" / f"{job_id}.0" / "data"
+        data.parent.mkdir()
+        os.mkfifo(data)  # Opening it blocks, which holds the uploader at this point.
+        uploader.resume()
+        eventually(data.with_name("record").exists)
+        process.send_signal(signal.SIGSTOP)
+        uploader.kill()
+        eventually(lambda: is_gone(uploader))
+        data.unlink()
+        data.write_bytes(b"half a snapshot")
+        yield process, Client().job(job_id)
+        process.kill()
+
+
+def test_a_snapshot_is_not_lost_while_its_trainer_lives(cut_off, run_name):
+    process, job = cut_off
+    Spool(settings.spool_dir()).sweep()
+    assert job.status().state is JobState.PENDING
+
+    process.send_signal(signal.SIGCONT)
+    _, errors = process.communicate("\n")
+    assert arrived(run_name) == [0, 1]
+    assert "FAILED" not in errors
+
+
+@pytest.mark.parametrize("cleaner", ["flush", "neighbour"])
+def test_what_a_killed_trainer_and_uploader_left_is_cleared_at_once(cut_off, run_name, cleaner):
+    process, job = cut_off
+    with Exporter(run=f"{run_name}-2") as neighbour:
+        succeeded(submit(neighbour, 0))
+        process.kill()
+        process.wait()
+        assert job.status().error.code == "lost"
+        if cleaner == "flush":
+            assert CliRunner().invoke(main, ["flush"]).exit_code == 0
+        else:
+            submit(neighbour, 1)
+    left = settings.spool_dir().glob("*/*/*")
+    assert [(path.parent.name, path.stem) for path in left] == [("ended", job.id)]
+    assert job.status().error.code == "lost"
+
+
 def test_what_is_left_in_the_spool_goes_only_to_its_own_server(down, server, run_name):
     with Exporter(run=run_name) as exporter:
         jobs = [submit(exporter, step) for step in (-1, 1, 2)]  # No other test sends the first.

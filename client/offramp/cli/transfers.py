@@ -68,6 +68,7 @@ def flush(address: str | None, token: str | None, spool_dir: Path | None, as_jso
     """
     spool = Spool(settings.spool_dir(spool_dir))
     spool.sweep()
+    spool.forget_old_records()
     records = _unsent(spool)
     if address or settings.variable("OFFRAMP_ADDRESS"):
         connections = [Connection(address, token)]

@@ -30,7 +30,7 @@ class Uploader:
         self._link = link
         self._watcher = Watcher(connection, link)
         self._sender = Sender(connection, spool, self._watcher, link)
-        self._intake = Intake(arena, spool, setup.spool_bytes, self._sender, link)
+        self._intake = Intake(arena, spool, setup, self._sender, link)
         self._stopping = threading.Event()
         self._orphaned_at: float | None = None
 

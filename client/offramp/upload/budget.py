@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
+
 from offramp.status import JobState
 from offramp.upload.record import Outcome, Phase, Record
 from offramp.upload.spool import Spool
@@ -10,6 +12,8 @@ from offramp.upload.ticket import Ticket, expendable
 
 def make_room(spool: Spool, incoming: Ticket, budget: int) -> None:
     """Evict until `incoming` fits, or until all that is left is protected or being sent."""
+    with suppress(OSError):
+        spool.sweep()
     stored = {record.ticket.key: record for record in spool.records() if record.chunks}
     excess = incoming.size + sum(record.ticket.size for record in stored.values()) - budget
     if excess <= 0:

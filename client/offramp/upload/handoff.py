@@ -6,13 +6,19 @@ import logging
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
 
 from offramp.status import JobState
 from offramp.upload import messages
 from offramp.upload.buffers import Arena, Buffer
+from offramp.upload.locks import Lock
 from offramp.upload.process import UploaderProcess
 from offramp.upload.record import Outcome, Phase, Record, in_memory
+from offramp.upload.spool import Spool
 from offramp.upload.ticket import Ticket, expendable
 
 log = logging.getLogger("offramp")
@@ -29,6 +35,10 @@ class _Unsettled:
 
 class Handoff:
     def __init__(self, setup: messages.Setup, buffer_bytes: int) -> None:
+        self._enrolment: Lock | None = None
+        with suppress(OSError):  # The uploader reports a spool that cannot be written.
+            self._enrolment = Spool(Path(setup.spool_dir)).enrol()
+            setup = msgspec.structs.replace(setup, trainer=self._enrolment.path.name)
         self._setup = setup
         self._budget = buffer_bytes
         self._arena = Arena()
@@ -83,10 +93,15 @@ class Handoff:
                     item.buffer.unpin()
             self._unsettled.clear()
             self._arena.close()
+        if self._enrolment is not None:
+            with suppress(OSError):
+                self._enrolment.delete()
 
     def disown(self) -> None:
-        """In a forked child: the uploader must notice when the parent dies, whoever lives on."""
+        """In a forked child: others must notice when the parent dies, whoever lives on."""
         self._uploader.disown()
+        if self._enrolment is not None:
+            self._enrolment.release()
 
     def _take_buffer(self, ticket: Ticket) -> Buffer:
         if buffer := self._arena.reuse(ticket.size):

@@ -26,11 +26,12 @@ _OVERWRITTEN = Outcome(
 
 class Intake:
     def __init__(
-        self, arena: int, spool: Spool, spool_bytes: int, sender: Sender, link: messages.Link
+        self, arena: int, spool: Spool, setup: messages.Setup, sender: Sender, link: messages.Link
     ) -> None:
         self._arena = arena
         self._spool = spool
-        self._spool_bytes = spool_bytes
+        self._spool_bytes = setup.spool_bytes
+        self._trainer = setup.trainer
         self._sender = sender
         self._link = link
         self._queue: queue.Queue[tuple[messages.Offer, Entry | None]] = queue.Queue()
@@ -52,7 +53,7 @@ class Intake:
         self._accepted.add(offer.ticket.key)
         entry = None
         with suppress(OSError):
-            entry = self._spool.admit(offer.ticket)
+            entry = self._spool.admit(offer.ticket, self._trainer)
         self._queue.put((offer, entry))
 
     def run(self) -> None:
@@ -65,7 +66,7 @@ class Intake:
     def _take(self, offer: messages.Offer, entry: Entry | None) -> bool:
         reading = Reading(self._arena, offer.offset, offer.stamp, offer.ticket.size)
         try:
-            entry = entry or self._spool.admit(offer.ticket)
+            entry = entry or self._spool.admit(offer.ticket, self._trainer)
             if entry is not None:
                 with entry:
                     self._store(offer, reading, entry)

@@ -26,6 +26,8 @@ class Setup(_Message, frozen=True):
     spool_dir: str
     spool_bytes: int
     linger_seconds: float
+    trainer: str = ""
+    """The name under which the trainer is enrolled in the spool."""
 
 
 class Offer(_Message, frozen=True):

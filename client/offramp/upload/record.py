@@ -49,6 +49,8 @@ class Record(Struct, frozen=True):
     """By file. Empty while there is no data on disk."""
     outcome: Outcome | None = None
     """With WAITING, the server is yet to be told that this rank's part will not come."""
+    trainer: str = ""
+    """With ARRIVING, whose buffer has it."""
 
     @property
     def is_unsent(self) -> bool:

@@ -62,6 +62,7 @@ class Sender:
     def run(self) -> None:
         with suppress(OSError):
             self._spool.sweep()
+            self._spool.forget_old_records()
         while True:
             self._wake.clear()
             failed = False

@@ -4,15 +4,15 @@
                      data     the snapshot's files, end to end
                      lock     whoever holds its flock may change the entry
     v1/ended/JOB.RANK         the last record of a snapshot that was given up
+    v1/trainers/ID            locked by a trainer for as long as it has buffers
 
 A lock dies with its process, so a kill at any moment leaves entries that another can take over.
 """
 
 from __future__ import annotations
 
-import fcntl
 import os
-import shutil
+import secrets
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -22,21 +22,21 @@ from typing import Any, Self
 import msgspec
 
 from offramp.status import JobState
+from offramp.upload.locks import Lock
 from offramp.upload.record import Outcome, Phase, Record
 from offramp.upload.ticket import Ticket
 
 _FORMAT = "v1"
 _ENDED_SECONDS = 7 * 24 * 3600
-_ABANDONED_SECONDS = 60
 
 
 class Entry:
     """A snapshot in the spool that this process has claimed."""
 
-    def __init__(self, folder: Path, ended: Path, lock: int, record: Record) -> None:
+    def __init__(self, folder: Path, ended: Path, lock: Lock, record: Record) -> None:
         self._folder = folder
         self._ended = ended
-        self._lock: int | None = lock
+        self._lock = lock
         self.record = record
 
     def __enter__(self) -> Self:
@@ -50,9 +50,7 @@ class Entry:
         return self._folder / "data"
 
     def release(self) -> None:
-        if self._lock is not None:
-            os.close(self._lock)
-            self._lock = None
+        self._lock.release()
 
     def update(self, **changes: Any) -> None:
         record = msgspec.structs.replace(self.record, **changes)
@@ -97,8 +95,7 @@ class Entry:
 
     def remove(self) -> None:
         (self._folder / "record").unlink(missing_ok=True)
-        shutil.rmtree(self._folder, ignore_errors=True)
-        self.release()
+        _clear(self._folder, self._lock)
 
 
 class Spool:
@@ -106,6 +103,7 @@ class Spool:
         self.folder = folder
         self._live = folder / _FORMAT / "live"
         self._ended = folder / _FORMAT / "ended"
+        self._trainers = folder / _FORMAT / "trainers"
 
     def records(self) -> list[Record]:
         """Those that have not ended, oldest first."""
@@ -128,27 +126,35 @@ class Spool:
     def last_touched(self, ticket: Ticket) -> float:
         return _modified(self._live / ticket.key)
 
-    def admit(self, ticket: Ticket) -> Entry | None:
+    def enrol(self) -> Lock:
+        """The lock names a trainer. While it is held, snapshots can still come from its buffers."""
+        while True:  # A sweep may take the file for a dead trainer's before it is locked.
+            self._make(self._trainers)
+            if lock := Lock.take(self._trainers / secrets.token_hex(12), create=True):
+                return lock
+
+    def admit(self, ticket: Ticket, trainer: str) -> Entry | None:
         """Make an entry for a snapshot that is on its way. None if it has arrived already."""
         folder = self._live / ticket.key
-        for path in (self.folder, self._live.parent, self._live, self._ended, folder):
-            path.mkdir(mode=0o700, parents=True, exist_ok=True)
         while True:
-            lock = _lock(folder)
+            self._make(self._live, self._ended)
+            with suppress(FileExistsError):  # `exist_ok` raises if a sweep then removes it.
+                folder.mkdir(mode=0o700)
+            lock = Lock.take(folder / "lock", create=True)
             earlier = _read(folder / "record")
             arrived = earlier is not None and earlier.phase is not Phase.ARRIVING
             if lock is not None or arrived:
                 break
             time.sleep(0.01)  # Someone is looking whether the entry was abandoned.
-            folder.mkdir(mode=0o700, exist_ok=True)
         if lock is None:
             return None
-        entry = Entry(folder, self._ended, lock, Record(ticket))
+        entry = Entry(folder, self._ended, lock, Record(ticket, trainer=trainer))
         if arrived:
             entry.release()
             return None
         try:
             entry.update()
+            (self._ended / ticket.key).unlink(missing_ok=True)  # It would outlive the entry.
         except OSError:
             entry.remove()
             raise
@@ -157,38 +163,64 @@ class Spool:
     def claim(self, ticket: Ticket) -> Entry | None:
         """None if another process has the entry, or if it is gone."""
         folder = self._live / ticket.key
-        lock = _lock(folder, create=False)  # A new file would keep a removal from finishing.
+        lock = Lock.take(folder / "lock")
         if lock is None:
             return None
         record = _read(folder / "record")
         if record is None:
-            os.close(lock)
+            lock.release()
             return None
         return Entry(folder, self._ended, lock, record)
 
     def is_abandoned(self, record: Record) -> bool:
-        """Whether the uploader died before it had the snapshot on disk."""
-        if record.phase is not Phase.ARRIVING or (entry := self.claim(record.ticket)) is None:
+        """Whether trainer and uploader both died before the snapshot was on disk."""
+        if (entry := self._claim_abandoned(record)) is None:
             return False
-        with entry:
-            return entry.record.phase is Phase.ARRIVING
+        entry.release()
+        return True
 
     def sweep(self) -> None:
-        """Clear away what killed processes left behind, and old records."""
+        """Clear away what killed processes left behind."""
+        for folder in _children(self._live):
+            if record := _read(folder / "record"):
+                if entry := self._claim_abandoned(record):
+                    entry.end(LOST)
+            elif lock := Lock.take(folder / "lock", create=True):
+                if (folder / "record").exists():
+                    lock.release()
+                else:
+                    _clear(folder, lock)
+        for path in _children(self._trainers):
+            if lock := Lock.take(path, shared=True):
+                lock.delete()
+
+    def forget_old_records(self) -> None:
         now = time.time()
         for path in _children(self._ended):
             if now - _modified(path) > _ENDED_SECONDS:
                 path.unlink(missing_ok=True)
-        for folder in _children(self._live):
-            if now - _modified(folder) < _ABANDONED_SECONDS or (lock := _lock(folder)) is None:
-                continue
-            record = _read(folder / "record")
-            if record is not None and record.phase is Phase.ARRIVING:
-                Entry(folder, self._ended, lock, record).end(LOST)
-                continue
-            if not (folder / "record").exists():
-                shutil.rmtree(folder, ignore_errors=True)
-            os.close(lock)
+
+    def _claim_abandoned(self, record: Record) -> Entry | None:
+        def is_orphan(record: Record) -> bool:
+            return record.phase is Phase.ARRIVING and not self._is_alive(record.trainer)
+
+        entry = self.claim(record.ticket) if is_orphan(record) else None
+        if entry is not None and not is_orphan(entry.record):  # It changed before the claim.
+            entry.release()
+            return None
+        return entry
+
+    def _is_alive(self, trainer: str) -> bool:
+        if not trainer:
+            return False
+        if lock := Lock.take(self._trainers / trainer, shared=True):
+            lock.release()
+            return False
+        return (self._trainers / trainer).exists()
+
+    def _make(self, *folders: Path) -> None:
+        for path in (self.folder, self.folder / _FORMAT, *folders):
+            path.mkdir(mode=0o700, parents=True, exist_ok=True)
 
 
 LOST = Outcome(
@@ -202,19 +234,15 @@ def _private(path: str, flags: int) -> int:
     return os.open(path, flags, 0o600)
 
 
-def _lock(folder: Path, *, create: bool = True) -> int | None:
-    try:
-        descriptor = _private(str(folder / "lock"), os.O_RDWR | (os.O_CREAT if create else 0))
-    except FileNotFoundError:
-        return None
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        os.close(descriptor)
-        if isinstance(error, BlockingIOError):
-            return None
-        raise
-    return descriptor
+def _clear(folder: Path, lock: Lock) -> None:
+    """The lock goes last: from then on another process may fill the folder anew."""
+    with suppress(OSError):
+        for path in _children(folder):
+            if path.name != "lock":
+                path.unlink(missing_ok=True)
+        lock.delete()
+        folder.rmdir()
+    lock.release()
 
 
 def _children(folder: Path, prefix: str = "") -> Iterator[Path]:
