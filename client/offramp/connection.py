@@ -23,6 +23,7 @@ from offramp.errors import (
     ServerUnavailable,
     UsageError,
 )
+from offramp.v1 import export_pb2 as pb
 from offramp.v1.export_pb2_grpc import ExportServiceStub
 
 CALL_SECONDS = 30.0
@@ -121,7 +122,7 @@ class Connection:
                 channel = grpc.secure_channel(target, _credentials(), _OPTIONS)
             else:
                 channel = grpc.insecure_channel(target, _OPTIONS)
-            current = self._open = os.getpid(), ExportServiceStub(channel)
+            current = self._open = os.getpid(), _stub_on(channel)
         return current[1]
 
     def _metadata(self) -> tuple[tuple[str, str], ...]:
@@ -159,6 +160,14 @@ class Connection:
             return ServerUnavailable(f"The server at {self.address} did not answer in time.")
         reason = details.rpartition("last error: ")[2].removeprefix("UNKNOWN: ").rstrip(". ")
         return ServerUnavailable(f"The server at {self.address} is unavailable ({reason}).")
+
+
+def _stub_on(channel: grpc.Channel) -> ExportServiceStub:
+    """Its `PutChunk` takes messages that are encoded already."""
+    stub = ExportServiceStub(channel)
+    service = pb.DESCRIPTOR.services_by_name["ExportService"].full_name
+    stub.PutChunk = channel.stream_unary(f"/{service}/PutChunk")
+    return stub
 
 
 def _credentials() -> grpc.ChannelCredentials:

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
+from offramp import pieces
 from offramp.connection import Connection
 from offramp.errors import IntegrityError, RequestRejected, ServerUnavailable
 from offramp.status import JobState
@@ -95,7 +96,7 @@ def _find_missing(connection: Connection, chunks: list[Chunk]) -> Iterator[pb.Di
 def _put(connection: Connection, read: Reader, progress: Progress, chunk: Chunk) -> int:
     unreadable: list[OSError] = []
 
-    def messages() -> Iterator[pb.PutChunkRequest]:
+    def messages() -> Iterator[bytes]:
         digest: pb.Digest | None = _digests([chunk])[0]
         end = chunk.start + chunk.size
         for start in range(chunk.start, end, _MESSAGE_BYTES):
@@ -104,7 +105,7 @@ def _put(connection: Connection, read: Reader, progress: Progress, chunk: Chunk)
             except OSError as error:  # gRPC would swallow it.
                 unreadable.append(error)
                 return
-            yield pb.PutChunkRequest(digest=digest, data=piece)
+            yield pieces.encode(digest, piece)
             digest = None
             progress(len(piece))
 

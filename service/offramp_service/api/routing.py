@@ -69,16 +69,16 @@ class Call(Generic[M]):
     _request_type: type[M]
 
     async def request(self) -> M:
-        if (message := await self.next()) is None:
+        if (message := await self.next(self._request_type.FromString)) is None:
             raise errors.Invalid("The call has no request.")
         return message
 
-    async def next(self) -> M | None:
+    async def next(self, decode: Callable[[bytes], T]) -> T | None:
         """The next message of a stream. A stream that was cut may seem to have ended."""
         try:
             async with asyncio.timeout(_STALL_SECONDS):
                 data = await self._context.read()
-            return self._request_type.FromString(data) if isinstance(data, bytes) else None
+            return decode(data) if isinstance(data, bytes) else None
         except TimeoutError:
             raise errors.Outage(f"Nothing arrived for {_STALL_SECONDS} s.") from None
         except DecodeError:

@@ -8,6 +8,7 @@ import shutil
 from contextlib import ExitStack, closing
 from pathlib import Path
 
+from offramp import pieces
 from offramp.v1 import export_pb2 as pb
 from offramp_service import metrics
 from offramp_service.api import requests
@@ -45,12 +46,11 @@ class _IncomingChunk:
         with disk_errors(_WHAT):
             self._file = path.open("xb", buffering=0)
 
-    def append(self, message: pb.PutChunkRequest) -> None:
+    def append(self, digest: pb.Digest | None, data: memoryview) -> None:
         if self._claimed is None:
-            if not message.HasField("digest"):
+            if digest is None:
                 raise Invalid("The first message of a chunk must hold its digest.")
-            self._claimed = requests.digest(message.digest)
-        data = memoryview(message.data)
+            self._claimed = requests.digest(digest)
         self._size += len(data)
         if self._size > self._claimed.size:
             raise Corrupt(
@@ -126,11 +126,11 @@ class Transfers:
             # A sender that is slow or frozen must not keep the others waiting.
             timer = asyncio.get_running_loop().call_later(_TURN_SECONDS, turn.close)
             try:
-                message = await call.next()
+                message = await call.next(pieces.decode)
             finally:
                 timer.cancel()
             if message is not None:
-                await self._receiving(chunk.append, message)
+                await self._receiving(chunk.append, *message)
         return message is not None
 
     def _check_room(self) -> None:
