@@ -23,8 +23,8 @@ from benchmarks.results import Row, seconds
 from offramp import Client, Exporter, settings
 from offramp.allocator import keep_freed_blocks
 from offramp.connection import Connection
-from offramp.upload.flush import flush
-from offramp.upload.record import CHUNK_BYTES
+from offramp.upload.delivery import deliver
+from offramp.upload.record import CHUNK_BYTES, Record
 from offramp.upload.spool import Spool
 
 
@@ -58,7 +58,6 @@ def rate(bench: Bench) -> Iterator[Row]:
     synced: list[float] = []
     uploader = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), keep_freed_blocks)
     with bare_stream.receiver(target) as send, uploader:
-        uploader.submit(_flush).result()
         for _ in range(bench.repeats):
             nudge(model)
             with Exporter(
@@ -71,7 +70,7 @@ def rate(bench: Bench) -> Iterator[Row]:
                 series.append(seconds(partial(send, spool.data(record.ticket), method)))
                 target.unlink()
             settle()
-            ours.append(uploader.submit(_flush).result())
+            ours.append(uploader.submit(_upload, record).result())
             job = Client().job(job.id)
             job.wait()
             job.delete()
@@ -79,10 +78,18 @@ def rate(bench: Bench) -> Iterator[Row]:
     yield Row("Upload of 2 GB", ours, "bare stream, then fsync", synced)
 
 
-def _flush() -> float:
-    """The uploader's own code, with nothing else in the time that it takes."""
-    spool = Spool(settings.spool_dir())
-    return seconds(partial(flush, Connection(None, None), spool, spool.records(), lambda _: None))
+def _upload(record: Record) -> float:
+    """Times the uploader's own code up to the acknowledgement. Deleting the entry comes after."""
+    entry = Spool(settings.spool_dir()).claim(record.ticket)
+    assert entry is not None
+    with entry.data.open("rb") as file:
+
+        def read(start: int, size: int) -> bytes:
+            return os.pread(file.fileno(), size, start)
+
+        taken = seconds(partial(deliver, Connection(None, None), record, read, lambda _: None))
+    entry.remove()
+    return taken
 
 
 def disturbance(bench: Bench) -> Iterator[Row]:
