@@ -1,8 +1,10 @@
-"""The private torch APIs that the pipeline leans on still do what it needs."""
+"""The private APIs that the pipeline leans on still do what it needs."""
 
 import cProfile
 import pstats
 
+import onnx_ir as ir
+import onnxscript.optimizer
 import torch
 from torch.export import Dim
 
@@ -24,7 +26,7 @@ def test_an_export_tells_its_assumptions_and_their_lines():
     bound, branch = read(program)
     assert [bound.holds({"n": n}) for n in (50, 51)] == [True, False]
     assert [branch.holds({"n": n}) for n in (13, 14)] == [True, False]
-    assert (branch.where, branch.incidental) == (" (test_internals.py:15)", False)
+    assert (branch.where, branch.incidental) == (" (test_internals.py:17)", False)
     internals.drop_assumptions(program)
     assert program.module()(torch.ones(14)).sum() == 14
 
@@ -71,3 +73,23 @@ def test_decomposing_a_program_does_not_walk_all_weights_for_each_one():
         return {name: calls[name].ncalls for name in walking & calls.keys()}
 
     assert walks(20) == walks(2) != {}
+
+
+def test_optimizing_does_not_walk_the_graph_for_each_node_and_still_finds_a_split():
+    def optimize(nodes):
+        chain = "\n".join(f"v{n + 1} = Sin(v{n})" for n in range(nodes))
+        model = ir.from_onnx_text(f"""
+            <ir_version: 10, opset_import: ["": 20]>
+            g (float[4] v0) => (float[2] low, float[2] high)
+            <int64[1] zero = {{0}}, int64[1] two = {{2}}, int64[1] four = {{4}}> {{
+                {chain}
+                high = Slice(v{nodes}, two, four, zero)
+                low = Slice(v{nodes}, zero, two, zero)
+            }}
+        """)
+        with internals.linear_in_nodes(), cProfile.Profile() as profile:
+            onnxscript.optimizer.optimize_ir(model)
+        assert {node.op_type for node in model.graph} == {"Sin", "Split"}
+        return pstats.Stats(profile).total_calls
+
+    assert optimize(400) < 4 * optimize(100)

@@ -1,4 +1,4 @@
-"""Every private torch API that the pipeline uses. tests/pipeline/test_internals.py pins them."""
+"""Every private API that the pipeline uses. tests/pipeline/test_internals.py pins them."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ from unittest import mock
 
 import torch
 import torch.fx.experimental._config as shape_config
+from onnxscript.rewriter import MatchResult
+from onnxscript.rewriter._matcher import SimplePatternMatcher
 from torch.autograd.function import FunctionCtx, _SingleLevelFunction
 from torch.export import ExportedProgram, _patches, _unlift, exported_program
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, ShapeEnv
@@ -113,6 +115,25 @@ def linear_in_weights() -> Iterator[None]:
         ):
             if original := getattr(owner, name, None):
                 stack.enter_context(mock.patch.object(owner, name, partial(quicker, original)))
+        yield
+
+
+@contextmanager
+def linear_in_nodes() -> Iterator[None]:
+    """For a pattern with several outputs, onnxscript indexes the whole graph at every node.
+
+    Let it do so only at a node whose operator the pattern starts with.
+    """
+    search: Any = SimplePatternMatcher.match
+
+    def match(matcher: Any, model: Any, graph: Any, node: Any, **options: Any) -> Any:
+        if not matcher.pattern.has_single_output_node:
+            start = matcher.pattern.output_nodes[0].op_identifier()
+            if start is not None and start[1] != node.op_type:
+                return MatchResult().fail("The pattern starts with another operator.")
+        return search(matcher, model, graph, node, **options)
+
+    with mock.patch.object(SimplePatternMatcher, "match", match):
         yield
 
 

@@ -17,7 +17,7 @@ import torch
 
 from offramp_service.pipeline.capture.scripted import around_trace, compiled
 from offramp_service.pipeline.flat import PREFIX
-from offramp_service.pipeline.internals import symbolic_sizes
+from offramp_service.pipeline.internals import linear_in_nodes, symbolic_sizes
 from offramp_service.pipeline.onnx.translations import TRANSLATIONS
 from offramp_service.pipeline.prepare import named_tensors
 from offramp_service.pipeline.signature import Tensors
@@ -52,7 +52,8 @@ def _dynamo(subject: Subject) -> ir.Model:
             value.name = name.removeprefix(PREFIX)
             value.metadata_props["weight"] = value.name
             graph.inputs.append(value)
-    onnxscript.optimizer.optimize_ir(program.model)
+    with linear_in_nodes():
+        onnxscript.optimizer.optimize_ir(program.model)
     return program.model
 
 
