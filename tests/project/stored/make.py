@@ -13,7 +13,8 @@ from pathlib import Path
 from offramp import Client
 from tests.support import Server
 
-# Each step's model computes (step + 1) * sum(x) * SCALE.
+# Each step's model computes (step + 1) * sum(x) * SCALE. A TorchScript file would hold this
+# checkout's paths, so there is none.
 TRAINER = """
 import sys, torch, offramp
 
@@ -30,7 +31,8 @@ class Net(torch.nn.Module):
 model, step = Net(), int(sys.argv[1])
 torch.nn.init.constant_(model.layer.weight, step + 1)
 exporter = offramp.Exporter(run="stored", monitor="loss")
-exporter.submit(model, torch.ones(2, 3), step=step, metrics={"loss": step}, dynamic_axes="batch")
+options = {"metrics": {"loss": step}, "dynamic_axes": "batch", "formats": ["onnx"]}
+exporter.submit(model, torch.ones(2, 3), step=step, **options)
 exporter.close(patience=2)
 """
 
