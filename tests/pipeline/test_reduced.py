@@ -34,14 +34,15 @@ def test_a_plain_network_gets_integer_products_on_any_processor(tmp_path):
     assert entry["relative_error"] < 0.03
 
 
-def test_activations_with_outliers_stay_in_float32(tmp_path):
+@pytest.mark.parametrize(("unused", "route"), [(32, "blocks"), (1, "weights-only")])
+def test_an_outlier_costs_integer_products_only_if_its_own_block_matters(tmp_path, unused, route):
     torch.manual_seed(0)
-    model = Stack(nn.Linear(32, 32), nn.Linear(32, 32))
+    model = Stack(nn.Linear(32, 64), nn.Linear(64, 32))
     model.layers[0].bias.data[0] = 1000
-    model.layers[1].weight.data[:, 0] = 0
+    model.layers[1].weight.data[:, :unused] = 0
     outcome = export(tmp_path, model, torch.randn(2, 3, 32), formats=("onnx-int8",))
 
-    assert outcome.entry("onnx-int8")["route"] == "weights-only"
+    assert outcome.entry("onnx-int8")["route"] == route
 
 
 def test_a_model_that_overflows_float16_is_refused(tmp_path):

@@ -26,6 +26,7 @@ from offramp_service.pipeline.validation.overflow import Overflow
 
 _PRODUCTS = ("MatMul", "Gemm", "Conv", "ConvTranspose", "Gather")
 _INTEGER_PRODUCTS = {"MatMulInteger", "ConvInteger", "DynamicQuantizeLSTM", "MatMulNBits"}
+_IN_FLOAT32, _IN_INT8 = 1, 4  # How MatMulNBits may compute: its `accuracy_level`.
 _TIMED_SECONDS = 1.0
 _TIMED_RUNS = range(3, 51)
 
@@ -114,7 +115,8 @@ class OnnxInt8(_Reduced):
         return {
             "dynamic": partial(self._dynamic, ["MatMul", "Gather", "LSTM", "Conv"]),
             "dynamic-matmul": partial(self._dynamic, ["MatMul"]),
-            "weights-only": self._weights_only,
+            "blocks": partial(self._in_blocks, _IN_INT8),
+            "weights-only": partial(self._in_blocks, _IN_FLOAT32),
         }
 
     def _dynamic(self, operators: list[str], path: Path) -> None:
@@ -134,11 +136,11 @@ class OnnxInt8(_Reduced):
         )
         self.save(onnx.load(draft), path)
 
-    def _weights_only(self, path: Path) -> None:
+    def _in_blocks(self, level: int, path: Path) -> None:
         from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
         quantizer = MatMulNBitsQuantizer(
-            str(self.folded()), bits=8, block_size=32, is_symmetric=True
+            str(self.folded()), bits=8, block_size=32, is_symmetric=True, accuracy_level=level
         )
         quantizer.model.replace_gemm_with_matmul()
         quantizer.process()
