@@ -93,3 +93,14 @@ def test_optimizing_does_not_walk_the_graph_for_each_node_and_still_finds_a_spli
         return pstats.Stats(profile).total_calls
 
     assert optimize(400) < 4 * optimize(100)
+
+
+def test_only_the_first_export_parses_the_translations():
+    program = torch.export.export(torch.nn.ReLU(), (torch.ones(2),))
+    for _ in range(2):
+        with internals.translations_listed_once(), cProfile.Profile() as profile:
+            model = torch.onnx.export(program, verbose=False).model
+        assert [node.op_type for node in model.graph] == ["Relu"]
+
+    parsed = pstats.Stats(profile).get_stats_profile().func_profiles.get("getsource")
+    assert parsed is None or int(parsed.ncalls) < 20

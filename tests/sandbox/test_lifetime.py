@@ -38,6 +38,10 @@ def test_jobs_share_neither_state_nor_random_numbers(run):
     assert first[2] != second[2]
 
 
+def test_a_job_collects_its_garbage(run):
+    assert run("import gc; print(gc.isenabled())").log.split() == ["True"]
+
+
 def test_jobs_run_side_by_side(sandbox, tmp_path):
     script = """
         import time

@@ -7,7 +7,7 @@ import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
@@ -19,6 +19,7 @@ from onnxscript.rewriter._matcher import SimplePatternMatcher
 from torch.autograd.function import FunctionCtx, _SingleLevelFunction
 from torch.export import ExportedProgram, _patches, _unlift, exported_program
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, ShapeEnv
+from torch.onnx._internal._lazy_import import onnxscript_apis  # type: ignore[attr-defined]
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._sympy.printers import PythonPrinter
 
@@ -134,6 +135,19 @@ def linear_in_nodes() -> Iterator[None]:
         return search(matcher, model, graph, node, **options)
 
     with mock.patch.object(SimplePatternMatcher, "match", match):
+        yield
+
+
+_translations = cache(onnxscript_apis.get_torchlib_ops)
+
+
+@contextmanager
+def translations_listed_once() -> Iterator[None]:
+    """To list its translations, onnxscript parses the source of some 500, in every export.
+
+    The list is kept, and not torch's table, which depends on the operators that a model has loaded.
+    """
+    with mock.patch.object(onnxscript_apis, "get_torchlib_ops", _translations):
         yield
 
 

@@ -22,12 +22,14 @@ def main(entry_module: str, control: socket.socket) -> None:
     # A service manager sends these to every process. The worker drains, and its jobs must go on.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    gc.disable()  # Imports make little garbage, and looking for it takes a fifth of their time.
     with _warming_up(control):
         entry = importlib.import_module(entry_module)
         entry.warm_up()
     # Otherwise a job's first collection would touch, and so copy, every inherited page.
     gc.collect()
     gc.freeze()
+    gc.enable()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
 
     def stand_by(taken: int) -> None:

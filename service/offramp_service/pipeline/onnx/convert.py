@@ -17,7 +17,11 @@ import torch
 
 from offramp_service.pipeline.capture.scripted import around_trace, compiled
 from offramp_service.pipeline.flat import PREFIX
-from offramp_service.pipeline.internals import linear_in_nodes, symbolic_sizes
+from offramp_service.pipeline.internals import (
+    linear_in_nodes,
+    symbolic_sizes,
+    translations_listed_once,
+)
 from offramp_service.pipeline.onnx.translations import TRANSLATIONS
 from offramp_service.pipeline.prepare import named_tensors
 from offramp_service.pipeline.signature import Tensors
@@ -29,7 +33,7 @@ logging.getLogger("torch.onnx._internal.exporter._registration").setLevel(loggin
 
 def _dynamo(subject: Subject) -> ir.Model:
     exported = subject.exported().program
-    with torch.compiler.set_stance("default"), symbolic_sizes():
+    with torch.compiler.set_stance("default"), symbolic_sizes(), translations_listed_once():
         program = torch.onnx.export(
             exported,
             opset_version=subject.options.opset,
