@@ -1,5 +1,6 @@
 """Fixtures for every test: isolation from the user's own settings, and real servers."""
 
+import gc
 import itertools
 import os
 import secrets
@@ -8,6 +9,10 @@ from contextlib import ExitStack
 import pytest
 
 from tests.support import Minio, Postgres, Server, Worker
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or every full collection walks all of torch, Transformers and Lightning.
 
 
 def _isolate(monkeypatch, folder):

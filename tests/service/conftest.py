@@ -15,7 +15,7 @@ def connect():
         yield lambda *args, **options: stack.enter_context(closing(Api(*args, **options)))
 
 
-@pytest.fixture(scope="session", params=["sqlite+folder", "postgresql+s3"])
+@pytest.fixture(scope="module", params=["sqlite+folder", "postgresql+s3"])
 def either_server(request, tmp_path_factory):
     """A server of each kind. It waits only two seconds for a shard."""
     env = {"OFFRAMP_SHARD_TIMEOUT_SECONDS": 2}
