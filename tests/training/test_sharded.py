@@ -70,6 +70,10 @@ def test_a_module_inside_a_sharded_root_comes_back_whole_too(trained, client, la
     torch.testing.assert_close(gate, own, rtol=0, atol=0)
 
 
+def test_a_module_whose_root_is_hidden_by_gc_freeze_is_refused(trained):
+    assert all("gc.freeze()" in rank.get("frozen", "accepted") for rank in trained.ranks)
+
+
 def test_submit_makes_no_collective(trained):
     assert all(rank["barrier"] for rank in trained.ranks), "the profiler sees collectives"
     assert not [call for rank in trained.ranks for n in LAYOUTS for call in rank[n]["collectives"]]

@@ -101,9 +101,13 @@ def _units_around(model: nn.Module) -> list[nn.Module]:
         return []
     if model not in _around:
         units = (found for found in gc.get_objects() if _is_unit(type(found)))
-        _around[model] = [
-            weakref.ref(unit) for unit in units if any(inner is model for inner in unit.modules())
-        ]
+        around = [unit for unit in units if any(inner is model for inner in unit.modules())]
+        if not around and gc.get_freeze_count():
+            raise CaptureError(
+                f"This {type(model).__name__} is part of an FSDP model that gc.freeze() hides. "
+                "Submit the sharded root, or call check() or submit() once before gc.freeze()."
+            )
+        _around[model] = list(map(weakref.ref, around))
     return [unit for reference in _around[model] if (unit := reference()) is not None]
 
 

@@ -1,6 +1,7 @@
 """On four ranks: trains a model in each layout, submits it, and saves what the export should be."""
 
 import copy
+import gc
 import json
 import sys
 from pathlib import Path
@@ -16,7 +17,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, ShardingStrategy, fully
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.profiler import profile
 
-from offramp import Exporter
+from offramp import CaptureError, Exporter
 from tests.client.memory import buffer_bytes
 
 
@@ -110,6 +111,13 @@ def main(prefix, out):
         for step, loss in enumerate([5, 2, 3, 1]):
             metrics = {"loss": loss if rank == 0 else -loss}
             exporter.submit(model, step=step, metrics=metrics, formats=()).wait(200)
+    gc.freeze()
+    with Exporter(run=f"{prefix}-frozen") as exporter:
+        try:
+            model(tokens)  # The gate now holds a gathered copy, which looks like any parameter.
+            exporter.submit(model.gate, step=0, formats=())
+        except CaptureError as error:
+            facts["frozen"] = str(error)
     if rank != 2:
         with Exporter(run=f"{prefix}-missing") as exporter:
             exporter.submit(model, step=0, formats=())
