@@ -1,5 +1,6 @@
 """Runs each workspace named on its input in a child of one warm process, as a worker does."""
 
+import gc
 import os
 import sys
 from pathlib import Path
@@ -9,6 +10,7 @@ from offramp_service.workspace import Workspace
 
 if __name__ == "__main__":
     pipeline.warm_up()
+    gc.freeze()
     assert len(list(Path("/proc/self/task").iterdir())) == 1, "The warm-up left a thread."
     for line in sys.stdin:
         workspace = Workspace(Path(line.strip()))

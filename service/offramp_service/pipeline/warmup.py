@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import importlib
 import io
 import tempfile
@@ -37,6 +36,3 @@ def warm_up() -> None:
         report = reported(workspace, lambda log: export_model(model, inputs, options, log, {}))
     if report.failure:
         raise RuntimeError(f"The libraries cannot export a trivial model: {report.failure.message}")
-    # A collection in a child would touch every object, and so copy every page.
-    gc.collect()
-    gc.freeze()
