@@ -74,6 +74,11 @@ def test_a_module_whose_root_is_hidden_by_gc_freeze_is_refused(trained):
     assert all("gc.freeze()" in rank.get("frozen", "accepted") for rank in trained.ranks)
 
 
+def test_a_module_submitted_before_gc_freeze_is_still_sent_in_shards(trained, client):
+    (job,) = {rank["known"] for rank in trained.ranks}
+    assert finished(client, job).state_dict()["weight"].shape == (11, 6)
+
+
 def test_submit_makes_no_collective(trained):
     assert all(rank["barrier"] for rank in trained.ranks), "the profiler sees collectives"
     assert not [call for rank in trained.ranks for n in LAYOUTS for call in rank[n]["collectives"]]

@@ -105,7 +105,7 @@ def _units_around(model: nn.Module) -> list[nn.Module]:
         if not around and gc.get_freeze_count():
             raise CaptureError(
                 f"This {type(model).__name__} is part of an FSDP model that gc.freeze() hides. "
-                "Submit the sharded root, or call check() or submit() once before gc.freeze()."
+                "Submit the sharded root, or submit this module once before gc.freeze()."
             )
         _around[model] = list(map(weakref.ref, around))
     return [unit for reference in _around[model] if (unit := reference()) is not None]

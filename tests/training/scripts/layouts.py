@@ -111,11 +111,13 @@ def main(prefix, out):
         for step, loss in enumerate([5, 2, 3, 1]):
             metrics = {"loss": loss if rank == 0 else -loss}
             exporter.submit(model, step=step, metrics=metrics, formats=()).wait(200)
-    gc.freeze()
     with Exporter(run=f"{prefix}-frozen") as exporter:
+        exporter.submit(model.embed, step=0, formats=())
+        gc.freeze()
+        model(tokens)  # The root's modules now hold gathered copies, which look like any parameter.
+        facts["known"] = exporter.submit(model.embed, step=1, formats=()).id
         try:
-            model(tokens)  # The gate now holds a gathered copy, which looks like any parameter.
-            exporter.submit(model.gate, step=0, formats=())
+            exporter.submit(model.gate, step=2, formats=())
         except CaptureError as error:
             facts["frozen"] = str(error)
     if rank != 2:
