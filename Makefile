@@ -14,7 +14,7 @@ demo: $(VENV)/.server
 	$(BIN)/python examples/demo.py
 
 test: lint tools
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -31,7 +31,7 @@ format: $(VENV)/.dev
 test-models: $(VENV)/.dev
 	[ -d $(TOOLS)/timm ] || $(BIN)/pip install --quiet --no-deps --target $(TOOLS)/timm \
 		timm==1.0.31 torchvision==0.28.0
-	$(BIN)/pytest -m 'models or large' tests/pipeline tests/service
+	$(BIN)/pytest -m 'models or large' tests/service
 
 test-compose: $(VENV)/.dev
 	$(BIN)/pytest -m compose tests/compose

@@ -32,9 +32,10 @@ import grpc
 from offramp.v1 import export_pb2 as pb
 from offramp.v1.export_pb2_grpc import ExportServiceStub
 from offramp_service.backend import open_backend
-from offramp_service.jobs import records, runs, schema
-from offramp_service.jobs.model import Digest, Job, Policy, Spec, State
-from offramp_service.settings import Settings
+from offramp_service.base.settings import Settings
+from offramp_service.db import records, schema
+from offramp_service.db.model import Digest, Job, Policy, Spec, State
+from offramp_service.runs import ranking
 
 MIB = 2**20
 CHUNK_BYTES = 8 * MIB
@@ -108,8 +109,8 @@ def store_jobs(folder: Path, count: int) -> None:
     with open_backend(Settings(data_dir=folder)) as backend, backend.database.write() as tx:
         tx.execute(schema.jobs.insert(), [records.row(job) for job in jobs])
         for job in jobs[-RUNS:]:
-            runs.enter(tx, job, decides=True)
-            runs.admit(tx, job)
+            ranking.enter(tx, job, decides=True)
+            ranking.admit(tx, job)
 
 
 def upload(server: Server, chunks: int, seconds: float) -> int:

@@ -20,12 +20,13 @@ from peft import LoraConfig, get_peft_model
 from benchmarks import bare_stream, models
 from benchmarks.bench import Bench, export, nudge, settle
 from benchmarks.results import Row, seconds
-from offramp import Client, Exporter, settings
-from offramp.allocator import keep_freed_blocks
-from offramp.connection import Connection
+from offramp import Client, Exporter
+from offramp.config import settings
+from offramp.remote.connection import Connection
+from offramp.transport.allocator import keep_freed_blocks
 from offramp.upload.delivery import deliver
-from offramp.upload.record import CHUNK_BYTES, Record
 from offramp.upload.spool import Spool
+from offramp.upload.spool.record import CHUNK_BYTES, Record
 
 
 def changed_bytes(bench: Bench) -> Iterator[Row]:
@@ -67,7 +68,7 @@ def rate(bench: Bench) -> Iterator[Row]:
             (record,) = spool.records()
             for method, series in (("write", bare), ("write_and_sync", synced)):
                 settle()
-                series.append(seconds(partial(send, spool.data(record.ticket), method)))
+                series.append(seconds(partial(send, spool.data(record.submission), method)))
                 target.unlink()
             settle()
             ours.append(uploader.submit(_upload, record).result())
@@ -80,7 +81,7 @@ def rate(bench: Bench) -> Iterator[Row]:
 
 def _upload(record: Record) -> float:
     """Times the uploader's own code up to the acknowledgement. Deleting the entry comes after."""
-    entry = Spool(settings.spool_dir()).claim(record.ticket)
+    entry = Spool(settings.spool_dir()).claim(record.submission)
     assert entry is not None
     with entry.data.open("rb") as file:
 

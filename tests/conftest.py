@@ -11,6 +11,14 @@ import pytest
 from tests.support import Minio, Postgres, Server, Worker
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A file's tests share servers, and so stay in one process, unless they are marked."""
+    for item in items:
+        if not item.get_closest_marker("spread"):
+            item.add_marker(pytest.mark.xdist_group(item.nodeid.partition("::")[0]))
+
+
 def pytest_collection_finish():
     gc.freeze()  # Or every full collection walks all of torch, Transformers and Lightning.
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from offramp import _moved
 from offramp._version import __version__
 from offramp.errors import (
     ArtifactNotFound,
@@ -25,14 +26,21 @@ from offramp.errors import (
 )
 
 if TYPE_CHECKING:
-    from offramp.check import CheckReport
+    from offramp.checkpoints.restoring import Restored, restore
     from offramp.client import Client
     from offramp.exporter import Exporter
     from offramp.job import Job
-    from offramp.restoring import Restored, restore
-    from offramp.snapshot.description import Factory, Transformers
+    from offramp.remote.status import (
+        Artifact,
+        JobError,
+        JobState,
+        JobStatus,
+        RunStatus,
+        WorkerStatus,
+    )
+    from offramp.snapshot.format.description import Factory, Transformers
     from offramp.snapshot.options import Axis
-    from offramp.status import Artifact, JobError, JobState, JobStatus, RunStatus, WorkerStatus
+    from offramp.submit.check import CheckReport
 
 __all__ = [
     "Artifact",
@@ -67,15 +75,17 @@ __all__ = [
 
 # Imported on first use: the command line, the uploader and the server start without torch.
 _HOMES = {
-    "check": ("CheckReport",),
+    "submit.check": ("CheckReport",),
     "client": ("Client",),
     "exporter": ("Exporter",),
     "job": ("Job",),
-    "restoring": ("Restored", "restore"),
-    "snapshot.description": ("Factory", "Transformers"),
+    "checkpoints.restoring": ("Restored", "restore"),
+    "snapshot.format.description": ("Factory", "Transformers"),
     "snapshot.options": ("Axis",),
-    "status": ("Artifact", "JobError", "JobState", "JobStatus", "RunStatus", "WorkerStatus"),
+    "remote.status": ("Artifact", "JobError", "JobState", "JobStatus", "RunStatus", "WorkerStatus"),
 }
+
+_moved.install()
 
 
 def __getattr__(name: str) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from offramp.status import JobStatus
+    from offramp.remote.status import JobStatus
 
 
 class OfframpError(Exception):

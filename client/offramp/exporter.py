@@ -14,25 +14,24 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Literal, Self, Unpack
 
-import msgspec
 from torch import nn
 
-from offramp import names, ranks, request, settings
-from offramp.check import CheckReport, TensorInfo
-from offramp.connection import Connection
+from offramp.config import names, settings
 from offramp.errors import ExportFailed, UsageError
 from offramp.job import Job
-from offramp.request import ConversionOptions, ExportOptions
-from offramp.session import CLOSE_PATIENCE_SECONDS, Session
-from offramp.snapshot import take, weights
+from offramp.remote.connection import Connection
+from offramp.remote.status import JobError, JobState, JobStatus
+from offramp.snapshot import take
 from offramp.snapshot.capture import Capturer
-from offramp.snapshot.description import EXTRAS
-from offramp.snapshot.tensorfile import DTYPES
-from offramp.status import JobError, JobState
+from offramp.snapshot.weights.inventory import Inventory
+from offramp.submit import arguments, ranks
+from offramp.submit.arguments import ConversionOptions, ExportOptions
+from offramp.submit.check import CheckReport, report
+from offramp.submit.session import CLOSE_PATIENCE_SECONDS, Session
 from offramp.upload import messages
-from offramp.upload.record import Outcome
 from offramp.upload.spool import Spool
-from offramp.upload.ticket import Policy, Ticket
+from offramp.upload.spool.record import Outcome
+from offramp.upload.submission import Policy, Submission
 from offramp.v1 import export_pb2 as pb
 
 log = logging.getLogger("offramp")
@@ -55,8 +54,32 @@ class _Local:
 class Exporter:
     """Sends snapshots of a model to an export server, without making training wait.
 
-    It can be pickled, and starts nothing until it is first used. The same code is right on every
-    rank. docs/python-api.md describes each argument.
+    An exporter starts nothing until it is first used. It can be pickled and shared between
+    threads, and the same code is right on every rank. Use it in a `with` block, or call `close`.
+
+    Args:
+        address: The server, as `HOST:PORT`, or `grpcs://HOST:PORT` for TLS. The default is
+            `OFFRAMP_ADDRESS`, else `127.0.0.1:50051`.
+        run: The name under which the jobs are grouped: at most 128 letters, digits and `._-=+`.
+        token: The default is `OFFRAMP_TOKEN`, else the token of a server on this machine.
+        monitor: The name of the metric by which the run's best job is chosen.
+        mode: Whether a lower (`"min"`) or a higher (`"max"`) value of that metric is better.
+        keep_best: How many of the best exports the server keeps. Needs `monitor`.
+        keep_last: How many of the newest exports the server keeps. With neither count, all stay.
+        only_improved: Skip a snapshot unless its metric beats `best_score`. Needs `monitor`.
+        rank: This process's rank, if it should not be detected. Rank 0 sends a model that is not
+            sharded.
+        keep_local: How many of the newest snapshots stay on this node after they are sent, for
+            `offramp.restore`.
+        spool_dir: The folder in which snapshots wait for the server. The default is
+            `OFFRAMP_SPOOL_DIR`, else `~/.local/state/offramp/spool`.
+        spool_bytes: The most disk that waiting snapshots may take, as a number or as text such as
+            `"500MB"`. The default is `OFFRAMP_SPOOL_BYTES`, else 32 GiB.
+        buffer_bytes: The most memory that they may take before they are on disk. The default is
+            `OFFRAMP_BUFFER_BYTES`, else 2 GiB.
+
+    Raises:
+        UsageError: An argument or one of those variables is wrong.
     """
 
     def __init__(
@@ -132,7 +155,47 @@ class Exporter:
     ) -> Job:
         """Copy the model and its example input, and return. The weights may change right after.
 
-        Raises for the caller's mistakes, and never because of the network or the server.
+        The upload and the export happen in the background. This call runs no forward pass and no
+        collective, and never fails because of the network or the server.
+
+        Args:
+            model: The live model, with any wrappers. None needs `state_dict`, and either
+                `architecture` or `formats=()`.
+            args: The example's positional arguments: a tuple, or one value. A mapping means
+                keyword arguments, so write `(batch,)` to pass a dict as one argument.
+            kwargs: The example's keyword arguments.
+            step: The training step or epoch. A sharded model needs it, the same on every rank.
+            metrics: Names to numbers or one-element tensors. If there are any, the monitored one
+                must be among them.
+            name: A label for people, which also names the export's folder.
+            formats: Any of `"onnx"`, `"torchscript"`, `"pt2"`, `"onnx-fp16"` and `"onnx-int8"`,
+                each of which must pass. By default ONNX must, and TorchScript is delivered if it
+                does. The weights are always stored, and `()` stores them alone.
+            dynamic_axes: The axes that take any size, as in `{"x": {0: "batch", 1: Axis("length",
+                max=512)}}`. `"batch"` alone means axis 0 of every input. The default is fixed
+                shapes.
+            state_dict: Weights to export in place of the model's own, such as an average.
+            architecture: A `Factory`, a `"package.module:function"` or a `Transformers` from which
+                the worker builds the model, so that no code is sent.
+            local_only: Keep the snapshot on this node, for `offramp.restore`, and do not send it.
+                Needs `keep_local`.
+            method: The method to export. The default is `forward`.
+            opset: The ONNX opset. The default is the exporter's own.
+            output_names: A name for each output, in order.
+            atol: The absolute error allowed, in place of the default.
+            rtol: The relative error allowed, in place of the default.
+            check_inputs: A list of more inputs to validate on, each written like `args`, or as
+                `(args, kwargs)`.
+            expected_outputs: What the model returned for the example, in eval mode.
+            merge_lora: Merge PEFT adapters into their base weights, in the model files only.
+
+        Returns:
+            A handle on the export. It is `SKIPPED` on a rank that has nothing to send, and when
+            `only_improved` passes the snapshot over.
+
+        Raises:
+            UsageError: An argument is wrong, or the example does not fit the method.
+            CaptureError: The model or the weights cannot be copied as they are.
         """
         if local_only and not self._keep_local:
             raise UsageError("`local_only` needs an Exporter with `keep_local` of 1 or more.")
@@ -144,14 +207,14 @@ class Exporter:
             **conversion,
         }
         with self._local.lock, _collector_paused():
-            ticket = self._ticket(
+            submission = self._new_submission(
                 name=names.check_label("`name`", name),
-                step=request.parse_step(step),
-                metrics=request.parse_metrics(metrics),
+                step=arguments.parse_step(step),
+                metrics=arguments.parse_metrics(metrics),
                 keep_local=self._keep_local,
                 local_only=local_only,
             )
-            return self._submit(ticket, model, args, kwargs, options)[0]
+            return self._submit(submission, model, args, kwargs, options)[0]
 
     def check(
         self,
@@ -164,40 +227,67 @@ class Exporter:
         timeout: float | None = None,
         **options: Unpack[ExportOptions],
     ) -> CheckReport:
-        """Export as `submit` would, but wait, publish nothing, and raise if anything is wrong."""
+        """Export as `submit` would, but wait, publish nothing, and raise if anything is wrong.
+
+        Call it before training, with the options that `submit` will get. It also pays the first
+        call's costs and converts the graph, so the first real export is as quick as later ones.
+
+        Args:
+            model: As for `submit`.
+            args: As for `submit`.
+            kwargs: As for `submit`.
+            step: As for `submit`.
+            metrics: As for `submit`.
+            timeout: How many seconds to wait. The default is no limit.
+            **options: Any other option of `submit` but `name` and `local_only`.
+
+        Returns:
+            The outcome, and a list of what each snapshot takes off this machine. Print it.
+
+        Raises:
+            ExportFailed: The export failed. The error's `status` has the cause.
+            ServerUnavailable: The server does not answer.
+            AuthenticationError: The server does not accept the token.
+            WaitTimeout: The time ran out.
+            UsageError: As for `submit`.
+            CaptureError: As for `submit`.
+        """
         with self._local.lock:
-            ticket = self._ticket(
-                step=request.parse_step(step), metrics=request.parse_metrics(metrics), dry_run=True
+            submission = self._new_submission(
+                step=arguments.parse_step(step),
+                metrics=arguments.parse_metrics(metrics),
+                dry_run=True,
             )
-            if self._sends(model, options):
-                self._connection.call("GetServerInfo", pb.GetServerInfoRequest())
-            job, plan = self._submit(ticket, model, args, kwargs, options)
+            job, plan = self._submit(submission, model, args, kwargs, options)
         status = job.wait(timeout)
         if plan is None and status.state is JobState.SKIPPED:
             return CheckReport(status)
         if plan is None or status.state is not JobState.SUCCEEDED:
             raise ExportFailed(status)
-        tensors = {
-            f"extra {key}" if name == EXTRAS else key: TensorInfo(
-                DTYPES[entry.dtype][0], entry.shape, entry.size
-            )
-            for name, file in plan.tensor_files.items()
-            for key, entry in file.header.entries.items()
-        }
-        return CheckReport(status, plan.source_files, tensors)
+        return report(status, plan)
 
     def close(self, patience: float = CLOSE_PATIENCE_SECONDS) -> None:
         """Wait until the server holds every snapshot, though not until the exports end.
 
-        After `patience` seconds without progress, or at once if the token is rejected, the rest
-        stays in the spool, and the log says how to send it. `submit` may follow.
+        `submit` may follow, and starts the uploader again.
+
+        Args:
+            patience: After this many seconds without progress, or at once if the token is
+                rejected, the rest stays in the spool, and the log says how to send it.
         """
         with self._local.lock:
             if self._local.session is not None:
                 self._local.session.close(patience)
 
     def improves(self, metrics: Mapping[str, float]) -> bool:
-        """Whether the monitored metric here is better than `best_score`."""
+        """Compare a score with the best one submitted so far.
+
+        Args:
+            metrics: Names to numbers.
+
+        Returns:
+            Whether the monitored metric is among them, and is better than `best_score`.
+        """
         loss = self._policy.loss(metrics)
         if loss is None or self.best_score is None:
             return loss is not None
@@ -221,66 +311,67 @@ class Exporter:
             weakref.finalize(self, local.session.close_in_background).atexit = False
         return local.session
 
-    def _ticket(self, **fields: Any) -> Ticket:
+    def _new_submission(self, **fields: Any) -> Submission:
         # Strictly rising, even if the clock is set back: it is what orders a run's jobs.
         self._last_submit_ns = max(time.time_ns(), self._last_submit_ns + 1000)
         job_id, address = uuid.uuid4().hex[:24], self._setup.address
-        return Ticket(
+        return Submission(
             job_id, address, self.run, self._last_submit_ns, policy=self._policy, **fields
         )
 
     def _own_rank(self) -> ranks.Rank:
         return ranks.detect() if self._rank is None else ranks.Rank(self._rank)
 
-    def _sends(self, model: Any, options: ExportOptions) -> bool:
-        return self.is_rank_zero or _is_sharded(model, options)
-
     def _submit(
-        self, ticket: Ticket, model: Any, args: Any, kwargs: Any, options: ExportOptions
+        self, submission: Submission, model: Any, args: Any, kwargs: Any, options: ExportOptions
     ) -> tuple[Job, take.Plan | None]:
-        if not self._sends(model, options):
-            return self._skip_rank(ticket), None
-        asked = request.parse(model, args, kwargs, options)
-        held, shards = take.list_weights(asked.model, asked.state_dict)
-        if held.distributed:
-            if ticket.step is None and not ticket.dry_run:
-                raise UsageError(
-                    "A sharded model needs `step=`, by which the ranks find each other."
-                )
+        """Take stock of the model, parse, decide, plan, and then copy and hand off."""
+        state_dict = options.get("state_dict")
+        # Stock comes first: a rank that sends nothing may pass any arguments.
+        takes_stock = isinstance(model, nn.Module) and (state_dict is None or self.is_rank_zero)
+        inventory = Inventory.of(model) if takes_stock else None
+        is_sharded = state_dict is None and inventory is not None and inventory.is_sharded
+        if not (is_sharded or self.is_rank_zero):
+            return self._skipped_on_this_rank(submission), None
+
+        request = arguments.parse(model, args, kwargs, options)
+        weights = take.list_weights(inventory, state_dict)
+
+        decision = self._decide(submission, is_sharded=is_sharded)
+        if isinstance(decision, Job):
+            return decision, None
+        if decision.rank != 0:
+            request, weights = take.Request(options=request.options), weights.shards_only()
+
+        plan = take.plan(request, inventory, weights, self._local.capturer)
+        self._session().send(decision, plan)
+        if self._policy.monitor and not decision.dry_run and self.improves(decision.metrics):
+            self.best_score = decision.metrics[self._policy.monitor]
+        return self._job(decision), plan
+
+    def _decide(self, submission: Submission, *, is_sharded: bool) -> Submission | Job:
+        """The submission as this rank must send it, or else the job that has ended without it."""
+        if submission.dry_run:
+            self._connection.call("GetServerInfo", pb.GetServerInfoRequest())
+        if is_sharded:
             try:
-                occasion = "check" if ticket.dry_run else str(ticket.step)
-                job_id, part = ranks.join(self.run, occasion)
+                submission = ranks.join(submission)
             except (TimeoutError, RuntimeError) as error:
                 message = f"The ranks' rendezvous store did not answer: {error!r}"
-                log.error("Offramp: %s FAILED. %s", ticket.label, message)
-                return self._settled(ticket, JobState.FAILED, "no_rendezvous", message), None
-            ticket = msgspec.structs.replace(ticket, job_id=job_id, part=part)
+                log.error("Offramp: %s FAILED. %s", submission.label, message)
+                return self._settled(submission, JobState.FAILED, "no_rendezvous", message)
+        if submission.rank != 0 or submission.dry_run:
+            return submission
+        if (reason := self._why_not_improved(submission.metrics)) is None:
+            return submission
+        if not is_sharded:
+            return self._settled(submission, JobState.SKIPPED, "not_improved", reason)
+        # The other ranks are sending their shards, so the server has to be told.
+        outcome = Outcome(JobState.SKIPPED, "not_improved", reason)
+        self._session().handoff.withdraw(submission, outcome)
+        return self._job(submission)
 
-        if ticket.rank != 0:
-            held = held.shards_only()
-            asked = dataclasses.replace(asked, architecture=None)
-        elif not ticket.dry_run and (passed_over := self._judge(ticket.metrics)):
-            if ticket.part is None:
-                return self._settled(ticket, JobState.SKIPPED, "not_improved", passed_over), None
-            outcome = Outcome(JobState.SKIPPED, "not_improved", passed_over)
-            self._session().handoff.withdraw(ticket, outcome)
-            return Job(ticket.job_id, self._connection, self._spool), None
-
-        plan = take.plan(
-            held,
-            shards,
-            model=asked.model,
-            inputs=asked.inputs,
-            options=asked.options,
-            architecture=asked.architecture,
-            capturer=self._local.capturer,
-        )
-        self._session().send(msgspec.structs.replace(ticket, files=plan.extents), plan)
-        if self._policy.monitor and not ticket.dry_run and self.improves(ticket.metrics):
-            self.best_score = ticket.metrics[self._policy.monitor]
-        return Job(ticket.job_id, self._connection, self._spool), plan
-
-    def _judge(self, metrics: Mapping[str, float]) -> str | None:
+    def _why_not_improved(self, metrics: Mapping[str, float]) -> str | None:
         """Why `only_improved` passes over a snapshot with these metrics, if it does."""
         monitor = self._policy.monitor
         if monitor is not None and monitor not in metrics and (metrics or self._only_improved):
@@ -291,7 +382,7 @@ class Exporter:
             return None
         return f"{monitor} is {metrics[monitor]:g}, and the best so far is {self.best_score}."
 
-    def _skip_rank(self, ticket: Ticket) -> Job:
+    def _skipped_on_this_rank(self, submission: Submission) -> Job:
         rank = self._own_rank()
         message = f"This is rank {rank.number}, and rank 0 sends a model that is not sharded."
         if rank.variable is not None and not self._local.explained_rank:
@@ -302,11 +393,14 @@ class Exporter:
                 rank.variable,
                 rank.number,
             )
-        return self._settled(ticket, JobState.SKIPPED, "not_rank_zero", message)
+        return self._settled(submission, JobState.SKIPPED, "not_rank_zero", message)
 
-    def _settled(self, ticket: Ticket, state: JobState, code: str, message: str) -> Job:
-        status = ticket.status(state, JobError(code, message))
-        return Job(ticket.job_id, self._connection, self._spool, settled=status)
+    def _settled(self, submission: Submission, state: JobState, code: str, message: str) -> Job:
+        status = submission.status(state, JobError(code, message))
+        return self._job(submission, status)
+
+    def _job(self, submission: Submission, settled: JobStatus | None = None) -> Job:
+        return Job(submission.job_id, self._connection, self._spool, settled=settled)
 
 
 @contextmanager
@@ -319,11 +413,3 @@ def _collector_paused() -> Iterator[None]:
     finally:
         if was_on:
             gc.enable()
-
-
-def _is_sharded(model: Any, options: ExportOptions) -> bool:
-    return (
-        options.get("state_dict") is None
-        and isinstance(model, nn.Module)
-        and weights.is_distributed(model)
-    )

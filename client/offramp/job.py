@@ -12,8 +12,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from offramp import artifacts, wire
-from offramp.connection import CALL_SECONDS, Connection
 from offramp.errors import (
     ArtifactNotFound,
     AuthenticationError,
@@ -21,10 +19,12 @@ from offramp.errors import (
     ServerUnavailable,
     WaitTimeout,
 )
-from offramp.snapshot.description import WEIGHTS
-from offramp.status import Artifact, JobError, JobState, JobStatus
-from offramp.upload.record import Outcome, Phase, in_memory
+from offramp.remote import artifacts, wire
+from offramp.remote.connection import CALL_SECONDS, Connection
+from offramp.remote.status import Artifact, JobError, JobState, JobStatus
+from offramp.snapshot.format.description import WEIGHTS
 from offramp.upload.spool import LOST, Spool
+from offramp.upload.spool.record import Outcome, Phase, in_memory
 from offramp.v1 import export_pb2 as pb
 
 log = logging.getLogger("offramp")
@@ -35,7 +35,15 @@ _CANCELLED = Outcome(JobState.CANCELLED, "cancelled", "It was cancelled before i
 
 
 class Job:
-    """Get one from `Exporter.submit` or from a `Client`. It can be pickled."""
+    """A handle on one export. Get one from `Exporter.submit` or from a `Client`.
+
+    A job can be pickled. Each method that needs the server raises `ServerUnavailable` if it does
+    not answer, `AuthenticationError` if the token may not make the call, and `JobNotFound` if the
+    job was deleted.
+
+    Attributes:
+        id: The job's id, as the command line takes it.
+    """
 
     def __init__(
         self, id: str, connection: Connection, spool: Spool, *, settled: JobStatus | None = None
@@ -55,14 +63,28 @@ class Job:
         return hash(self.id)
 
     def status(self) -> JobStatus:
-        """The job as it is now. While it is on this node, that needs no server."""
+        """Ask how the job stands. While it is on this node, that needs no server.
+
+        Returns:
+            Its state, its files, and any error and warnings.
+        """
         local = self._local()
         request = pb.GetJobRequest(job=self.id)
         timeout = _GLANCE_SECONDS if local else CALL_SECONDS
         return self._ask("GetJob", request, timeout, local)
 
     def wait(self, timeout: float | None = None) -> JobStatus:
-        """Return the final status, good or bad, or raise `TimeoutError`. Outages are waited out."""
+        """Wait until the job has ended, through any outage of the server.
+
+        Args:
+            timeout: How many seconds to wait. The default is no limit.
+
+        Returns:
+            The final status, whether the job succeeded or not.
+
+        Raises:
+            WaitTimeout: The time ran out. It is also a `TimeoutError`. The job goes on.
+        """
         began = time.monotonic()
         deadline = began + (math.inf if timeout is None else timeout)
         while True:
@@ -81,7 +103,14 @@ class Job:
             time.sleep(min(0.005 + (now - began) / 30, 0.5, deadline - now))
 
     def cancel(self) -> JobStatus:
-        """Stop the job, on this node or on the server. One that has ended stays as it is."""
+        """Stop the job, on this node or on the server. One that has ended stays as it is.
+
+        Returns:
+            Its status afterwards.
+
+        Raises:
+            WaitTimeout: The snapshot was still being sent after 30 seconds.
+        """
         deadline = time.monotonic() + CALL_SECONDS
         while not self._cancel_here():
             if time.monotonic() > deadline:
@@ -90,11 +119,22 @@ class Job:
         return self._ask("CancelJob", pb.CancelJobRequest(job=self.id), CALL_SECONDS, self._local())
 
     def retry(self) -> JobStatus:
-        """Queue a failed or cancelled job again."""
+        """Queue a failed or cancelled job again.
+
+        Returns:
+            Its status afterwards.
+
+        Raises:
+            RequestRejected: The job is in another state, or its snapshot is no longer kept.
+        """
         return self._call("RetryJob", pb.RetryJobRequest(job=self.id))
 
     def logs(self) -> str:
-        """What the job's process printed."""
+        """Read the job's log.
+
+        Returns:
+            What its process printed in the last finished attempt. Empty before that.
+        """
         if not self.status().attempts:
             return ""
         return str(self._connection.call("GetJobLogs", pb.GetJobLogsRequest(job=self.id)).text)
@@ -104,14 +144,26 @@ class Job:
         self._call("PinJob", pb.PinJobRequest(job=self.id, pinned=True))
 
     def unpin(self) -> None:
+        """Lift a pin. Retention may then remove the job at once."""
         self._call("PinJob", pb.PinJobRequest(job=self.id, pinned=False))
 
     def set_alias(self, alias: str) -> None:
-        """Make `RUN@alias` name this job, which protects it as a pin does."""
+        """Make `RUN@ALIAS` name this job, which protects it as a pin does.
+
+        Args:
+            alias: Spelled like a run's name. It moves here from any job that had it.
+
+        Raises:
+            RequestRejected: The job has not succeeded, or the alias is `best`, `latest` or invalid.
+        """
         self._call("SetAlias", pb.SetAliasRequest(job=self.id, alias=alias))
 
     def delete(self) -> None:
-        """Delete the job and its artifacts from the server, for good."""
+        """Delete the job and its files from the server, for good.
+
+        Raises:
+            RequestRejected: The job has not ended, is pinned, or has an alias.
+        """
         self._connection.call("DeleteJob", pb.DeleteJobRequest(job=self.id))
 
     def download(
@@ -121,7 +173,20 @@ class Job:
         names: Iterable[str] | None = None,
         progress: Callable[[int], object] | None = None,
     ) -> Path:
-        """Write the artifacts, or those named, into `folder`. `progress` gets counts of bytes."""
+        """Write the job's files into a folder. None is replaced until all have arrived whole.
+
+        Args:
+            folder: It is created if it is missing.
+            names: The files to get, such as `["model.onnx"]`. The default is all.
+            progress: Called with the size in bytes of each piece that arrives.
+
+        Returns:
+            The folder.
+
+        Raises:
+            ArtifactNotFound: The job has not ended, or has no file of one of those names.
+            IntegrityError: A file does not match its digest.
+        """
         status = self.status()
         wanted = list(status.artifacts if names is None else names) or [WEIGHTS]
         chosen = {name: _artifact(status, name) for name in wanted}
@@ -134,11 +199,31 @@ class Job:
         return target
 
     def read(self, name: str) -> bytes:
+        """Read one of the job's files into memory.
+
+        Args:
+            name: Such as `"model.onnx"` or `"manifest.json"`.
+
+        Returns:
+            Its contents.
+
+        Raises:
+            ArtifactNotFound: The job has not ended, or has no such file.
+            IntegrityError: The file does not match its digest.
+        """
         return b"".join(self._stream(name))
 
     def state_dict(self) -> dict[str, Any]:
-        """The weights as they were submitted, on the CPU. Tied keys share one tensor."""
-        from offramp.snapshot.tensors import read_state_dict
+        """Read the weights as they were submitted. A failed job has them too. This needs torch.
+
+        Returns:
+            A state dict on the CPU, with the original dtypes. Tied keys share one tensor.
+
+        Raises:
+            ArtifactNotFound: The job has not ended, or stored no weights.
+            IntegrityError: The file does not match its digest.
+        """
+        from offramp.snapshot.format.tensors import read_state_dict
 
         memory = bytearray()
         for data in self._stream(WEIGHTS):
@@ -152,7 +237,11 @@ class Job:
         return wire.job_status(self._connection.call(method, request, timeout).job)
 
     def _ask(self, method: str, request: Any, timeout: float, local: JobStatus | None) -> JobStatus:
-        """The server's word, else `local`, which must be from before: jobs move only that way."""
+        """Ask the server, and fall back on the `local` status.
+
+        Read `local` before calling this. A job only ever moves from the node to the server, so
+        in that order it cannot be missed in both places.
+        """
         if self._settled is not None:
             return self._settled
         try:
@@ -169,8 +258,8 @@ class Job:
             return record.status()
         for record in self._spool.find(self.id):
             if self._spool.is_abandoned(record):
-                return record.ticket.status(LOST.state, JobError(LOST.code, LOST.message))
-            if record.phase is not Phase.KEPT or record.ticket.local_only:
+                return record.submission.status(LOST.state, JobError(LOST.code, LOST.message))
+            if record.phase is not Phase.KEPT or record.submission.local_only:
                 return record.status()
         return None
 
@@ -180,7 +269,7 @@ class Job:
             return in_memory[self.id].phase is Phase.ENDED
         for record in self._spool.find(self.id):
             if record.is_unsent and record.outcome is None:
-                if (entry := self._spool.claim(record.ticket)) is None:
+                if (entry := self._spool.claim(record.submission)) is None:
                     return False
                 with entry:
                     entry.give_up(_CANCELLED)

@@ -7,14 +7,14 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 
-from offramp_service.errors import BadSetting, Outage
-from offramp_service.jobs import schema
-from offramp_service.jobs.database import Database
+from offramp_service.base.errors import BadSetting, Outage
+from offramp_service.base.scratch import Scratch, locked
+from offramp_service.base.settings import Settings, spell
+from offramp_service.base.threads import patiently
+from offramp_service.db import schema
+from offramp_service.db.database import Database
 from offramp_service.jobs.lifecycle import Lifecycle
-from offramp_service.scratch import Scratch, locked
-from offramp_service.settings import Settings, spell
 from offramp_service.storage import Storage, open_storage
-from offramp_service.threads import patiently
 
 
 @dataclass(frozen=True)

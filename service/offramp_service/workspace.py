@@ -33,7 +33,7 @@ FULL_BYTES = 16 * 2**20
 """A disk with less room than this counts as full."""
 
 
-class Order(Struct, frozen=True):
+class JobConfig(Struct, frozen=True):
     """What the worker tells the process, besides the snapshot."""
 
     allowed_factories: tuple[str, ...] = ()
@@ -81,8 +81,8 @@ class Workspace:
         return self.input / "snapshot"
 
     @property
-    def order(self) -> Path:
-        return self.input / "order.json"
+    def config(self) -> Path:
+        return self.input / "config.json"
 
     @property
     def graphs(self) -> Path:

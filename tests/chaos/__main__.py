@@ -18,8 +18,8 @@ from random import Random
 import grpc
 import psutil
 
-from offramp.upload.record import Phase
 from offramp.upload.spool import Spool
+from offramp.upload.spool.record import Phase
 from offramp.v1 import export_pb2 as pb
 from offramp_service.sandbox import kernel
 from tests.chaos import audit, faults
@@ -78,7 +78,7 @@ class Storm:
     def _look_at_spools(self):
         for spool in self._cluster.spools:
             records = Spool(spool).records()
-            self.secured.update(r.ticket.job_id for r in records if r.phase is Phase.WAITING)
+            self.secured.update(r.submission.job_id for r in records if r.phase is Phase.WAITING)
 
     def _watch_server(self):
         while not self._stopping:

@@ -55,7 +55,7 @@ class Trainer(Daemon):
     def uploader(self):
         with suppress(psutil.Error):
             for child in psutil.Process(self.pid).children():
-                if "offramp.upload" in child.cmdline():
+                if "offramp.upload.uploader" in child.cmdline():
                     return child
         return None
 

@@ -51,7 +51,9 @@ def run_torchscript(job, *inputs):
 
 def uploaders(parent=None):
     children = psutil.Process(parent).children()
-    return [c for c in children if c.status() != "zombie" and "offramp.upload" in c.cmdline()]
+    return [
+        c for c in children if c.status() != "zombie" and "offramp.upload.uploader" in c.cmdline()
+    ]
 
 
 def is_gone(process):

@@ -13,9 +13,9 @@ import trustme
 
 from offramp import Client, Exporter, JobState
 from offramp.errors import AuthenticationError, ServerUnavailable
-from offramp.snapshot.description import Factory
+from offramp.snapshot.format.description import Factory
 from tests.compose.stack import Stack, docker
-from tests.sandbox.models import Prober
+from tests.service.sandbox.models import Prober
 from tests.support import eventually
 from tests.support.protocol import Api
 

@@ -3,7 +3,7 @@ from contextlib import ExitStack, closing
 import pytest
 
 from offramp_service.backend import open_backend
-from offramp_service.settings import Settings
+from offramp_service.base.settings import Settings
 from tests.support import Server
 from tests.support.protocol import Api
 

@@ -11,7 +11,7 @@ from functools import partial
 import grpc
 import pytest
 
-from offramp.snapshot.tensorfile import lay_out
+from offramp.snapshot.format.tensorfile import lay_out
 from offramp.v1 import export_pb2 as pb
 from offramp.v1.export_pb2_grpc import ExportServiceStub
 

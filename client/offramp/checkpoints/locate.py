@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from offramp.errors import SnapshotError
-from offramp.snapshot.weights import EXTRA_STATE
+from offramp.snapshot.weights.inventory import EXTRA_STATE
 
 _NOT_WEIGHTS = ("optim", "sched", "scaler", "rng", "random", "callbacks", "loops", "hyper_param")
 _USUAL = ("state_dict", "model", "model_state_dict", "module")

@@ -15,7 +15,7 @@ import torch
 from offramp.errors import SnapshotError
 
 # Settings and bookkeeping that checkpoints commonly hold beside the weights.
-_CLUTTER = re.compile(
+_HARMLESS = re.compile(
     r"argparse\.Namespace|types\.SimpleNamespace|typing\.\w+|datetime\.\w+|pathlib\.(_local\.)?\w+"
     r"|collections\.(defaultdict|deque)|builtins\.(dict|list|tuple|int|float|str|bool|frozenset)"
     r"|numpy\.(dtype|ndarray|_?core\.multiarray\.(scalar|_reconstruct))|omegaconf\.[\w.]+"
@@ -42,7 +42,7 @@ def load(path: Path, *, ignore_objects: bool) -> Any:
                     "yourself, and save its state dict alone."
                 ) from None
             name = found[1] if "." in found[1] else f"builtins.{found[1]}"
-            if name in ignored or not (ignore_objects or _CLUTTER.fullmatch(name)):
+            if name in ignored or not (ignore_objects or _HARMLESS.fullmatch(name)):
                 raise SnapshotError(
                     f"{path} is unsafe to load: it refers to {name}, which would run code. If that "
                     "is only an object saved beside the weights, pass --ignore-objects. If it is "

@@ -10,7 +10,7 @@ import click
 from offramp._version import __version__
 from offramp.errors import OfframpError, UsageError
 
-_SERVICE = "offramp_service.commands"
+_SERVICE = "offramp_service.app.commands"
 _COMMANDS = {
     "serve": (_SERVICE, "Run the API and workers."),
     "worker": (_SERVICE, "Run a worker alone, for a cluster."),
@@ -27,7 +27,7 @@ _COMMANDS = {
     "list": ("offramp.cli.listings", "List jobs."),
     "runs": ("offramp.cli.listings", "List runs."),
     "workers": ("offramp.cli.listings", "List workers."),
-    "report": ("offramp.cli.report", "Write a run's report as one HTML page."),
+    "report": ("offramp.cli.report.command", "Write a run's report as one HTML page."),
     "download": ("offramp.cli.transfers", "Download a job's artifacts."),
     "flush": ("offramp.cli.transfers", "Send the snapshots that wait in this node's spool."),
     "push": ("offramp.cli.push", "Export a checkpoint file."),

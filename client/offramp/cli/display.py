@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from offramp.status import JobState, JobStatus
+from offramp.remote.status import JobState, JobStatus
 
 _COLOURS = {
     JobState.SUCCEEDED: "green",

@@ -14,7 +14,7 @@ from offramp.cli.options import json_option, with_client
 from offramp.client import Client
 from offramp.errors import ServerUnavailable, WaitTimeout
 from offramp.job import Job
-from offramp.status import JobState, JobStatus
+from offramp.remote.status import JobState, JobStatus
 
 job_argument = click.argument("job")
 

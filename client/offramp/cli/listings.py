@@ -16,7 +16,7 @@ from offramp.cli import display
 from offramp.cli.options import json_option, with_client
 from offramp.client import Client
 from offramp.errors import ServerUnavailable
-from offramp.status import JobStatus
+from offramp.remote.status import JobStatus
 
 _WATCH_SECONDS = 1.0
 

@@ -15,9 +15,9 @@ from offramp.cli import display
 from offramp.cli.jobs import finish
 from offramp.cli.options import json_option, server_options
 from offramp.errors import UsageError
-from offramp.snapshot.description import Factory, Transformers
+from offramp.remote.status import JobState
+from offramp.snapshot.format.description import Factory, Transformers
 from offramp.snapshot.options import FORMATS
-from offramp.status import JobState
 
 if TYPE_CHECKING:
     import torch
@@ -61,7 +61,7 @@ def push(file: Path, **flags: Any) -> None:
     """Export a checkpoint: a torch.save or safetensors file, a Lightning .ckpt, a Transformers
     folder, or a torch.distributed.checkpoint folder. No code is sent, and none is loaded.
     """
-    from offramp import checkpoints
+    from offramp.checkpoints import reading
     from offramp.client import Client
     from offramp.exporter import Exporter
 
@@ -74,7 +74,7 @@ def push(file: Path, **flags: Any) -> None:
     if flags["dynamic_axes"]:
         axes = _dynamic_axes(flags["dynamic_axes"])
 
-    checkpoint = checkpoints.read(file, key=flags["key"], ignore_objects=flags["ignore_objects"])
+    checkpoint = reading.read(file, key=flags["key"], ignore_objects=flags["ignore_objects"])
     architecture = _architecture(flags["architecture"], flags["arguments"], checkpoint.architecture)
     if formats != () and architecture is None:
         raise UsageError("Name the model with --architecture, or store weights with --format none.")
@@ -92,7 +92,7 @@ def push(file: Path, **flags: Any) -> None:
             name=flags["name"],
             formats=formats,
             dynamic_axes=axes,
-            state_dict=checkpoints.canonical(checkpoint.state_dict, keep_prefix=keep_prefix),
+            state_dict=reading.canonical(checkpoint.state_dict, keep_prefix=keep_prefix),
             architecture=architecture,
             method=flags["method"],
             opset=flags["opset"],
@@ -126,13 +126,13 @@ def _example(
 ) -> tuple[tuple[Any, ...], dict[str, Any], dict[str, Any] | str]:
     import torch
 
-    from offramp import checkpoints
+    from offramp.checkpoints import reading
 
     args: list[Any] = []
     kwargs: dict[str, Any] = {}
     axes: dict[str, Any] = {}
     if file is not None:
-        given = checkpoints.read_file(file)
+        given = reading.read_file(file)
         if isinstance(given, Mapping):
             kwargs |= given
         else:

@@ -9,16 +9,16 @@ from pathlib import Path
 
 import click
 
-from offramp import settings
 from offramp.cli import display, triton
 from offramp.cli.options import json_option, server_options, with_client
 from offramp.client import Client
-from offramp.connection import Connection
+from offramp.config import settings
 from offramp.errors import AuthenticationError, ServerUnavailable, UsageError
-from offramp.status import JobState
+from offramp.remote.connection import Connection
+from offramp.remote.status import JobState
 from offramp.upload import flush as flushing
-from offramp.upload.record import Phase, Record
 from offramp.upload.spool import Spool
+from offramp.upload.spool.record import Phase, Record
 
 _PATIENCE_SECONDS = 30.0
 _HELD = f"Another process is sending it, and has made no progress for {_PATIENCE_SECONDS:g} s."
@@ -73,7 +73,9 @@ def flush(address: str | None, token: str | None, spool_dir: Path | None, as_jso
     if address or settings.variable("OFFRAMP_ADDRESS"):
         connections = [Connection(address, token)]
     else:
-        connections = [Connection(a, token) for a in sorted({r.ticket.address for r in records})]
+        connections = [
+            Connection(a, token) for a in sorted({r.submission.address for r in records})
+        ]
         if len(connections) > 1 and connections[0].token:
             raise UsageError(
                 "The spool has snapshots for several servers, and the token is for one. Choose "
@@ -89,15 +91,17 @@ def flush(address: str | None, token: str | None, spool_dir: Path | None, as_jso
 
     sent, left, troubled = [], [], bool(errors)
     for record in records:
-        ticket, now = record.ticket, spool.get(record.ticket)
-        if not any(connection.address.is_same(ticket.address) for connection in connections):
-            click.echo(f"Left {ticket.label}, which is for {ticket.address}.", err=True)
+        submission, now = record.submission, spool.get(record.submission)
+        if not any(connection.address.is_same(submission.address) for connection in connections):
+            click.echo(f"Left {submission.label}, which is for {submission.address}.", err=True)
         elif now is None or now.phase is Phase.KEPT:
-            sent.append(ticket.job_id)
+            sent.append(submission.job_id)
         elif now.is_unsent or (now.outcome and now.outcome.state is JobState.FAILED):
-            left.append(ticket.job_id)
+            left.append(submission.job_id)
             if now.outcome or not troubled:
-                errors.append(f"{ticket.label}: {now.outcome.message if now.outcome else _HELD}")
+                errors.append(
+                    f"{submission.label}: {now.outcome.message if now.outcome else _HELD}"
+                )
     for message in errors:
         click.echo(display.plain(message), err=True)
     if as_json:
@@ -117,15 +121,15 @@ def _unsent(spool: Spool) -> list[Record]:
 
 def _send(connection: Connection, spool: Spool) -> None:
     """Send all, and wait for those that a live uploader has, for as long as they move."""
-    records = [r for r in _unsent(spool) if connection.address.is_same(r.ticket.address)]
+    records = [r for r in _unsent(spool) if connection.address.is_same(r.submission.address)]
     with display.transfer_bar() as bar:
-        task = bar.add_task(str(connection.address), total=sum(r.ticket.size for r in records))
+        task = bar.add_task(str(connection.address), total=sum(r.submission.size for r in records))
         progress = functools.partial(bar.advance, task)
         began = time.time()
         while records:
             flushing.flush(connection, spool, records, progress)
-            records = [now for r in records if (now := spool.get(r.ticket)) and now.is_unsent]
-            moved = max([began, *(spool.last_touched(record.ticket) for record in records)])
+            records = [now for r in records if (now := spool.get(r.submission)) and now.is_unsent]
+            moved = max([began, *(spool.last_touched(record.submission) for record in records)])
             if time.time() - moved > _PATIENCE_SECONDS:
                 return
             time.sleep(0.05 if records else 0)

@@ -7,10 +7,11 @@ import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from offramp import manifest, names
+from offramp.config import names
 from offramp.errors import ArtifactNotFound, OfframpError, UsageError
 from offramp.job import Job
-from offramp.status import JobStatus
+from offramp.remote import manifest
+from offramp.remote.status import JobStatus
 
 _TYPES = {
     "bool": "BOOL",
@@ -43,7 +44,7 @@ def add_version(
 ) -> list[Path]:
     run = names.check_run(job.status().run)
     home = repository / run
-    text = config(run, manifest.read(job))
+    text = config(run, manifest.decode(job.read(manifest.NAME), job.id))
     home.mkdir(parents=True, exist_ok=True)
     taken = [int(path.name) for path in home.iterdir() if path.name.isdecimal()]
     version = home / str(max(taken, default=0) + 1)

@@ -18,13 +18,15 @@ from typing import Any, cast
 import torch.distributed as dist
 from torch import nn
 
-from offramp import names, request
+from offramp.config import names
 from offramp.errors import ExportFailed, JobNotFound, OfframpError, ServerUnavailable, UsageError
 from offramp.exporter import Exporter
 from offramp.integrations.naming import NameTemplate
 from offramp.job import Job
-from offramp.snapshot import weights, wrappers
-from offramp.status import JobState
+from offramp.remote.status import JobState
+from offramp.snapshot.weights import wrappers
+from offramp.snapshot.weights.inventory import Inventory
+from offramp.submit import arguments
 
 log = logging.getLogger("offramp")
 
@@ -32,7 +34,9 @@ _EXPORTER_OPTIONS = inspect.signature(Exporter).parameters.keys()
 
 
 @dataclass(frozen=True)
-class Moment:
+class Progress:
+    """How far training has come."""
+
     step: int
     epoch: int
     metrics: Mapping[str, Any]
@@ -52,11 +56,13 @@ def from_rank_zero(value: Any) -> Any:
 
 
 class _Exporter(Exporter):
-    def _judge(self, metrics: Mapping[str, float]) -> None:
-        """The driver has judged already, and a periodic save need not have the metric."""
+    def _why_not_improved(self, metrics: Mapping[str, float]) -> None:
+        """The driver applies `only_improved` itself, since a periodic save has no metric."""
 
 
 class Driver:
+    """Decides when to export and does so, for any framework's callback."""
+
     def __init__(
         self,
         address: str | None,
@@ -76,8 +82,8 @@ class Driver:
         self.mode: str = own.get("mode", "min")
         self.jobs: list[Job] = []
         self._only_improved = own.get("only_improved", False)
-        self._options = cast(request.ExportOptions, options)
-        request.parse_options(self._options)
+        self._options = cast(arguments.ExportOptions, options)
+        arguments.parse_options(self._options)
         self._name = NameTemplate(name)
         self._submodule = submodule
         self._steps = names.check_count("every_n_train_steps", every_n_train_steps, least=1)
@@ -113,14 +119,14 @@ class Driver:
     def begin(self, root: nn.Module, example: Any, step: int) -> None:
         """Raise, on every rank alike, for a mistake in the set-up."""
         model = self.model_in(root)
-        if example is None and request.parse_options(self._options).formats != ():
+        if example is None and arguments.parse_options(self._options).formats != ():
             raise UsageError(
                 "ExportCallback needs an example input to convert the model. Pass "
                 "`example_inputs=`, or formats=() to store the weights alone."
             )
         self._example = tuple(example) if type(example) is list else example
-        request.parse(model, self._example, None, self._options)
-        self._sharded = weights.is_distributed(model)
+        arguments.parse(model, self._example, None, self._options)
+        self._sharded = Inventory.of(model).is_sharded
         self.resume_at(step)
         if self._check:
             self._raise_together(lambda: self.exporter.check(model, self._example, **self._options))
@@ -129,26 +135,26 @@ class Driver:
         self._last_step = self._last_epoch_step = step
         self._last_time = time.monotonic()
 
-    def after_step(self, root: nn.Module, moment: Moment) -> None:
-        if not self.is_periodic or moment.step == self._last_step:  # Gradients are accumulating.
+    def after_step(self, root: nn.Module, progress: Progress) -> None:
+        if not self.is_periodic or progress.step == self._last_step:  # Gradients are accumulating.
             return
-        self._last_step = moment.step
-        due = self._steps is not None and moment.step % self._steps == 0
+        self._last_step = progress.step
+        due = self._steps is not None and progress.step % self._steps == 0
         if self._seconds is not None:
             late = time.monotonic() - self._last_time >= self._seconds
             due |= from_rank_zero(late) if self._sharded or self._raise_on_error else late
         if due:
             self._last_time = time.monotonic()
-            self._export(root, moment)
+            self._export(root, progress)
 
-    def after_validation(self, root: nn.Module, moment: Moment) -> None:
+    def after_validation(self, root: nn.Module, progress: Progress) -> None:
         """If the monitored metric is not there yet, the export waits for `after_epoch`."""
-        self._consider(root, moment, last_chance=False)
+        self._consider(root, progress, last_chance=False)
 
-    def after_epoch(self, root: nn.Module, moment: Moment, *, validates: bool) -> None:
+    def after_epoch(self, root: nn.Module, progress: Progress, *, validates: bool) -> None:
         """`validates` says whether this training has validations at all."""
         if self._awaiting_monitor or not validates:
-            self._consider(root, moment, last_chance=True)
+            self._consider(root, progress, last_chance=True)
 
     def expect(self, available: Mapping[str, Any], when: str) -> None:
         """Say once which of the metrics that the user named are not among these."""
@@ -167,22 +173,22 @@ class Driver:
         if self._raise_on_error:
             self._raise_together(lambda: self._verify(wait=True))
 
-    def _consider(self, root: nn.Module, moment: Moment, *, last_chance: bool) -> None:
-        if self._epochs is None or (moment.epoch + 1) % self._epochs:
+    def _consider(self, root: nn.Module, progress: Progress, *, last_chance: bool) -> None:
+        if self._epochs is None or (progress.epoch + 1) % self._epochs:
             return
-        if moment.step == self._last_epoch_step:
+        if progress.step == self._last_epoch_step:
             return
-        has_monitor = self.monitor is None or self.monitor in moment.metrics
+        has_monitor = self.monitor is None or self.monitor in progress.metrics
         if self._sharded or self._raise_on_error:
             has_monitor = from_rank_zero(has_monitor)
         self._awaiting_monitor = not (has_monitor or last_chance)
         if not self._awaiting_monitor:
-            self._last_epoch_step = moment.step
-            self.expect(moment.metrics, "for this epoch")
-            self._export(root, moment)
+            self._last_epoch_step = progress.step
+            self.expect(progress.metrics, "for this epoch")
+            self._export(root, progress)
 
-    def _export(self, root: nn.Module, moment: Moment) -> None:
-        metrics = _numbers(moment.metrics) if self.exporter.is_rank_zero else {}
+    def _export(self, root: nn.Module, progress: Progress) -> None:
+        metrics = _numbers(progress.metrics) if self.exporter.is_rank_zero else {}
         judged = self._only_improved and self.monitor in metrics
         wanted = not judged or self.exporter.improves(metrics)
         if self._sharded:
@@ -190,8 +196,10 @@ class Driver:
 
         def submit() -> None:
             if wanted:
-                name = self._name.render({**metrics, "epoch": moment.epoch, "step": moment.step})
-                labels: Any = {"step": moment.step, "metrics": metrics, "name": name}
+                name = self._name.render(
+                    {**metrics, "epoch": progress.epoch, "step": progress.step}
+                )
+                labels: Any = {"step": progress.step, "metrics": metrics, "name": name}
                 model = self.model_in(root)
                 self.jobs.append(
                     self.exporter.submit(model, self._example, **labels, **self._options)
@@ -205,7 +213,7 @@ class Driver:
         try:
             submit()
         except Exception:
-            log.exception("Offramp: the export at step %d failed. Training goes on.", moment.step)
+            log.exception("Offramp: the export at step %d failed. Training goes on.", progress.step)
 
     def _verify(self, *, wait: bool) -> None:
         for job in self.jobs[self._verified :]:
@@ -241,8 +249,8 @@ class Driver:
                 raise OfframpError(f"The export failed on rank {rank}: {text}")
 
 
-class Driven:
-    """The face that the callbacks have in common."""
+class CallbackBase:
+    """The constructor and the properties that the callbacks of all frameworks share."""
 
     def __init__(
         self, address: str | None = None, *, run: str, example_inputs: Any = None, **options: Any
@@ -252,16 +260,17 @@ class Driven:
 
     @property
     def jobs(self) -> list[Job]:
-        """Those that this process has submitted."""
+        """The jobs that this process has submitted, in order."""
         return self._driver.jobs
 
     @property
     def best_score(self) -> float | None:
+        """The best value of the monitored metric that has been submitted so far."""
         return self._driver.exporter.best_score
 
 
 def _numbers(metrics: Mapping[str, Any]) -> dict[str, float]:
-    numbers = ((key, request.as_number(value)) for key, value in metrics.items())
+    numbers = ((key, arguments.as_number(value)) for key, value in metrics.items())
     return {key: value for key, value in numbers if value is not None}
 
 

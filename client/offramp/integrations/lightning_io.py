@@ -11,14 +11,15 @@ from typing import Any
 
 import torch
 
-from offramp import names, ranks, settings
+from offramp.checkpoints.restoring import has_weights, restore
 from offramp.client import Client
+from offramp.config import names, settings
 from offramp.errors import CaptureError, JobNotFound, OfframpError, ServerUnavailable, UsageError
 from offramp.exporter import Exporter
 from offramp.integrations import lightning_bases
 from offramp.integrations.driver import from_rank_zero
-from offramp.restoring import has_weights, restore
-from offramp.snapshot import tree
+from offramp.snapshot.format import tree
+from offramp.submit import ranks
 
 log = logging.getLogger("offramp")
 
@@ -29,11 +30,22 @@ _HYPERPARAMETER_TYPES = ("hparams_type", "datamodule_hparams_type")
 
 
 class CheckpointIO(lightning_bases.CheckpointIO):
-    """A plugin with which saving a checkpoint costs one copy in memory.
+    """A Lightning plugin with which saving a checkpoint costs one copy in memory.
 
-    The last `keep_local` saves stay on the node. Those of every `remote_every`-th step at which
-    Lightning saves go to the server too, as the run `RUN.checkpoints`, where `keep_last` of them
-    are kept. A checkpoint is known by its file's name, and the file itself is only a marker.
+    Checkpoints stay on the node and go to the server, as the run `RUN.checkpoints`. A checkpoint
+    is known by its file's name, and the file itself is only a marker.
+
+    Args:
+        address: The server, as for `Exporter`.
+        run: The training run's name.
+        token: As for `Exporter`.
+        remote_every: Send the saves of every Nth step at which Lightning saves, and the last one.
+        keep_local: How many of the newest saves stay on the node.
+        keep_last: How many stay on the server. The default is all.
+        spool_dir: As for `Exporter`.
+
+    Raises:
+        UsageError: An argument is wrong.
     """
 
     def __init__(
@@ -63,7 +75,14 @@ class CheckpointIO(lightning_bases.CheckpointIO):
         self._left_out: set[str] = set()
 
     def latest(self) -> str | None:
-        """A `ckpt_path` for the newest checkpoint in either tier, or None if there is none."""
+        """Find the checkpoint to resume from.
+
+        Returns:
+            A `ckpt_path` for the newest one on the node or the server, or None if there is none.
+
+        Raises:
+            ServerUnavailable: The node has none, and the server does not answer.
+        """
         client = Client(self._address, **self._where)
         return _NEWEST if has_weights(self.run, client, self._where["spool_dir"]) else None
 
@@ -83,7 +102,19 @@ class CheckpointIO(lightning_bases.CheckpointIO):
     def load_checkpoint(
         self, path: str | Path, map_location: Any = None, weights_only: bool | None = None
     ) -> dict[str, Any]:
-        """Call it on every rank. Rank 0 loads for all, since other nodes lack its spool."""
+        """Load a checkpoint. Call it on every rank: rank 0 loads for all.
+
+        Args:
+            path: A marker, the result of `latest()`, or a file that Lightning wrote itself.
+            map_location: For a file that Lightning wrote itself, as in `torch.load`.
+            weights_only: The same.
+
+        Returns:
+            Lightning's checkpoint dict.
+
+        Raises:
+            JobNotFound: Neither the node nor the server has that checkpoint.
+        """
         if str(path) != _NEWEST and _is_ordinary(Path(path)):
             safe = weights_only is not False
             return dict(torch.load(path, map_location=map_location or "cpu", weights_only=safe))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import string
 from collections.abc import Mapping
 
-from offramp import names
+from offramp.config import names
 from offramp.errors import UsageError
 
 _COUNTERS = ("epoch", "step")

@@ -9,13 +9,28 @@ from typing import Any
 
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from offramp.integrations.driver import Driven, Moment
+from offramp.integrations.driver import CallbackBase, Progress
 
 
-class ExportCallback(Driven, TrainerCallback):
-    """Exports after each evaluation, or as often as it is told to.
+class ExportCallback(CallbackBase, TrainerCallback):
+    """A `Trainer` callback that exports after each evaluation, or as often as it is told to.
 
-    Takes the options of `Exporter` and of `submit`, and those in docs/frameworks.md.
+    Args:
+        address: The server, as for `Exporter`.
+        run: The run's name, as for `Exporter`.
+        example_inputs: Like `args` of `submit`, usually a dict of tensors.
+        submodule: Export this attribute of the model, such as `"model"`, and not the whole.
+        name: A template for each job's name, with `{epoch}`, `{step}` and any metric's name.
+        every_n_epochs: Export after the validations of every Nth epoch, or at its end if there are
+            none. The default is 1, unless one of the next two is set and `monitor` is not.
+        every_n_train_steps: Export every N optimizer steps.
+        train_time_interval: Export whenever this `timedelta` has passed.
+        check: Run `Exporter.check` when training starts.
+        raise_on_error: Stop training on all ranks after a failed export. By default it is logged.
+        **options: Any option of `Exporter` or of `Exporter.submit`, such as `monitor`.
+
+    Raises:
+        UsageError: An option is wrong. Some mistakes show only when training starts.
     """
 
     _training = False
@@ -40,7 +55,7 @@ class ExportCallback(Driven, TrainerCallback):
     def on_step_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        self._driver.after_step(kwargs["model"], _moment(state, {}))
+        self._driver.after_step(kwargs["model"], _progress(state, {}))
 
     def on_evaluate(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
@@ -48,15 +63,15 @@ class ExportCallback(Driven, TrainerCallback):
         if self._training:
             # It is called once for each evaluation set.
             self._evaluated = {**self._evaluated, **kwargs["metrics"]}
-            self._driver.after_validation(kwargs["model"], _moment(state, self._evaluated))
+            self._driver.after_validation(kwargs["model"], _progress(state, self._evaluated))
 
     def on_epoch_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         if args.eval_strategy == "no":
             logged = [entry for entry in state.log_history if entry["step"] == state.global_step]
-            moment = _moment(state, logged[-1] if logged else {})
-            self._driver.after_epoch(kwargs["model"], moment, validates=False)
+            progress = _progress(state, logged[-1] if logged else {})
+            self._driver.after_epoch(kwargs["model"], progress, validates=False)
 
     def on_train_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
@@ -69,9 +84,9 @@ class ExportCallback(Driven, TrainerCallback):
     def _before_weights_change(self, state: TrainerState, model: Any) -> None:
         evaluated, self._evaluated = self._evaluated, {}
         if evaluated:
-            self._driver.after_epoch(model, _moment(state, evaluated), validates=True)
+            self._driver.after_epoch(model, _progress(state, evaluated), validates=True)
 
 
-def _moment(state: TrainerState, metrics: Mapping[str, Any]) -> Moment:
+def _progress(state: TrainerState, metrics: Mapping[str, Any]) -> Progress:
     # `state.epoch` is the work done: 1.0 at the end of the first epoch, whose index is 0.
-    return Moment(state.global_step, max(0, math.ceil(state.epoch or 0) - 1), metrics)
+    return Progress(state.global_step, max(0, math.ceil(state.epoch or 0) - 1), metrics)

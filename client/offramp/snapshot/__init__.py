@@ -1,5 +1,5 @@
-"""The snapshot format: how a model leaves a trainer and comes back to life on a worker.
+"""How a model leaves a trainer and is rebuilt on a worker.
 
-A snapshot is a few files, named in `description`. `capture` writes the model's part of them and
-`rebuild` reads it; those two packages and `tensors` need torch, and nothing else here does.
+`take` plans a snapshot and copies it into memory. `weights` finds its tensors, `capture` pickles
+the rest of the model, and `rebuild` loads that again. `format` defines the files.
 """

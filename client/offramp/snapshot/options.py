@@ -8,7 +8,13 @@ FORMATS = ("onnx", "torchscript", "pt2", "onnx-fp16", "onnx-int8")
 
 
 class Axis(Struct, frozen=True, omit_defaults=True):
-    """A dynamic axis, with the sizes that it may take. Axes of one name have one size."""
+    """A dynamic axis with bounds, for `dynamic_axes`. The files reject sizes outside them.
+
+    Attributes:
+        name: Axes of one name have one size.
+        min: The smallest size.
+        max: The largest size.
+    """
 
     name: str
     min: int | None = None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import platform
 import tempfile
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +13,10 @@ import torch
 from torch import nn
 
 from offramp._version import __version__
-from offramp.snapshot import replacement, tree, weights
-from offramp.snapshot.assemble import Region, assemble
 from offramp.snapshot.capture import Capturer
-from offramp.snapshot.description import (
+from offramp.snapshot.format import tree
+from offramp.snapshot.format.assemble import Region, assemble
+from offramp.snapshot.format.description import (
     CODE,
     DESCRIPTION,
     EXTRAS,
@@ -27,16 +27,26 @@ from offramp.snapshot.description import (
     Description,
     Extent,
 )
-from offramp.snapshot.inputs import Inputs
+from offramp.snapshot.format.inputs import Inputs
+from offramp.snapshot.format.tensorfile import Header
+from offramp.snapshot.format.tensors import header_for, views
 from offramp.snapshot.options import Options
-from offramp.snapshot.sharding import Shards
-from offramp.snapshot.tensorfile import Header
-from offramp.snapshot.tensors import header_for, views
-from offramp.snapshot.weights import Weights
+from offramp.snapshot.weights import collecting, replacement
+from offramp.snapshot.weights.collecting import Weights
+from offramp.snapshot.weights.inventory import Inventory
 
 # A file of their own keeps the frozen weights' chunks the same from one snapshot to the next.
 _FROZEN = "weights-frozen.safetensors"
 _PAGE = 4096
+
+
+@dataclass(frozen=True)
+class Request:
+    """What to put into a snapshot beside the weights. By default, nothing."""
+
+    architecture: Architecture | None = None
+    inputs: Inputs = field(default_factory=Inputs)
+    options: Options = field(default_factory=Options)
 
 
 @dataclass(frozen=True)
@@ -53,11 +63,9 @@ class Plan:
         tensors: Mapping[str, Mapping[str, torch.Tensor]],
         blobs: Mapping[str, bytes],
         *,
-        distributed: bool,
         source_files: tuple[str, ...],
     ) -> None:
         self.tensor_files = {name: TensorFile(header_for(t), t) for name, t in tensors.items()}
-        self.distributed = distributed
         self.source_files = source_files
         self._blobs = blobs
         sizes = {name: file.header.file_size for name, file in self.tensor_files.items()}
@@ -101,31 +109,21 @@ def _copy(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
         torch.cuda.current_stream(device).synchronize()
 
 
-def list_weights(
-    model: nn.Module | None, state_dict: Mapping[str, Any] | None
-) -> tuple[Weights, Shards]:
-    shards = Shards(model)
+def list_weights(inventory: Inventory | None, state_dict: Mapping[str, Any] | None) -> Weights:
+    """The model's weights, or those that replace them. One of the two must be given."""
     if state_dict is None:
-        assert model is not None
-        return weights.of_model(model, shards), shards
+        assert inventory is not None
+        return collecting.of_model(inventory)
     replacement.check_whole(state_dict)
-    if model is not None:
-        return replacement.replace(model, shards, state_dict), shards
+    if inventory is not None:
+        return replacement.replace(inventory, state_dict)
     replacement.check_not_fragments(state_dict)
-    return weights.of_state_dict(replacement.without_wrappers(state_dict)), shards
+    return collecting.of_state_dict(replacement.without_wrappers(state_dict))
 
 
-def plan(
-    held: Weights,
-    shards: Shards,
-    *,
-    model: nn.Module | None,
-    inputs: Inputs,
-    options: Options,
-    architecture: Architecture | None,
-    capturer: Capturer,
-) -> Plan:
-    """With no architecture, the plan is of weights alone."""
+def plan(request: Request, inventory: Inventory | None, held: Weights, capturer: Capturer) -> Plan:
+    """Capture the architecture, if there is one, and lay out the files. No tensor is copied."""
+    architecture, inputs, options = request.architecture, request.inputs, request.options
     frozen = {key: tensor for key, tensor in held.tensors.items() if key in held.frozen}
     trained = {key: tensor for key, tensor in held.tensors.items() if key not in held.frozen}
     versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
@@ -136,14 +134,14 @@ def plan(
     input_tree = None
 
     if isinstance(architecture, Captured):
-        assert model is not None
-        capture = capturer.capture(model, inputs, options.method, held, shards)
+        assert inventory is not None
+        capture = capturer.capture(inventory, held, inputs, options.method)
         extras, source_files, blobs[CODE] = capture.extras, capture.source_files, capture.code
         versions |= capture.versions
     elif architecture is not None:
 
         def store(tensor: torch.Tensor, path: str) -> str:
-            weights.check_copyable(tensor, path)
+            collecting.check_copyable(tensor, path)
             extras[key := f"{len(extras)}:{path}"] = tensor
             return key
 
@@ -163,21 +161,15 @@ def plan(
     return Plan(
         {name: tensors for name, tensors in files.items() if tensors or name == WEIGHTS},
         blobs,
-        distributed=held.distributed,
         source_files=source_files,
     )
 
 
 def save(folder: Path, model: nn.Module, inputs: Inputs, options: Options) -> Description:
     """Write a model into `folder` as a worker would find it there, with no server between."""
-    planned = plan(
-        *list_weights(model, None),
-        model=model,
-        inputs=inputs,
-        options=options,
-        architecture=Captured(),
-        capturer=Capturer(),
-    )
+    inventory = Inventory.of(model)
+    request = Request(Captured(), inputs, options)
+    planned = plan(request, inventory, collecting.of_model(inventory), Capturer())
     memory = memoryview(bytearray(planned.size))
     planned.write(memory)
     with tempfile.TemporaryFile(dir=folder) as file:

@@ -9,13 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from offramp import pieces
-from offramp.connection import Connection
 from offramp.errors import IntegrityError, RequestRejected, ServerUnavailable
-from offramp.status import JobState
-from offramp.upload import budget
-from offramp.upload.record import Chunk, Outcome, Phase, Record
-from offramp.upload.spool import Entry, Spool
+from offramp.remote.connection import Connection
+from offramp.remote.status import JobState
+from offramp.transport import chunk_messages
+from offramp.upload.spool import Entry, Spool, budget
+from offramp.upload.spool.record import Chunk, Outcome, Phase, Record
 from offramp.v1 import export_pb2 as pb
 
 Reader = Callable[[int, int], bytes]
@@ -53,11 +52,11 @@ def send_entry(connection: Connection, spool: Spool, entry: Entry, progress: Pro
         else:
             entry.end(record.outcome or rejection(error))
     else:
-        if record.chunks and record.ticket.keep_local:
+        if record.chunks and record.submission.keep_local:
             entry.update(phase=Phase.KEPT, outcome=None)
             entry.sync()
             entry.release()
-            budget.trim_kept(spool, record.ticket)
+            budget.trim_kept(spool, record.submission)
         elif record.outcome and not record.chunks:
             entry.end(record.outcome)
         else:
@@ -78,7 +77,7 @@ def deliver(connection: Connection, record: Record, read: Reader, progress: Prog
     for _ in range(_ROUNDS):
         with ThreadPoolExecutor(_PARALLEL_CHUNKS) as pool:
             request.uploaded_bytes += sum(pool.map(put, [chunks[d.sha256] for d in missing]))
-        request.upload_seconds = max(0, time.time_ns() - record.ticket.submitted_ns) / 1e9
+        request.upload_seconds = max(0, time.time_ns() - record.submission.submitted_ns) / 1e9
         response = connection.call("CreateJob", request)
         if response.HasField("job"):
             return
@@ -105,7 +104,7 @@ def _put(connection: Connection, read: Reader, progress: Progress, chunk: Chunk)
             except OSError as error:  # gRPC would swallow it.
                 unreadable.append(error)
                 return
-            yield pieces.encode(digest, piece)
+            yield chunk_messages.encode(digest, piece)
             digest = None
             progress(len(piece))
 
@@ -123,26 +122,26 @@ def _digests(chunks: Iterable[Chunk]) -> list[pb.Digest]:
 
 
 def _request(record: Record) -> pb.CreateJobRequest:
-    ticket, policy = record.ticket, record.ticket.policy
+    submission, policy = record.submission, record.submission.policy
     request = pb.CreateJobRequest(
-        job_id=ticket.job_id,
+        job_id=submission.job_id,
         spec=pb.JobSpec(
-            run=ticket.run,
-            name=ticket.name,
-            step=ticket.step,
-            metrics=ticket.metrics,
+            run=submission.run,
+            name=submission.name,
+            step=submission.step,
+            metrics=submission.metrics,
             policy=pb.Policy(
                 monitor=policy.monitor,
                 mode=pb.MODE_MAX if policy.mode == "max" else pb.MODE_MIN,
                 keep_best=policy.keep_best,
                 keep_last=policy.keep_last,
             ),
-            dry_run=ticket.dry_run,
+            dry_run=submission.dry_run,
         ),
         files=[pb.File(name=name, chunks=_digests(file)) for name, file in record.chunks.items()],
     )
-    request.spec.submit_time.FromNanoseconds(ticket.submitted_ns)
-    if part := ticket.part:
+    request.spec.submit_time.FromNanoseconds(submission.submitted_ns)
+    if part := submission.part:
         reason = record.outcome.message if record.outcome and not record.chunks else ""
         request.shard.CopyFrom(
             pb.Shard(

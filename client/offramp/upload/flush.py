@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from offramp.connection import Connection
+from offramp.remote.connection import Connection
 from offramp.upload import delivery
-from offramp.upload.record import Phase, Record
 from offramp.upload.spool import Spool
+from offramp.upload.spool.record import Phase, Record
 
 
 def flush(
@@ -15,7 +15,7 @@ def flush(
 ) -> None:
     """Send each of these that no other process is sending, even if it was rejected before."""
     for record in records:
-        if entry := spool.claim(record.ticket):
+        if entry := spool.claim(record.submission):
             with entry:
                 if entry.record.phase is Phase.REJECTED:
                     entry.update(phase=Phase.WAITING, outcome=None)

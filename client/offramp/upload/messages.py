@@ -10,8 +10,8 @@ from collections.abc import Iterator
 import msgspec
 from msgspec import Struct
 
-from offramp.upload.record import Outcome
-from offramp.upload.ticket import Ticket
+from offramp.upload.spool.record import Outcome
+from offramp.upload.submission import Submission
 
 
 class _Message(Struct, frozen=True, tag=True):
@@ -27,13 +27,13 @@ class Setup(_Message, frozen=True):
     spool_bytes: int
     linger_seconds: float
     trainer: str = ""
-    """The name under which the trainer is enrolled in the spool."""
+    """The name under which the trainer is registered in the spool."""
 
 
 class Offer(_Message, frozen=True):
     """A snapshot lies in the buffer at `offset`, for as long as that buffer has this stamp."""
 
-    ticket: Ticket
+    submission: Submission
     offset: int = 0
     stamp: int = 0
     outcome: Outcome | None = None
@@ -43,7 +43,7 @@ class Offer(_Message, frozen=True):
 class Follow(_Message, frozen=True):
     """Report on a snapshot that an earlier uploader put in the spool."""
 
-    ticket: Ticket
+    submission: Submission
 
 
 class Stop(_Message, frozen=True):

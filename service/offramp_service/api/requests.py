@@ -9,11 +9,11 @@ from collections.abc import Sequence
 
 import msgspec
 
-from offramp.snapshot.description import is_snapshot_file
+from offramp.snapshot.format.description import is_snapshot_file
 from offramp.v1 import export_pb2 as pb
 from offramp_service.api.responses import STATES
-from offramp_service.errors import Invalid
-from offramp_service.jobs.model import BEST, LATEST, Digest, Part, Policy, Spec, State
+from offramp_service.base.errors import Invalid
+from offramp_service.db.model import BEST, LATEST, Digest, Part, Policy, Spec, State
 
 LIMITS = pb.Limits(
     max_chunk_bytes=32 * 2**20,

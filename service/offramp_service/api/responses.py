@@ -5,9 +5,9 @@ from __future__ import annotations
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from offramp.v1 import export_pb2 as pb
-from offramp_service.jobs.model import Digest, Job, Policy, State
-from offramp_service.jobs.runs import Run
-from offramp_service.jobs.workers import Sighting
+from offramp_service.db.model import Digest, Job, Policy, State
+from offramp_service.jobs.workers import Heartbeat
+from offramp_service.runs.ranking import Run
 from offramp_service.storage import Storage
 
 STATES = {
@@ -71,7 +71,7 @@ def run(value: Run) -> pb.Run:
     )
 
 
-def worker(value: Sighting, running: list[Job]) -> pb.Worker:
+def worker(value: Heartbeat, running: list[Job]) -> pb.Worker:
     return pb.Worker(
         id=value.worker.id,
         host=value.worker.host,

@@ -18,9 +18,9 @@ from google.protobuf.message import DecodeError, Message
 from google.protobuf.message_factory import GetMessageClass
 
 from offramp.v1 import export_pb2 as pb
-from offramp_service import errors, metrics
 from offramp_service.api.tokens import Caller, Role, Tokens
-from offramp_service.logs import log
+from offramp_service.base import errors, metrics
+from offramp_service.base.logs import log
 
 T = TypeVar("T")
 M = TypeVar("M", bound=Message)
@@ -44,7 +44,7 @@ _CODES: dict[type[errors.ServiceError], grpc.StatusCode] = {
 }
 
 
-class Lane:
+class ThreadPool:
     """Threads for one kind of blocking work, so that no kind can hold up another."""
 
     def __init__(self, name: str, threads: int) -> None:
@@ -63,7 +63,7 @@ class Lane:
 
 
 @dataclass(frozen=True)
-class Call(Generic[M]):
+class Rpc(Generic[M]):
     caller: Caller
     _context: grpc.aio.ServicerContext[bytes, bytes]
     _request_type: type[M]
@@ -88,15 +88,15 @@ class Call(Generic[M]):
         await self._context.write(message.SerializeToString())
 
 
-Handler = Callable[[Call[Any]], Awaitable[Message | None]]
+Handler = Callable[[Rpc[Any]], Awaitable[Message | None]]
 """Returns the response, or else sends a stream of them."""
 
 
-def unary(lane: Lane, answer: Callable[[Any, Caller], Message]) -> Handler:
+def unary(pool: ThreadPool, answer: Callable[[Any, Caller], Message]) -> Handler:
     """Serve a blocking function from a request to its response."""
 
-    async def handle(call: Call[Any]) -> Message:
-        return await lane(answer, await call.request(), call.caller)
+    async def handle(call: Rpc[Any]) -> Message:
+        return await pool(answer, await call.request(), call.caller)
 
     return handle
 
@@ -125,7 +125,7 @@ def _guard(
             metadata: dict[str, Any] = dict(context.invocation_metadata() or ())
             caller = tokens.authenticate(metadata.get("authorization"))
             caller.require(role)
-            response = await handler(Call(caller, context, request_type))
+            response = await handler(Rpc(caller, context, request_type))
         except errors.ServiceError as error:
             code = next(code for kind, code in _CODES.items() if isinstance(error, kind))
             details = str(error)[:_MAX_DETAILS]

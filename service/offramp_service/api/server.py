@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import socket
 import ssl
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
 import grpc
@@ -14,17 +14,16 @@ from grpc_health.v1.health import SERVICE_NAME as HEALTH
 from grpc_health.v1.health import aio as health_aio
 from grpc_reflection.v1alpha import reflection
 
-from offramp_service.api.calls import Calls
+from offramp_service.api.handlers import Handlers
 from offramp_service.api.requests import LIMITS
-from offramp_service.api.routing import SERVICE, Handler, Lane, dispatcher, unary
+from offramp_service.api.routing import SERVICE, Handler, ThreadPool, dispatcher, unary
 from offramp_service.api.tokens import Role, Tokens
 from offramp_service.api.transfers import Transfers
 from offramp_service.api.waiting import Waiting
 from offramp_service.backend import Backend
-from offramp_service.errors import BadSetting
-from offramp_service.health import Health
-from offramp_service.settings import Address, ServeSettings, spell
-from offramp_service.threads import Periodic
+from offramp_service.base.errors import BadSetting
+from offramp_service.base.settings import Address, ServeSettings, spell
+from offramp_service.base.threads import Periodic
 
 _GRACE_SECONDS = 5
 _OPTIONS = {
@@ -46,38 +45,40 @@ _OPTIONS = {
 
 
 def _routes(
-    calls: Calls, transfers: Transfers, waiting: Waiting, reads: Lane
+    handlers: Handlers, transfers: Transfers, waiting: Waiting, reads: ThreadPool
 ) -> dict[str, tuple[Role, Handler]]:
-    lists, writes = Lane("list", 2), Lane("write", 4)
+    lists, writes = ThreadPool("list", 2), ThreadPool("write", 4)
     return {
-        "GetServerInfo": (Role.READ, unary(reads, calls.get_server_info)),
-        "GetJob": (Role.READ, unary(reads, calls.get_job)),
+        "GetServerInfo": (Role.READ, unary(reads, handlers.get_server_info)),
+        "GetJob": (Role.READ, unary(reads, handlers.get_job)),
         "WaitJob": (Role.READ, waiting.wait_job),
-        "GetJobLogs": (Role.READ, unary(reads, calls.get_job_logs)),
-        "ListJobs": (Role.READ, unary(lists, calls.list_jobs)),
-        "ListRuns": (Role.READ, unary(lists, calls.list_runs)),
-        "ListWorkers": (Role.READ, unary(lists, calls.list_workers)),
+        "GetJobLogs": (Role.READ, unary(reads, handlers.get_job_logs)),
+        "ListJobs": (Role.READ, unary(lists, handlers.list_jobs)),
+        "ListRuns": (Role.READ, unary(lists, handlers.list_runs)),
+        "ListWorkers": (Role.READ, unary(lists, handlers.list_workers)),
         "ReadArtifact": (Role.READ, transfers.read_artifact),
-        "FindMissingChunks": (Role.NAMED, unary(writes, calls.find_missing_chunks)),
+        "FindMissingChunks": (Role.NAMED, unary(writes, handlers.find_missing_chunks)),
         "PutChunk": (Role.NAMED, transfers.put_chunk),
-        "CreateJob": (Role.NAMED, unary(writes, calls.create_job)),
-        "CancelJob": (Role.NAMED, unary(writes, calls.cancel_job)),
-        "RetryJob": (Role.NAMED, unary(writes, calls.retry_job)),
-        "DeleteJob": (Role.NAMED, unary(writes, calls.delete_job)),
-        "PinJob": (Role.NAMED, unary(writes, calls.pin_job)),
-        "SetAlias": (Role.NAMED, unary(writes, calls.set_alias)),
-        "DeleteAlias": (Role.NAMED, unary(writes, calls.delete_alias)),
+        "CreateJob": (Role.NAMED, unary(writes, handlers.create_job)),
+        "CancelJob": (Role.NAMED, unary(writes, handlers.cancel_job)),
+        "RetryJob": (Role.NAMED, unary(writes, handlers.retry_job)),
+        "DeleteJob": (Role.NAMED, unary(writes, handlers.delete_job)),
+        "PinJob": (Role.NAMED, unary(writes, handlers.pin_job)),
+        "SetAlias": (Role.NAMED, unary(writes, handlers.set_alias)),
+        "DeleteAlias": (Role.NAMED, unary(writes, handlers.delete_alias)),
     }
 
 
 @asynccontextmanager
 async def serving(
-    settings: ServeSettings, backend: Backend, tokens: Tokens, health: Health
+    settings: ServeSettings, backend: Backend, tokens: Tokens, is_healthy: Callable[[], bool]
 ) -> AsyncIterator[str]:
     """Yields the address as a client spells it."""
-    reads = Lane("read", 4)
+    reads = ThreadPool("read", 4)
     waiting = Waiting(backend, reads)
-    routes = _routes(Calls(settings, backend), Transfers(settings, backend, reads), waiting, reads)
+    routes = _routes(
+        Handlers(settings, backend), Transfers(settings, backend, reads), waiting, reads
+    )
     server = grpc.aio.server(handlers=[dispatcher(routes, tokens)], options=[*_OPTIONS.items()])
     health_servicer = health_aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(health_servicer, server)
@@ -89,7 +90,7 @@ async def serving(
     async def report_health() -> None:
         response, reported = health_pb2.HealthCheckResponse, None
         while True:
-            status = response.SERVING if health.is_good() else response.NOT_SERVING
+            status = response.SERVING if is_healthy() else response.NOT_SERVING
             for name in ("", SERVICE.full_name) if status != reported else ():
                 await health_servicer.set(name, status)
             reported = status

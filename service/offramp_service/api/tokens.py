@@ -15,9 +15,9 @@ from pathlib import Path
 
 import platformdirs
 
-from offramp_service.errors import BadSetting, Forbidden, Unauthenticated
-from offramp_service.logs import log
-from offramp_service.settings import ServeSettings, spell
+from offramp_service.base.errors import BadSetting, Forbidden, Unauthenticated
+from offramp_service.base.logs import log
+from offramp_service.base.settings import ServeSettings, spell
 
 _TOKEN = re.compile(r"[!-~]+")
 _UNFIT = "a token can have only ASCII letters, digits and punctuation"

@@ -8,13 +8,13 @@ import shutil
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-from offramp import pieces
+from offramp.transport import chunk_messages
 from offramp.v1 import export_pb2 as pb
-from offramp_service import metrics
 from offramp_service.api import requests
-from offramp_service.api.routing import Call, Lane
+from offramp_service.api.routing import Rpc, ThreadPool
 from offramp_service.backend import Backend
-from offramp_service.errors import (
+from offramp_service.base import metrics
+from offramp_service.base.errors import (
     Changed,
     Corrupt,
     DiskFull,
@@ -23,9 +23,10 @@ from offramp_service.errors import (
     OutOfRange,
     disk_errors,
 )
-from offramp_service.jobs import chunks, garbage, records
-from offramp_service.jobs.model import Digest
-from offramp_service.settings import ServeSettings
+from offramp_service.base.settings import ServeSettings
+from offramp_service.blobs import chunks, garbage
+from offramp_service.db import records
+from offramp_service.db.model import Digest
 from offramp_service.storage import MissingObject, layout
 
 _TURNS = 6
@@ -79,16 +80,16 @@ class _IncomingChunk:
 
 
 class Transfers:
-    def __init__(self, settings: ServeSettings, backend: Backend, reads: Lane) -> None:
+    def __init__(self, settings: ServeSettings, backend: Backend, reads: ThreadPool) -> None:
         self._settings = settings
         self._backend = backend
         self._reads = reads
-        self._receiving = Lane("receive", 2)
-        self._storing = Lane("store", _THREADS)
-        self._sending = Lane("send", _THREADS)
+        self._receiving = ThreadPool("receive", 2)
+        self._storing = ThreadPool("store", _THREADS)
+        self._sending = ThreadPool("send", _THREADS)
         self._turns = asyncio.Semaphore(_TURNS)
 
-    async def put_chunk(self, call: Call[pb.PutChunkRequest]) -> pb.PutChunkResponse:
+    async def put_chunk(self, call: Rpc[pb.PutChunkRequest]) -> pb.PutChunkResponse:
         with closing(_IncomingChunk(self._backend.scratch.new_path())) as chunk:
             await self._receiving(self._check_room)
             while await self._receive(call, chunk):
@@ -96,7 +97,7 @@ class Transfers:
             await self._storing(self._store, chunk.verify(), chunk.path)
         return pb.PutChunkResponse()
 
-    async def read_artifact(self, call: Call[pb.ReadArtifactRequest]) -> None:
+    async def read_artifact(self, call: Rpc[pb.ReadArtifactRequest]) -> None:
         request = await call.request()
         key, size = await self._reads(self._locate, request)
         position = request.offset
@@ -118,7 +119,7 @@ class Transfers:
         if position != size:
             raise Corrupt(f"The stored {request.name} has {position} bytes instead of {size}.")
 
-    async def _receive(self, call: Call[pb.PutChunkRequest], chunk: _IncomingChunk) -> bool:
+    async def _receive(self, call: Rpc[pb.PutChunkRequest], chunk: _IncomingChunk) -> bool:
         """Move the next message to the disk, if there is one."""
         await self._turns.acquire()
         with ExitStack() as turn:
@@ -126,7 +127,7 @@ class Transfers:
             # A sender that is slow or frozen must not keep the others waiting.
             timer = asyncio.get_running_loop().call_later(_TURN_SECONDS, turn.close)
             try:
-                message = await call.next(pieces.decode)
+                message = await call.next(chunk_messages.decode)
             finally:
                 timer.cancel()
             if message is not None:

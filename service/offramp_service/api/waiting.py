@@ -7,22 +7,22 @@ from contextlib import suppress
 
 from offramp.v1 import export_pb2 as pb
 from offramp_service.api import requests, responses
-from offramp_service.api.routing import Call, Lane
+from offramp_service.api.routing import Rpc, ThreadPool
 from offramp_service.backend import Backend
-from offramp_service.jobs import records
-from offramp_service.jobs.model import Job
+from offramp_service.db import records
+from offramp_service.db.model import Job
 
 _LOOK_SECONDS = 5
 """In case a signal was lost."""
 
 
 class Waiting:
-    def __init__(self, backend: Backend, reads: Lane) -> None:
+    def __init__(self, backend: Backend, reads: ThreadPool) -> None:
         self._backend = backend
         self._reads = reads
         self._closing = False
 
-    async def wait_job(self, call: Call[pb.WaitJobRequest]) -> pb.WaitJobResponse:
+    async def wait_job(self, call: Rpc[pb.WaitJobRequest]) -> pb.WaitJobResponse:
         request = await call.request()
         reference = requests.reference(request.job)
         loop = asyncio.get_running_loop()

@@ -1,5 +1,4 @@
-"""Jobs and runs in the database: their states, their queue, and what they hold in storage.
+"""A job's life in the database, from its submission to its final state.
 
-Most functions here take a transaction and do one thing in it. Nothing but the janitor touches
-the storage.
+Most functions here take a transaction and do one thing in it. Only the janitor touches the storage.
 """

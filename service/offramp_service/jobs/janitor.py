@@ -8,15 +8,17 @@ from typing import TypeVar
 
 import msgspec
 
-from offramp_service.errors import DiskFull
-from offramp_service.jobs import chunks, garbage, graphs, pointers, records, runs, snapshots
-from offramp_service.jobs.database import Database, Transaction, outages
+from offramp_service.base.errors import DiskFull
+from offramp_service.blobs import chunks, garbage, graphs, snapshots
+from offramp_service.db import records
+from offramp_service.db.database import Database, Transaction, outages
+from offramp_service.db.model import Job, State
+from offramp_service.db.queue import job_of
+from offramp_service.db.schema import jobs
+from offramp_service.db.signals import UNTIDY
 from offramp_service.jobs.lifecycle import Lifecycle, held
-from offramp_service.jobs.model import Job, State
-from offramp_service.jobs.queue import job_of
-from offramp_service.jobs.schema import jobs
-from offramp_service.jobs.signals import UNTIDY
 from offramp_service.jobs.submission import stop_waiting
+from offramp_service.runs import pointers, ranking
 from offramp_service.storage import Storage, layout
 
 T = TypeVar("T")
@@ -36,13 +38,13 @@ class Janitor:
         self._each(_overdue, self._expire)
         self._each(chunks.unused, chunks.collect)
         self._each(graphs.idle, graphs.drop)
-        self._each(runs.forgettable, runs.forget)
+        self._each(ranking.forgettable, ranking.forget)
         self._forget_tickets()
         # In this order, a pointer never names files that are gone.
-        condemned = self._condemn()
+        marked = self._mark_due()
         with suppress(DiskFull):  # Then deleting must come first.
             self._write_pointers()
-        self._delete(condemned)
+        self._delete(marked)
 
     def _each(
         self, find: Callable[[Transaction, int], Sequence[T]], act: Callable[[Transaction, T], None]
@@ -59,7 +61,7 @@ class Janitor:
         if job.state is State.PENDING:
             stop_waiting(tx, self._lifecycle, job)
         elif job.spec.dry_run and not job.is_protected:
-            runs.delete(tx, job)
+            ranking.delete(tx, job)
         else:
             snapshots.give_up(tx, job)
 
@@ -77,19 +79,19 @@ class Janitor:
         with outages():
             self._database.queue.forget(tickets)
 
-    def _condemn(self) -> list[str]:
+    def _mark_due(self) -> list[str]:
         with self._database.read() as tx:
             if not garbage.is_due(tx):
                 return []
         with self._database.write() as tx:
-            return garbage.condemn(tx, _BATCH)
+            return garbage.mark_due(tx, _BATCH)
 
     def _delete(self, keys: list[str]) -> None:
         for key in keys:
             self._storage.delete(key)
         if keys:
             with self._database.write() as tx:
-                garbage.strike(tx, keys)
+                garbage.forget(tx, keys)
                 if len(keys) == _BATCH:
                     tx.topics.add(UNTIDY)
 

@@ -5,13 +5,15 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from offramp_service import metrics
-from offramp_service.errors import WrongState
-from offramp_service.jobs import garbage, records, runs, snapshots
-from offramp_service.jobs.database import Transaction
-from offramp_service.jobs.model import Job, Result, State
-from offramp_service.jobs.schema import jobs
-from offramp_service.logs import log
+from offramp_service.base import metrics
+from offramp_service.base.errors import WrongState
+from offramp_service.base.logs import log
+from offramp_service.blobs import garbage, snapshots
+from offramp_service.db import records
+from offramp_service.db.database import Transaction
+from offramp_service.db.model import Job, Result, State
+from offramp_service.db.schema import jobs
+from offramp_service.runs import ranking
 from offramp_service.storage import layout
 from offramp_service.workspace import Failure
 
@@ -139,7 +141,7 @@ class Lifecycle:
         if job.state is State.SUCCEEDED and not job.spec.dry_run:
             for earlier in _successes_with_snapshots(tx, job):
                 snapshots.give_up(tx, earlier)
-            runs.admit(tx, job)
+            ranking.admit(tx, job)
 
     def end(
         self, tx: Transaction, job: Job, state: State, error: Failure | None, **changes: Any
@@ -174,4 +176,4 @@ def _successes_with_snapshots(tx: Transaction, but: Job) -> list[Job]:
 def _announce(job: Job) -> None:
     code = job.error.code if job.error else None
     log.info(f"job {job.state}", job_id=job.id, run=job.run, error=code, timings=job.timings)
-    metrics.count_finished(job)
+    metrics.count_finished(job.state.value, code or "", job.timings)

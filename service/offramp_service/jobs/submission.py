@@ -8,12 +8,14 @@ from itertools import groupby
 
 import msgspec
 
-from offramp_service.errors import Conflict, Forbidden, WrongState
-from offramp_service.jobs import chunks, records, runs, snapshots
-from offramp_service.jobs.database import Transaction
+from offramp_service.base.errors import Conflict, Forbidden, WrongState
+from offramp_service.blobs import chunks, snapshots
+from offramp_service.db import records
+from offramp_service.db.database import Transaction
+from offramp_service.db.model import Digest, Job, Part, Spec, State
+from offramp_service.db.schema import tombstones
 from offramp_service.jobs.lifecycle import Lifecycle, enqueue
-from offramp_service.jobs.model import Digest, Job, Part, Spec, State
-from offramp_service.jobs.schema import tombstones
+from offramp_service.runs import ranking
 from offramp_service.workspace import Failure
 
 _MIXED = Failure(
@@ -124,7 +126,7 @@ def _answer_without_taking(
 
 
 def _describe(tx: Transaction, job: Job | None, new: Submission) -> Job:
-    """Create the job from the first part to arrive, and let rank 0 have the last word."""
+    """Create the job from the first part to arrive. Rank 0's spec replaces that of any other."""
     micros = new.spec.submit_micros
     micros = int(tx.now * 1e6) if micros is None else micros
     decides = new.part.rank == 0
@@ -141,7 +143,7 @@ def _describe(tx: Transaction, job: Job | None, new: Submission) -> Job:
     elif decides:
         job = records.update(tx, job, spec=new.spec, owner=new.owner, submit_micros=micros)
     if not job.spec.dry_run:
-        runs.enter(tx, job, decides=decides)
+        ranking.enter(tx, job, decides=decides)
     return job
 
 

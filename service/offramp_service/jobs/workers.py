@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import msgspec
 
-from offramp_service.jobs import records
-from offramp_service.jobs.database import Transaction
-from offramp_service.jobs.model import Job, State
-from offramp_service.jobs.schema import jobs, workers
+from offramp_service.db import records
+from offramp_service.db.database import Transaction
+from offramp_service.db.model import Job, State
+from offramp_service.db.schema import jobs, workers
 
 _LISTED_SECONDS = 600
 """How long a dead worker is still shown."""
@@ -24,7 +24,7 @@ class Identity(msgspec.Struct, frozen=True):
 
 
 @dataclass(frozen=True)
-class Sighting:
+class Heartbeat:
     worker: Identity
     time: float
     age: float
@@ -45,9 +45,9 @@ def beat(tx: Transaction, worker: Identity) -> None:
     tx.connection.commit()
 
 
-def sightings(tx: Transaction) -> list[Sighting]:
+def heartbeats(tx: Transaction) -> list[Heartbeat]:
     return [
-        Sighting(
+        Heartbeat(
             msgspec.msgpack.decode(row.record, type=Identity),
             row.heartbeat_time,
             tx.now - row.heartbeat_time,

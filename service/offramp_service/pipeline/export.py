@@ -11,14 +11,13 @@ from typing import Any
 
 from torch import nn
 
-from offramp.snapshot.inputs import Inputs
+from offramp.snapshot.format.inputs import Inputs
 from offramp.snapshot.options import Options
-from offramp_service.pipeline.fingerprint import Footprint
-from offramp_service.pipeline.flat import Flat
 from offramp_service.pipeline.formats import FORMATS
 from offramp_service.pipeline.journal import Journal
-from offramp_service.pipeline.nesting import map_tensors
-from offramp_service.pipeline.prepare import (
+from offramp_service.pipeline.model.flat import FlatModel
+from offramp_service.pipeline.model.nesting import map_tensors
+from offramp_service.pipeline.model.prepare import (
     has_bfloat16,
     inference,
     named_tensors,
@@ -26,10 +25,11 @@ from offramp_service.pipeline.prepare import (
     upcast,
     widened,
 )
+from offramp_service.pipeline.model.signature import BoundCall, declare, parameters_of
 from offramp_service.pipeline.refusal import Refusal, summary
-from offramp_service.pipeline.signature import Call, declare, parameters_of
-from offramp_service.pipeline.subject import Subject
-from offramp_service.pipeline.validation.examine import examine
+from offramp_service.pipeline.reuse.key import Coverage
+from offramp_service.pipeline.tracing.conversion import Conversion
+from offramp_service.pipeline.validation.eager import build_reference
 from offramp_service.pipeline.validation.reference import Reference
 
 VERSIONS = {
@@ -50,24 +50,24 @@ def export_model(
         warnings.simplefilter("ignore")  # The exporters warn of much, and validation decides.
         flat = _flatten(model, inputs, options, journal)
         signature = declare(flat.call, options.dynamic_axes)
-        journal.details["inputs"] = [port.describe() for port in signature.inputs]
+        journal.details["inputs"] = [spec.describe() for spec in signature.inputs]
 
         journal.enter("validate")
-        footprint = Footprint()
-        reference = examine(flat, signature, inputs, options, footprint, journal)
+        coverage = Coverage()
+        reference = build_reference(flat, signature, inputs, options, coverage, journal)
 
         journal.enter("convert")
-        key = _graph_key(footprint, reference, (options, sorted(trainer_versions.items())), journal)
+        key = _graph_key(coverage, reference, (options, sorted(trainer_versions.items())), journal)
         try:
-            _deliver(Subject(reference, options, key, journal), options.formats)
+            _deliver(Conversion(reference, options, key, journal), options.formats)
         finally:
             _describe(reference, journal)
 
 
-def _flatten(model: nn.Module, inputs: Inputs, options: Options, journal: Journal) -> Flat:
+def _flatten(model: nn.Module, inputs: Inputs, options: Options, journal: Journal) -> FlatModel:
     had_bfloat16 = has_bfloat16(named_tensors(model).values())
     model = prepare(model, merge_lora=options.merge_lora)
-    call = Call.bind(parameters_of(model, options.method), inputs.args, inputs.kwargs)
+    call = BoundCall.bind(parameters_of(model, options.method), inputs.args, inputs.kwargs)
     widen = had_bfloat16 or has_bfloat16(call.tensors().values())
     journal.details.update(method=options.method, upcast={"bfloat16": "float32"} if widen else {})
     if widen:
@@ -77,41 +77,39 @@ def _flatten(model: nn.Module, inputs: Inputs, options: Options, journal: Journa
     journal.details["constants"] = {
         name: repr(value)[:80] for name, value in call.constants().items()
     }
-    return Flat(model, options.method, call, len(inputs.args), widen)
+    return FlatModel(model, options.method, call, len(inputs.args), widen)
 
 
 def _graph_key(
-    footprint: Footprint, reference: Reference, request: Any, journal: Journal
+    coverage: Coverage, reference: Reference, request: Any, journal: Journal
 ) -> str | None:
     interface = (reference.signature, reference.example.sizes, reference.output_paths)
     flat = reference.flat
     try:
-        return footprint.key(
-            flat.model, flat.call.constants(), repr((interface, request, VERSIONS))
-        )
+        return coverage.key(flat.model, flat.call.constants(), repr((interface, request, VERSIONS)))
     except Exception as error:  # It walks the user's objects, which can do anything when read.
         journal.log(f"Graphs cannot be reused for this model: its key raised {summary(error)}.")
         return None
 
 
-def _deliver(subject: Subject, listed: Sequence[str] | None) -> None:
+def _deliver(conversion: Conversion, listed: Sequence[str] | None) -> None:
     required = {"onnx"} if listed is None else set(listed)
     wanted = required | ({"torchscript"} if listed is None else set())
     needed = wanted | {kind.needs for kind in FORMATS if kind.name in wanted}
-    formats = [kind(subject) for kind in FORMATS if kind.name in needed]
+    formats = [kind(conversion) for kind in FORMATS if kind.name in needed]
     for format in formats:
         try:
             format.deliver()
         except Refusal as refusal:
             if listed is not None or format.name in required:
                 raise
-            subject.journal.warn(f"{format.file} was left out. {refusal.message}")
+            conversion.journal.warn(f"{format.file} was left out. {refusal.message}")
     for format in formats:
         if format.name in wanted:
-            subject.journal.artifacts += [path.name for path in format.files()]
+            conversion.journal.artifacts += [path.name for path in format.files()]
         else:
             format.discard()
-            del subject.journal.details["formats"][format.name]
+            del conversion.journal.details["formats"][format.name]
 
 
 def _describe(reference: Reference, journal: Journal) -> None:
@@ -126,7 +124,7 @@ def _describe(reference: Reference, journal: Journal) -> None:
             f"artifacts {outcome}. Give another size in check_inputs, or leave the axis fixed."
         )
     journal.details.update(
-        outputs=[port.describe() for port in reference.outputs()],
+        outputs=[spec.describe() for spec in reference.outputs()],
         axes={name: {"min": a.min, "max": a.max} for name, a in reference.signature.axes.items()},
         unchecked_axes=unchecked,
         probes=[probe.name for probe in reference.probes],

@@ -1,4 +1,4 @@
-"""Every private API that the pipeline uses. tests/pipeline/test_internals.py pins them."""
+"""Every private API that the pipeline uses. A test fails when one of them moves."""
 
 from __future__ import annotations
 
@@ -23,7 +23,8 @@ from torch.onnx._internal._lazy_import import onnxscript_apis  # type: ignore[at
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._sympy.printers import PythonPrinter
 
-from offramp_service.pipeline.refusal import origin, place
+from offramp.snapshot.origin import origin
+from offramp_service.pipeline.refusal import place
 
 _SYMBOLIC = re.compile(r"/torch/(fx/experimental/|__init__\.py)|/pipeline/internals\.py")
 
@@ -223,7 +224,7 @@ def _compile(guard: Any, axis_of: dict[Any, str], innermost_first: Any) -> Assum
     asker = next(
         (f.filename for f in innermost_first if not _SYMBOLIC.search(f.filename)), __file__
     )
-    incidental = getattr(guard, "rel_op", "") == "!=" and origin(asker) == "machinery"
+    incidental = getattr(guard, "rel_op", "") == "!=" and origin(asker) == "runtime"
     return Assumption(
         frozenset(names.values()), holds, place(reversed(innermost_first)), incidental
     )

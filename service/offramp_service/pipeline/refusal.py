@@ -1,22 +1,13 @@
-"""Saying no: the error that ends a job or a route, and the user's line that caused it."""
+"""The error that ends a job or a route, and the user's line that caused it."""
 
 from __future__ import annotations
 
-import functools
 import re
-import site
-import sysconfig
 import traceback
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Literal
 
-import torch
-
-import offramp
-import offramp_service
-
-Origin = Literal["user", "library", "machinery"]
+from offramp.snapshot.origin import origin
 
 _MAX_SUMMARY = 400
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
@@ -36,24 +27,11 @@ class Refusal(Exception):
         self.lines = lines
 
 
-@functools.cache
-def origin(filename: str) -> Origin:
-    """Whose code a file holds. Machinery is Python's, torch's and Offramp's own."""
-    ours = (
-        f"{Path(str(package.__file__)).parent}/" for package in (torch, offramp, offramp_service)
-    )
-    if filename.startswith((*ours, "<frozen", "<eval_with_key")):
-        return "machinery"
-    if filename.startswith((*site.getsitepackages(), site.getusersitepackages())):
-        return "library"
-    return "machinery" if filename.startswith(sysconfig.get_path("stdlib")) else "user"
-
-
 def place(frames: Iterable[traceback.FrameSummary] | None = None) -> str:
     """The innermost line of the model among the frames or on the stack, as ` (net.py:41)`."""
     innermost_first = list(traceback.extract_stack() if frames is None else frames)[::-1]
     for frame in innermost_first:
-        if frame.name == "outputs_by_path" and origin(frame.filename) == "machinery":
+        if frame.name == "outputs_by_path" and origin(frame.filename) == "runtime":
             break  # Frames beyond are the caller's, not the model's.
         if origin(frame.filename) == "user" or _is_modelling(frame.filename):
             return f" ({Path(frame.filename).name}:{frame.lineno})"

@@ -11,10 +11,10 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from offramp.snapshot.inputs import Inputs
+from offramp.snapshot.format.inputs import Inputs
 from offramp.snapshot.options import Options
 from offramp_service.pipeline.export import export_model
-from offramp_service.pipeline.job import reported
+from offramp_service.pipeline.main import reported
 from offramp_service.workspace import Workspace
 
 _OPTIONAL = ("transformers.modeling_utils", "transformers.generation.utils", "peft")

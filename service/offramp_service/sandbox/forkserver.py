@@ -1,4 +1,4 @@
-"""The process that imports the libraries once, and forks a keeper for each of the worker's jobs."""
+"""The process that imports the libraries once, and forks a supervisor for each job."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
-from offramp_service.sandbox import job, keeper
+from offramp_service.sandbox import child, supervisor
 
 
 def main(entry_module: str, control: socket.socket) -> None:
@@ -37,12 +37,12 @@ def main(entry_module: str, control: socket.socket) -> None:
         control.close()
         os.close(taken)
         if descriptors:
-            keeper.keep(socket.socket(fileno=descriptors[0]), entry.run)
+            supervisor.supervise(socket.socket(fileno=descriptors[0]), entry.run)
 
-    # Each keeper is forked before it is needed, which takes one fork off a job's start.
+    # Each supervisor is forked before it is needed, which takes one fork off a job's start.
     while not _has_hung_up(control):
         reader, writer = os.pipe()
-        job.fork(partial(stand_by, writer))
+        child.fork(partial(stand_by, writer))
         os.close(writer)
         os.read(reader, 1)
         os.close(reader)

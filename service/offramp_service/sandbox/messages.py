@@ -1,4 +1,4 @@
-"""What a worker and a keeper tell each other: a `Request`, then `Started`, then `Ended`."""
+"""What a worker and a supervisor tell each other: a `Request`, then `Started`, then `Ended`."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class Ended(Struct, frozen=True):
     exit_code: int
     """Negative for a signal."""
     exceeded: str | None
-    """The field of `Limits` for which the keeper killed the job."""
+    """The field of `Limits` for which the supervisor killed the job."""
     log: str
     stacks: str
     """What `faulthandler` wrote."""

@@ -4,25 +4,16 @@ from __future__ import annotations
 
 import re
 import signal
-import sysconfig
-from pathlib import Path
 
 import msgspec
 
-import offramp
+from offramp.snapshot.origin import is_user_file
 from offramp_service.sandbox import output, usage
 from offramp_service.sandbox.limits import Limits
 from offramp_service.sandbox.messages import Ended
 from offramp_service.workspace import Failure, Workspace
 
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
-_NOT_THE_SUBMITTERS = (
-    "<frozen ",
-    "<eval_with_key>",
-    f"{sysconfig.get_path('stdlib')}/",
-    f"{Path(offramp.__file__).parent}/",
-    f"{Path(__file__).parents[1]}/",
-)
 _MAX_SOURCES_BYTES = 64 * 2**20
 
 
@@ -84,7 +75,7 @@ def _traceback(stacks: str, workspace: Workspace) -> str:
     """The submitter's frames, from the thread that got the signal or else from any other."""
     threads = sorted(stacks.split("\n\n"), key=lambda thread: "Current thread" not in thread)
     for thread in threads:
-        if frames := [frame for frame in _FRAME.findall(thread) if _is_submitters(frame[0])]:
+        if frames := [frame for frame in _FRAME.findall(thread) if is_user_file(frame[0])]:
             break
     else:
         return ""
@@ -97,12 +88,6 @@ def _traceback(stacks: str, workspace: Workspace) -> str:
             f"    {text.strip()}" for text in sources.get(file, "").split("\n")[at - 1 : at] if text
         )
     return "\n".join(lines)
-
-
-def _is_submitters(file: str) -> bool:
-    return not file.startswith(_NOT_THE_SUBMITTERS) and not re.search(
-        "/(site|dist)-packages/", file
-    )
 
 
 def _sources(workspace: Workspace) -> dict[str, str]:

@@ -140,7 +140,7 @@ class Sandbox:
     def _started(
         self, workspace: Workspace, watch: _Watch
     ) -> Iterator[tuple[socket.socket, int] | None]:
-        """Yields the socket to a job's keeper and the job's id, or None if stopped before that."""
+        """Yields the socket to a job's supervisor and the job's pid, or None if stopped first."""
         request = Request(str(workspace.root), self._limits, self._private, self._working_folder)
         # The first failure may only mean that the fork server was killed while it was idle.
         for last_try in (False, True):
@@ -152,11 +152,11 @@ class Sandbox:
                     if server is not None and watch.wait(channel, _START_SECONDS):
                         pid = messages.receive(channel, Started).pid
                 except (ConnectionError, TimeoutError):
-                    last_words = self._discard(server)
+                    said = self._discard(server)
                     if not self._closed:
                         if last_try:
                             raise SandboxError(
-                                f"The process that jobs are forked from did not start. {last_words}"
+                                f"The process that jobs are forked from did not start. {said}"
                             ) from None
                         continue
                 yield None if pid is None else (channel, pid)
@@ -186,7 +186,7 @@ class Sandbox:
 
 class _ForkServer:
     def __init__(self, entry_module: str) -> None:
-        self._last_words: str | None = None
+        self._final_output: str | None = None
         try:
             self._home = Path(tempfile.mkdtemp(prefix="offramp-warm-up-"))
             self._log = tempfile.TemporaryFile()  # noqa: SIM115
@@ -208,13 +208,13 @@ class _ForkServer:
             raise SandboxError(f"Cannot start the process for jobs: {error}") from error
 
     def fork(self, channel: socket.socket) -> None:
-        """Asks for a keeper on `channel`. If the server is dead, the channel just closes."""
+        """Asks for a supervisor on `channel`. If the server is dead, the channel just closes."""
         with suppress(ConnectionError):
             socket.send_fds(self._control, [b"."], [channel.fileno()])
 
     def stop(self) -> str:
-        """Returns how it ended and what it printed. Keepers that it forked go on."""
-        if self._last_words is None:
+        """Returns how it ended and what it printed. Supervisors that it forked go on."""
+        if self._final_output is None:
             self._process.kill()
             self._process.wait()
             self._control.close()
@@ -222,12 +222,12 @@ class _ForkServer:
             with self._log:
                 self._log.seek(0)
                 printed = output.clip(self._log.read().decode(errors="replace"), 4000)
-            self._last_words = f"It printed:\n{printed}" if printed else "It printed nothing."
-        return self._last_words
+            self._final_output = f"It printed:\n{printed}" if printed else "It printed nothing."
+        return self._final_output
 
 
 class _Watch:
-    """Waits for a keeper's next message, and meanwhile asks the caller whether to go on."""
+    """Waits for a supervisor's next message, and meanwhile asks the caller whether to go on."""
 
     def __init__(self, workspace: Workspace, keep_going: Callable[[str], bool]) -> None:
         self._workspace = workspace

@@ -21,7 +21,7 @@ _SET_MODE_FILTER, _GET_ACTION_AVAILABLE = 1, 2
 _NEW_LISTENER = 1 << 3
 _RECEIVE, _RESPOND, _CONTINUE = 0xC0502100, 0xC0182101, 1
 
-_KILL, _ERRNO, _ASK_KEEPER, _ALLOW = 0x80000000, 0x00050000, 0x7FC00000, 0x7FFF0000
+_KILL, _ERRNO, _ASK_SUPERVISOR, _ALLOW = 0x80000000, 0x00050000, 0x7FC00000, 0x7FFF0000
 _REFUSE = _ERRNO | errno.EPERM
 _ABSENT = _ERRNO | errno.ENOSYS
 _PRETEND = _ERRNO | 0
@@ -82,7 +82,7 @@ def install() -> int | None:
     """
     if tuple(map(int, re.findall(r"\d+", platform.release())[:2])) >= (5, 5):
         with suppress(OSError):
-            return _load(_ASK_KEEPER, _NEW_LISTENER)
+            return _load(_ASK_SUPERVISOR, _NEW_LISTENER)
     _load(_ALLOW, 0)
     return None
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from offramp_service.settings import Settings
+from offramp_service.base.settings import Settings
 from offramp_service.storage.base import MissingObject, Storage
 from offramp_service.storage.folder import FolderStorage
 

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import msgspec
 
-from offramp_service.errors import BadSetting, Corrupt, Outage
-from offramp_service.settings import spell
+from offramp_service.base.errors import BadSetting, Corrupt, Outage
+from offramp_service.base.settings import spell
 
 FORMAT_VERSION = 1
 MARKER = "offramp.json"

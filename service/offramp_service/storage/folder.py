@@ -12,8 +12,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from offramp_service.errors import BadSetting, disk_errors
-from offramp_service.settings import spell
+from offramp_service.base.errors import BadSetting, disk_errors
+from offramp_service.base.settings import spell
 from offramp_service.storage.base import BLOCK_BYTES, Storage
 from offramp_service.storage.layout import RUNS
 

@@ -16,8 +16,8 @@ from minio import Minio
 from minio.error import MinioException, S3Error
 from minio.helpers import check_bucket_name
 
-from offramp_service.errors import BadSetting, DiskFull, Outage, disk_errors
-from offramp_service.settings import spell
+from offramp_service.base.errors import BadSetting, DiskFull, Outage, disk_errors
+from offramp_service.base.settings import spell
 from offramp_service.storage.base import Storage
 
 _PART_BYTES = 8 * 2**20

@@ -14,33 +14,33 @@ from pathlib import Path
 import msgspec
 
 from offramp.errors import SnapshotError
-from offramp.snapshot.assemble import assemble
-from offramp.snapshot.description import WEIGHTS, Description
-from offramp_service import metrics
+from offramp.snapshot.format.assemble import assemble
+from offramp.snapshot.format.description import WEIGHTS, Description
 from offramp_service.backend import Backend
-from offramp_service.errors import DiskFull, disk_errors
-from offramp_service.jobs import chunks, snapshots
-from offramp_service.jobs.model import Digest, Job, Part, Result
+from offramp_service.base import metrics
+from offramp_service.base.errors import DiskFull, disk_errors
+from offramp_service.base.scratch import remove_tree
+from offramp_service.base.settings import Settings
+from offramp_service.blobs import chunks, snapshots
+from offramp_service.db.model import Digest, Job, Part, Result
 from offramp_service.sandbox import Outcome, Sandbox
-from offramp_service.scratch import remove_tree
-from offramp_service.settings import Settings
 from offramp_service.storage.layout import MANIFEST
 from offramp_service.worker import graph_cache, manifest, sources
-from offramp_service.worker.hold import Halted, Hold
-from offramp_service.workspace import DISK_FULL, FULL_BYTES, Failure, Order, Report, Workspace
+from offramp_service.worker.claim import Claim, Halted
+from offramp_service.workspace import DISK_FULL, FULL_BYTES, Failure, JobConfig, Report, Workspace
 
 _THREADS = 4
 
 
 class Attempt:
     def __init__(
-        self, settings: Settings, backend: Backend, sandbox: Sandbox, job: Job, hold: Hold
+        self, settings: Settings, backend: Backend, sandbox: Sandbox, job: Job, claim: Claim
     ) -> None:
         self._settings = settings
         self._backend = backend
         self._sandbox = sandbox
         self._job = job
-        self._hold = hold
+        self._claim = claim
         self._workspace = Workspace(backend.scratch.new_path())
         self._pool = ThreadPoolExecutor(_THREADS, thread_name_prefix="transfer")
         self._digests: dict[str, Future[Digest]] = {}
@@ -77,7 +77,7 @@ class Attempt:
         report = outcome.report
 
         began = time.monotonic()
-        self._hold.keep_going("publish")
+        self._claim.keep_going("publish")
         for name in () if report.failure else report.artifacts:
             self._publish(self._workspace.output / name)
         if report.graph_key:
@@ -102,11 +102,11 @@ class Attempt:
         return result if self._job.spec.dry_run else self._seal(result, description, report)
 
     def _assemble(self) -> Description:
-        parts, keys = self._hold.patiently(self._locate)
+        parts, keys = self._claim.patiently(self._locate)
 
         def load(digest: Digest) -> bytes:
             fetch = partial(sources.fetch, self._backend.storage, digest, keys.get(digest))
-            return self._hold.patiently(fetch)
+            return self._claim.patiently(fetch)
 
         cache = sources.ChunkCache(self._pool, load)
         files = [
@@ -125,10 +125,10 @@ class Attempt:
     def _convert(self) -> Outcome:
         if failure := self._backend.lifecycle.hopeless(self._job):
             return Outcome(Report(failure, "rebuild"), "")
-        order = Order(allowed_factories=self._settings.allowed_factories)
-        self._workspace.order.write_bytes(msgspec.json.encode(order))
-        self._hold.patiently(partial(graph_cache.fetch, self._backend, self._job, self._workspace))
-        outcome = self._sandbox.run(self._workspace, self._hold.keep_going)
+        config = JobConfig(allowed_factories=self._settings.allowed_factories)
+        self._workspace.config.write_bytes(msgspec.json.encode(config))
+        self._claim.patiently(partial(graph_cache.fetch, self._backend, self._job, self._workspace))
+        outcome = self._sandbox.run(self._workspace, self._claim.keep_going)
         if outcome.stopped:
             raise Halted
         failure = outcome.report.failure
@@ -145,13 +145,13 @@ class Attempt:
             self._write(self._backend.storage.put_file, f"{self._job.draft}{path.name}", path)
 
     def _write(self, action: Callable[..., None], *arguments: object) -> None:
-        self._writes.append(self._pool.submit(self._hold.patiently, partial(action, *arguments)))
+        self._writes.append(self._pool.submit(self._claim.patiently, partial(action, *arguments)))
 
     def _seal(self, result: Result, description: Description, report: Report) -> Result:
         """Store the manifest. It comes last, so a folder that has one is complete."""
         data = manifest.encode(self._job, result, description.versions, report.details)
         key = f"{self._job.draft}{MANIFEST}"
-        self._hold.patiently(partial(self._backend.storage.put, key, data))
+        self._claim.patiently(partial(self._backend.storage.put, key, data))
         artifacts = result.artifacts | {
             MANIFEST: Digest(hashlib.sha256(data).hexdigest(), len(data))
         }

@@ -5,8 +5,8 @@ from __future__ import annotations
 from contextlib import suppress
 
 from offramp_service.backend import Backend
-from offramp_service.jobs import garbage, graphs
-from offramp_service.jobs.model import Job
+from offramp_service.blobs import garbage, graphs
+from offramp_service.db.model import Job
 from offramp_service.storage import MissingObject, layout
 from offramp_service.workspace import Workspace
 

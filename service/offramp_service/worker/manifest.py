@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from offramp_service.jobs.model import Job, Result
+from offramp_service.db.model import Job, Result
 
 FORMAT_VERSION = 1
 

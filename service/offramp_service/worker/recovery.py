@@ -1,4 +1,4 @@
-"""Says that this worker is alive, and moves the jobs of those that are not."""
+"""Sends this worker's heartbeats, and queues the jobs of dead workers again."""
 
 from __future__ import annotations
 
@@ -8,11 +8,11 @@ from collections.abc import Container
 from contextlib import suppress
 
 from offramp_service.backend import Backend
-from offramp_service.errors import Outage
+from offramp_service.base.errors import Outage
+from offramp_service.db.database import Transaction, outages
+from offramp_service.db.model import Job, State
+from offramp_service.db.queue import job_of
 from offramp_service.jobs import lifecycle, workers
-from offramp_service.jobs.database import Transaction, outages
-from offramp_service.jobs.model import Job, State
-from offramp_service.jobs.queue import job_of
 
 
 class Recovery:
@@ -31,8 +31,8 @@ class Recovery:
         if not self._database.is_shared:
             # We hold the data folder's lock, so whoever worked here before is dead.
             with self._database.write() as tx:
-                for sighting in workers.sightings(tx):
-                    workers.forget(tx, sighting.worker.id)
+                for heartbeat in workers.heartbeats(tx):
+                    workers.forget(tx, heartbeat.worker.id)
             with outages():
                 self._replace(list(self._database.queue.taken()))
         self.beat()
@@ -56,20 +56,22 @@ class Recovery:
             taken = self._database.queue.taken()
         with self._database.read() as tx:
             taken |= {job.ticket or "": job.worker for job in workers.running(tx)}
-            sightings = workers.sightings(tx)
-        # Whatever interrupted our own beats may have stopped the others' too.
-        present = {each.worker.id for each in sightings if each.alive or not self._is_steady()}
+            heartbeats = workers.heartbeats(tx)
+        # If our own heartbeats were interrupted, the same outage may have stopped the others'.
+        # So nobody counts as dead until ours have been regular for a while.
+        present = {each.worker.id for each in heartbeats if each.alive or not self._is_steady()}
         abandoned = {ticket for ticket, worker in taken.items() if worker not in present}
-        # A ticket of ours that no thread has was lost between DBOS and us, or is just arriving.
+        # DBOS may list a ticket as ours that none of our threads is working on. That is normal
+        # for a moment while it is delivered, so it is replaced only if it is still so next time.
         strays = {t for t, worker in taken.items() if worker == self._me.id} - {
             ticket for ticket in taken if ticket in self._tickets
         }
         self._replace(list(abandoned | (strays & self._suspects)))
         self._suspects = strays
-        for sighting in sightings:
-            if sighting.forgettable and self._is_steady():
+        for heartbeat in heartbeats:
+            if heartbeat.forgettable and self._is_steady():
                 with self._database.write() as tx:
-                    workers.forget(tx, sighting.worker.id)
+                    workers.forget(tx, heartbeat.worker.id)
 
     def _is_steady(self) -> bool:
         now, timeout = time.monotonic(), self._me.timeout_seconds
@@ -95,7 +97,7 @@ class Recovery:
 
     def _resize_queue(self) -> None:
         with self._database.read() as tx:
-            others = [each.worker.slots for each in workers.sightings(tx) if each.alive]
+            others = [each.worker.slots for each in workers.heartbeats(tx) if each.alive]
         slots = max([self._me.slots, *others])
         if slots != self._queue_slots:
             with outages():

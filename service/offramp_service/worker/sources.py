@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, Future
 from itertools import accumulate
 
-from offramp_service.errors import Corrupt
-from offramp_service.jobs.model import Digest
+from offramp_service.base.errors import Corrupt
+from offramp_service.db.model import Digest
 from offramp_service.storage import MissingObject, Storage
 
 READ_AHEAD = 3

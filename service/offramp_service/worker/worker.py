@@ -16,18 +16,18 @@ from typing import Any
 from structlog.contextvars import bound_contextvars
 
 from offramp_service.backend import Backend
-from offramp_service.errors import Outage
+from offramp_service.base.errors import Outage
+from offramp_service.base.logs import log
+from offramp_service.base.settings import Settings
+from offramp_service.base.threads import Periodic, patiently
+from offramp_service.base.versions import versions
+from offramp_service.db.database import Transaction, outages
+from offramp_service.db.model import Job, Result
+from offramp_service.db.signals import QUEUED
 from offramp_service.jobs import lifecycle, workers
-from offramp_service.jobs.database import Transaction, outages
-from offramp_service.jobs.model import Job, Result
-from offramp_service.jobs.signals import QUEUED
-from offramp_service.logs import log
 from offramp_service.sandbox import Limits, Sandbox, SandboxError
-from offramp_service.settings import Settings
-from offramp_service.threads import Periodic, patiently
-from offramp_service.versions import versions
 from offramp_service.worker.attempt import Attempt
-from offramp_service.worker.hold import Halted, Hold
+from offramp_service.worker.claim import Claim, Halted
 from offramp_service.worker.recovery import Recovery
 from offramp_service.workspace import Failure
 
@@ -54,7 +54,7 @@ class Worker:
         )
         self._sandbox = Sandbox(_limits(settings), private=_private_paths(settings, backend))
         self._slots = threading.Semaphore(settings.workers)
-        self._holds: dict[str, Hold] = {}
+        self._claims: dict[str, Claim] = {}
         self._draining = False
         self._cleanup = ExitStack()
 
@@ -63,7 +63,7 @@ class Worker:
             log.warning("jobs are not fully confined", gap=gap)
         if self._settings.warm_start:
             self._sandbox.start()
-        recovery = Recovery(self._backend, self._identity, self._holds)
+        recovery = Recovery(self._backend, self._identity, self._claims)
 
         def join() -> None:
             recovery.join()
@@ -86,19 +86,19 @@ class Worker:
     def stop(self, hurry: threading.Event) -> None:
         """Let running jobs finish, until the time for that is up or `hurry` is set."""
         self._draining = True
-        if self._holds:
+        if self._claims:
             seconds = self._settings.drain_seconds
             log.info("waiting for running jobs; signal again to stop now", seconds=seconds)
             self._await_idle(seconds, hurry)
-        for hold in list(self._holds.values()):
-            hold.halted.set()
+        for claim in list(self._claims.values()):
+            claim.halted.set()
         self._await_idle(_HAND_BACK_SECONDS, threading.Event())
         self._sandbox.close()
         self._cleanup.close()
 
     def _await_idle(self, seconds: float, hurry: threading.Event) -> None:
         deadline = time.monotonic() + seconds
-        while self._holds and time.monotonic() < deadline and not hurry.wait(0.05):
+        while self._claims and time.monotonic() < deadline and not hurry.wait(0.05):
             pass
 
     def _wake(self) -> None:
@@ -109,60 +109,61 @@ class Worker:
         """DBOS counts a slot as free some moments after we return, and then waits for its poll."""
         for pause in (0.01, 0.02, 0.04, 0.08):
             time.sleep(pause)
-            if len(self._holds) < self._identity.slots:
+            if len(self._claims) < self._identity.slots:
                 self._wake()
 
     def _take(self, job_id: str, ticket: str) -> None:
         """Returns only once the job's row no longer depends on this ticket."""
-        hold = Hold(self._database, job_id, ticket)
-        if self._holds.setdefault(ticket, hold) is not hold:
+        claim = Claim(self._database, job_id, ticket)
+        if self._claims.setdefault(ticket, claim) is not claim:
             return
         try:
             with bound_contextvars(job_id=job_id):
-                # DBOS delivers as many tickets as the cluster's largest worker can run.
+                # DBOS gives each worker as many tickets as the largest worker can run, so a
+                # smaller one has to return those for which it has no slot.
                 if self._draining or not self._slots.acquire(timeout=_SLOT_SECONDS):
-                    self._end(hold, lifecycle.enqueue)
+                    self._end(claim, lifecycle.enqueue)
                     return
                 with ExitStack() as cleanup:
                     cleanup.callback(self._slots.release)
-                    if job := patiently(partial(self._claim, hold), math.inf):
-                        self._end(hold, self._attempt(job, hold, cleanup))
+                    if job := patiently(partial(self._start_attempt, claim), math.inf):
+                        self._end(claim, self._attempt(job, claim, cleanup))
         finally:
-            del self._holds[ticket]
+            del self._claims[ticket]
             threading.Thread(target=self._wake_soon, daemon=True).start()
 
-    def _claim(self, hold: Hold) -> Job | None:
+    def _start_attempt(self, claim: Claim) -> Job | None:
         with self._database.write() as tx:
-            return lifecycle.claim(tx, hold.job_id, hold.ticket, self._identity.id)
+            return lifecycle.claim(tx, claim.job_id, claim.ticket, self._identity.id)
 
-    def _attempt(self, job: Job, hold: Hold, cleanup: ExitStack) -> Ending:
+    def _attempt(self, job: Job, claim: Claim, cleanup: ExitStack) -> Ending:
         log.info("job started", run=job.run, attempt=job.attempts)
-        hold.draft = job.draft
+        claim.draft = job.draft
         try:
-            with hold.watched():
-                attempt = Attempt(self._settings, self._backend, self._sandbox, job, hold)
+            with claim.watched():
+                attempt = Attempt(self._settings, self._backend, self._sandbox, job, claim)
                 result = attempt.run(cleanup)
         except Halted:
             return lifecycle.enqueue
         except Outage as outage:
             log.warning("job put off by an outage", reason=str(outage))
-            hold.halted.wait(_REST_SECONDS)
+            claim.halted.wait(_REST_SECONDS)
             return partial(lifecycle.enqueue, warnings=(f"{outage} The job will be tried again.",))
         except SandboxError as error:
             return partial(self._backend.lifecycle.lose_attempt, why=str(error))
         except Exception as error:
             log.exception("job hit a fault in the worker")
             message = f"The worker failed with {type(error).__name__}. Its log has the details."
-            result = Result(Failure("internal_error", message), hold.stage)
+            result = Result(Failure("internal_error", message), claim.stage)
         return partial(self._backend.lifecycle.finish, result=result)
 
-    def _end(self, hold: Hold, ending: Ending) -> None:
+    def _end(self, claim: Claim, ending: Ending) -> None:
         def end() -> None:
             with self._database.write() as tx:
-                if job := lifecycle.held(tx, hold.job_id, hold.ticket):
+                if job := lifecycle.held(tx, claim.job_id, claim.ticket):
                     ending(tx, job)
                 else:
-                    lifecycle.discard_draft(tx, hold.job_id, hold.draft)
+                    lifecycle.discard_draft(tx, claim.job_id, claim.draft)
 
         patiently(end, math.inf)
 

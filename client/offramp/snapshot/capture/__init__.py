@@ -11,15 +11,14 @@ import pickle
 from dataclasses import dataclass
 
 import torch
-from torch import nn
 
 from offramp.errors import CaptureError
 from offramp.snapshot.capture.pickler import ModelPickler
 from offramp.snapshot.capture.reach import Reach
 from offramp.snapshot.capture.sources import Sources
-from offramp.snapshot.inputs import Inputs
-from offramp.snapshot.sharding import Shards
-from offramp.snapshot.weights import Weights
+from offramp.snapshot.format.inputs import Inputs
+from offramp.snapshot.weights.collecting import Weights
+from offramp.snapshot.weights.inventory import Inventory
 
 
 @dataclass(frozen=True)
@@ -40,8 +39,9 @@ class Capturer:
         self._sources = Sources()
 
     def capture(
-        self, model: nn.Module, inputs: Inputs, method: str, weights: Weights, shards: Shards
+        self, inventory: Inventory, weights: Weights, inputs: Inputs, method: str
     ) -> Capture:
+        model, shards = inventory.model, inventory.shards
         reach = self._reaches.setdefault((type(model), method), Reach(method))
         # What travels depends on the names that travelling code mentions, and those are found on
         # the way. So pickle until nothing was left out in error: once, after the first capture.

@@ -18,16 +18,16 @@ from torch import nn
 
 from offramp.snapshot.capture import lightning
 from offramp.snapshot.capture.bytecode import Import, Mentions, mentions
-from offramp.snapshot.capture.leave import Call, Sieve, unneeded
-from offramp.snapshot.capture.origin import (
+from offramp.snapshot.capture.reach import is_small_and_numeric
+from offramp.snapshot.capture.selection import Reduction, Selector, unneeded
+from offramp.snapshot.capture.sources import Sources
+from offramp.snapshot.origin import (
     is_importable,
     is_imported,
     is_user_globals,
     is_user_module,
     package_of,
 )
-from offramp.snapshot.capture.reach import is_small_and_numeric
-from offramp.snapshot.capture.sources import Sources
 from offramp.snapshot.rebuild import makers
 
 Reduced = tuple[Any, ...]
@@ -53,11 +53,11 @@ _SKELETON = ("__module__", "__doc__", "__slots__", "__orig_bases__")
 
 
 class CodeReducer:
-    def __init__(self, sieve: Sieve, sources: Sources) -> None:
-        self._sieve = sieve
-        self._reach = sieve.reach
+    def __init__(self, selector: Selector, sources: Sources) -> None:
+        self._selector = selector
+        self._reach = selector.reach
         self._sources = sources
-        self._namespaces: dict[int, Call] = {}
+        self._namespaces: dict[int, Reduction] = {}
         self._library_classes: dict[type, None] = {}
         self.texts: dict[str, str] = {}
         """By file name. Empty for a file that no longer says what the trainer runs."""
@@ -75,10 +75,10 @@ class CodeReducer:
             self._note_source(function)
             fields["__annotations__"] = function.__annotations__
             for name in sorted(used.globals & namespace.keys()):
-                values[name] = self._sieve.needed(name, namespace[name])
+                values[name] = self._selector.needed(name, namespace[name])
             imports = [*self._imports(used, namespace), *_submodules(values, used)]
             if (used.globals | used.attributes) & _OWN_NAMESPACE:
-                imports.append(Call(makers.fill_module, *self._contents(namespace)))
+                imports.append(Reduction(makers.fill_module, *self._contents(namespace)))
             for value in (*(function.__defaults__ or ()), *_cell_values(function)):
                 self._reach.read_value(value)
         arguments = code, self._namespace(namespace), function.__name__, function.__closure__
@@ -159,25 +159,25 @@ class CodeReducer:
         if is_small_and_numeric(value) or name in _DECLARATIONS:
             return value
         if self._reach.needs_member(cls, name) or _is_made_by_namedtuple(cls, name):
-            return self._sieve.needed(name, value)
+            return self._selector.needed(name, value)
         return (
             _OMIT if name in ("__init_subclass__", "__set_name__") else unneeded(cls.__name__, name)
         )
 
-    def _namespace(self, namespace: Mapping[str, Any]) -> Call:
+    def _namespace(self, namespace: Mapping[str, Any]) -> Reduction:
         if id(namespace) not in self._namespaces:
             self._namespaces[id(namespace)] = self._make_namespace(namespace)
         return self._namespaces[id(namespace)]
 
-    def _make_namespace(self, namespace: Mapping[str, Any]) -> Call:
+    def _make_namespace(self, namespace: Mapping[str, Any]) -> Reduction:
         if not is_user_globals(namespace):
-            return Call(makers.library_module, namespace["__name__"])
+            return Reduction(makers.library_module, namespace["__name__"])
         values = {name: namespace[name] for name in _MODULE_IDENTITY if name in namespace}
         # `torch.jit.script` looks up the names in annotations, which bytecode does not mention.
         values |= {name: value for name, value in namespace.items() if _is_for_annotations(value)}
         name = str(namespace.get("__name__"))
         parent = sys.modules.get(name.rpartition(".")[0]) if is_imported(namespace) else None
-        return Call(
+        return Reduction(
             makers.namespace,
             values,
             [key for key in namespace if isinstance(key, str) and not key.startswith("__")],
@@ -186,14 +186,16 @@ class CodeReducer:
             parent and self._namespace(vars(parent)),
         )
 
-    def _contents(self, namespace: Mapping[str, Any]) -> tuple[Call, dict[str, Any]]:
+    def _contents(self, namespace: Mapping[str, Any]) -> tuple[Reduction, dict[str, Any]]:
         """For a namespace that code holds as an object, and so may read any name from."""
         public = {
             name: value
             for name, value in namespace.items()
             if not name.startswith("__") or name in ("__all__", "__version__", "__getattr__")
         }
-        return self._namespace(namespace), self._sieve.sift(str(namespace.get("__name__")), public)
+        return self._namespace(namespace), self._selector.select(
+            str(namespace.get("__name__")), public
+        )
 
     def _note_source(self, function: types.FunctionType) -> None:
         file = function.__code__.co_filename
@@ -256,10 +258,10 @@ def _base(cls: type) -> Any:
     inherited = (base for base in cls.__mro__ if base not in (nn.Module, object))
     members = sorted({name for base in inherited for name in vars(base)})
     is_module = issubclass(cls, nn.Module)
-    return Call(makers.library_base, cls.__module__, cls.__qualname__, is_module, members)
+    return Reduction(makers.library_base, cls.__module__, cls.__qualname__, is_module, members)
 
 
-def _submodules(values: Mapping[str, Any], used: Mentions) -> Iterator[Call]:
+def _submodules(values: Mapping[str, Any], used: Mentions) -> Iterator[Reduction]:
     """After `import scipy.signal` the global is `scipy`, and the worker must import the rest."""
     pending = [
         value.__name__ for value in values.values() if issubclass(type(value), types.ModuleType)
@@ -268,7 +270,7 @@ def _submodules(values: Mapping[str, Any], used: Mentions) -> Iterator[Call]:
         for attribute in sorted(used.attributes):
             if (name := f"{parent}.{attribute}") in sys.modules and not is_user_module(name):
                 pending.append(name)
-                yield Call(makers.library_module, name)
+                yield Reduction(makers.library_module, name)
 
 
 def _is_for_annotations(value: Any) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from offramp.snapshot.capture.leave import Call, Sieve
+from offramp.snapshot.capture.selection import Reduction, Selector
 from offramp.snapshot.rebuild import lightning
 
 _PACKAGES = ("lightning.", "pytorch_lightning.", "lightning_fabric.")
@@ -28,14 +28,14 @@ def is_lightning(cls: type) -> bool:
     return any(base.__name__ == "LightningModule" and is_base(base) for base in cls.__mro__)
 
 
-def take_state(module: nn.Module, state: dict[str, Any], sieve: Sieve) -> dict[str, Any]:
+def take_state(module: nn.Module, state: dict[str, Any], selector: Selector) -> dict[str, Any]:
     """Remove Lightning's own entries from `state`, and return what travels in their place."""
     hparams = state.pop("_hparams", {})
     for name in ("_hparams_initial", "_example_input_array", "_device"):
         state.pop(name, None)
-    if not sieve.reach.needs("hparams"):
+    if not selector.reach.needs("hparams"):
         hparams = {}
     if isinstance(hparams, dict):
-        hparams = Call(lightning.Hyperparameters, sieve.sift("hparams", hparams))
-    progress = {name: getattr(module, name) for name in _PROGRESS if sieve.reach.needs(name)}
+        hparams = Reduction(lightning.Hyperparameters, selector.select("hparams", hparams))
+    progress = {name: getattr(module, name) for name in _PROGRESS if selector.reach.needs(name)}
     return {"_hparams": hparams, "_trainer": None, "_fabric": None, **progress}

@@ -8,14 +8,14 @@ from typing import Any
 
 from torch import nn
 
-from offramp.snapshot import wrappers
 from offramp.snapshot.capture import lightning
 from offramp.snapshot.capture.code import CodeReducer, Reduced
-from offramp.snapshot.capture.leave import Sieve
-from offramp.snapshot.capture.origin import is_user_module
+from offramp.snapshot.capture.selection import Selector
 from offramp.snapshot.memo import per_class
+from offramp.snapshot.origin import is_user_module
 from offramp.snapshot.rebuild import makers
-from offramp.snapshot.sharding import FLAT_PARAMETER, Shards, original_class
+from offramp.snapshot.weights import wrappers
+from offramp.snapshot.weights.sharding import FLAT_PARAMETER, Shards, original_class
 
 _BUILT_IN = frozenset(vars(nn.Module()))
 _CONTENTS = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
@@ -48,8 +48,8 @@ _SAVED_FORWARDS = ("_original_forward", "_old_forward")
 
 
 class ModuleReducer:
-    def __init__(self, sieve: Sieve, code: CodeReducer, shards: Shards) -> None:
-        self._sieve = sieve
+    def __init__(self, selector: Selector, code: CodeReducer, shards: Shards) -> None:
+        self._selector = selector
         self._code = code
         self._shards = shards
         self._noted: set[type] = set()
@@ -59,7 +59,7 @@ class ModuleReducer:
         if wrappers.inner_name(type(module)):
             # A parent's code may reach through the wrapper, as in `self.ema.module(x)`.
             names = map(wrappers.inner_name, map(type, wrappers.layers(module)))
-            aliases = [name for name in names if name and self._sieve.reach.mentioned(name)]
+            aliases = [name for name in names if name and self._selector.reach.mentioned(name)]
             return makers.unwrapped, (wrappers.inner_module(module), aliases)
 
         cls = original_class(type(module))
@@ -90,11 +90,11 @@ class ModuleReducer:
                 if getattr(own["forward"], "__func__", None) is getattr(cls, "forward", cls):
                     del own["forward"]
 
-        kept = lightning.take_state(module, own, self._sieve) if _is_lightning(cls) else {}
+        kept = lightning.take_state(module, own, self._selector) if _is_lightning(cls) else {}
         if _is_users(cls):
-            kept |= self._sieve.sift(cls.__name__, own)
-        elif self._sieve.on_accelerator:
-            kept |= {name: self._sieve.moved(name, value) for name, value in own.items()}
+            kept |= self._selector.select(cls.__name__, own)
+        elif self._selector.on_accelerator:
+            kept |= {name: self._selector.moved(name, value) for name, value in own.items()}
         else:
             kept |= own
 

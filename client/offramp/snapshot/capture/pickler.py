@@ -19,21 +19,21 @@ import torch
 from torch import nn
 
 from offramp.errors import CaptureError
-from offramp.snapshot import tree
-from offramp.snapshot.capture import leave
+from offramp.snapshot.capture import selection
 from offramp.snapshot.capture.code import CodeReducer, Reduced, cell_contents
 from offramp.snapshot.capture.modules import ModuleReducer
-from offramp.snapshot.capture.origin import is_importable, is_user_globals, is_user_module
 from offramp.snapshot.capture.reach import Reach
 from offramp.snapshot.capture.sources import Sources
-from offramp.snapshot.inputs import Inputs
+from offramp.snapshot.format import tree
+from offramp.snapshot.format.inputs import Inputs
 from offramp.snapshot.memo import per_class
+from offramp.snapshot.origin import is_importable, is_user_globals, is_user_module
 from offramp.snapshot.rebuild import absent, makers
-from offramp.snapshot.sharding import Shard, Shards
-from offramp.snapshot.weights import Weights, check_copyable, is_dense
+from offramp.snapshot.weights.collecting import Weights, check_copyable, is_dense
+from offramp.snapshot.weights.sharding import Shard, Shards
 
 _PROTOCOL = 5
-_PLAIN = frozenset({leave.Call, OrderedDict, torch.Size, torch.dtype, torch.device})
+_PLAIN = frozenset({selection.Reduction, OrderedDict, torch.Size, torch.dtype, torch.device})
 _BAGS = (argparse.Namespace, types.SimpleNamespace)
 _LRU_CACHE = type(functools.cache(len))
 _SINGLETONS = {
@@ -54,11 +54,11 @@ class ModelPickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._file = io.BytesIO()
         super().__init__(self._file, protocol=_PROTOCOL)
         on_accelerator = not all(tensor.is_cpu for tensor in weights.tensors.values())
-        self._sieve = leave.Sieve(reach, on_accelerator=on_accelerator)
+        self._selector = selection.Selector(reach, on_accelerator=on_accelerator)
         self._weights = weights
         self._shards = shards
-        self.code = CodeReducer(self._sieve, sources)
-        self._modules = ModuleReducer(self._sieve, self.code, shards)
+        self.code = CodeReducer(self._selector, sources)
+        self._modules = ModuleReducer(self._selector, self.code, shards)
         self.extras: dict[str, torch.Tensor] = {}
 
     def dump_model(self, model: nn.Module, inputs: Inputs) -> bytes:
@@ -79,9 +79,9 @@ class ModelPickler(cloudpickle.Pickler):  # type: ignore[misc]
             return self._function(value)
         if id(value) in _SINGLETONS:
             return getattr, _SINGLETONS[id(value)]
-        if leave.is_training_only(cls):
+        if selection.is_training_only(cls):
             maker = absent.left_module if issubclass(cls, nn.Module) else absent.left_behind
-            return maker, (leave.why_training_only(cls),)
+            return maker, (selection.why_training_only(cls),)
         if issubclass(cls, (torch.jit.ScriptModule, torch.jit.ScriptFunction)):
             return self._script(value)
         if issubclass(cls, nn.Module):
@@ -133,7 +133,9 @@ class ModelPickler(cloudpickle.Pickler):  # type: ignore[misc]
         else:
             return makers.extra_tree, (tree.encode(tensor, "", self._add_extra),)
         marks = {
-            name: mark for name, mark in vars(tensor).items() if self._sieve.reach.mentioned(name)
+            name: mark
+            for name, mark in vars(tensor).items()
+            if self._selector.reach.mentioned(name)
         }
         return (*reduced, marks, None, None, makers.fill_attributes) if marks else reduced
 
@@ -165,7 +167,7 @@ class ModelPickler(cloudpickle.Pickler):  # type: ignore[misc]
                 return absent.left_behind, (f"{reduced}, which can be pickled only by its name",)
             return reduced
         if _is_bag(cls) and len(reduced) > 2 and type(reduced[2]) is dict:
-            return (*reduced[:2], self._sieve.sift(cls.__name__, reduced[2]), *reduced[3:])
+            return (*reduced[:2], self._selector.select(cls.__name__, reduced[2]), *reduced[3:])
         return reduced
 
 

@@ -21,9 +21,9 @@ from offramp.snapshot.capture.bytecode import Mentions, blocks, strings_in
 from offramp.snapshot.memo import per_class
 
 _SMALL = 4096
-"""Up to this many numbers travel unasked. They cost nothing, and hold no secret as text may."""
+"""Up to this many numbers travel even if no code mentions them. Unlike text, they are no secret."""
 
-# Unpickling skips the first, and the others have had their effect in the trainer.
+# Not needed on the worker: unpickling skips `__init__`, and the others have run in the trainer.
 _CONSTRUCTION = frozenset({"__init__", "__init_subclass__", "__set_name__"})
 _REFLECTION = frozenset({"vars", "__dict__", "dir", "eval", "exec"})
 _LOOKUP = frozenset({"getattr", "hasattr", "attrgetter", "methodcaller"})

@@ -15,7 +15,7 @@ from pathlib import Path
 from types import CodeType, FunctionType
 
 from offramp.snapshot.capture.bytecode import blocks
-from offramp.snapshot.capture.origin import is_user_file
+from offramp.snapshot.origin import is_user_file
 
 
 class Sources:

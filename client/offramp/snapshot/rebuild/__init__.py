@@ -1,4 +1,4 @@
-"""Brings a captured model back to life.
+"""Rebuilds a captured model from its snapshot.
 
 This runs the submitter's code and puts their modules into `sys.modules`, so it belongs in a
 disposable process. A pickle names the functions of `makers`, `absent` and `lightning`: their names
@@ -18,11 +18,11 @@ import torch
 from torch import nn
 
 from offramp.errors import OfframpError, RebuildError
-from offramp.snapshot.description import CODE, EXTRAS, WEIGHTS, Description
-from offramp.snapshot.inputs import Inputs
+from offramp.snapshot.format.description import CODE, EXTRAS, WEIGHTS, Description
+from offramp.snapshot.format.inputs import Inputs
+from offramp.snapshot.format.tensors import load_tensors
 from offramp.snapshot.rebuild import absent, makers, sources
 from offramp.snapshot.rebuild.absent import Absent
-from offramp.snapshot.tensors import load_tensors
 
 __all__ = ["Absent", "Rebuilt", "rebuild"]
 

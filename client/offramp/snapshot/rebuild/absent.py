@@ -1,4 +1,4 @@
-"""Placeholders for what did not travel, or is not installed. Harmless to hold, loud to use."""
+"""Placeholders for what did not travel, or is not installed. Using one raises a clear error."""
 
 from __future__ import annotations
 

@@ -19,7 +19,7 @@ import torch
 from torch import nn
 
 from offramp.errors import SnapshotError
-from offramp.snapshot import tree
+from offramp.snapshot.format import tree
 from offramp.snapshot.rebuild import absent
 
 Tensors = Mapping[str, torch.Tensor]

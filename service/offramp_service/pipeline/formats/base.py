@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from offramp_service.pipeline.refusal import NoRoom, Refusal, refusal_for
-from offramp_service.pipeline.subject import Subject
+from offramp_service.pipeline.tracing.conversion import Conversion
+from offramp_service.pipeline.validation.artifact import Runner, validate_artifact
 from offramp_service.pipeline.validation.compare import AverageTolerance
-from offramp_service.pipeline.validation.judge import Runner, judge
 from offramp_service.workspace import FULL_BYTES
 
 Route = Callable[[Path], None]
@@ -43,9 +43,9 @@ class Format(ABC):
     tolerance: ClassVar[AverageTolerance | None] = None
     """Replaces the usual comparison."""
 
-    def __init__(self, subject: Subject) -> None:
-        self.subject = subject
-        self.path = subject.journal.workspace.output / self.file
+    def __init__(self, conversion: Conversion) -> None:
+        self.conversion = conversion
+        self.path = conversion.journal.workspace.output / self.file
 
     @abstractmethod
     def routes(self) -> Mapping[str, Route]:
@@ -67,7 +67,7 @@ class Format(ABC):
 
     def deliver(self) -> None:
         """Leave a validated artifact, or nothing and raise a refusal."""
-        journal = self.subject.journal
+        journal = self.conversion.journal
         entry: dict[str, Any] = {"rejected_routes": []}
         journal.details["formats"][self.name] = entry
         journal.enter(self.stage)
@@ -101,7 +101,7 @@ class Format(ABC):
             raise NoRoom from error
 
     def _attempt(self, name: str, route: Route) -> tuple[Runner, dict[str, Any]]:
-        journal = self.subject.journal
+        journal = self.conversion.journal
         try:
             journal.enter(self.stage)
             route(self.path)
@@ -115,4 +115,4 @@ class Format(ABC):
             self._check_room(error)
             journal.log("".join(traceback.format_exception(error)))
             raise refusal_for(error, "conversion_failed", f"The route '{name}'", _ADVICE) from None
-        return run, asdict(judge(run, self.subject.reference, self.tolerance))
+        return run, asdict(validate_artifact(run, self.conversion.reference, self.tolerance))

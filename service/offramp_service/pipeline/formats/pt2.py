@@ -7,10 +7,10 @@ from pathlib import Path
 
 import torch
 
-from offramp_service.pipeline.flat import as_tuple
 from offramp_service.pipeline.formats.base import Format, Route
 from offramp_service.pipeline.internals import drop_assumptions
-from offramp_service.pipeline.validation.judge import Runner
+from offramp_service.pipeline.model.flat import as_tuple
+from offramp_service.pipeline.validation.artifact import Runner
 
 
 class Pt2(Format):
@@ -22,12 +22,12 @@ class Pt2(Format):
         return {"export": self._export, "export-relaxed": self._relaxed}
 
     def _export(self, path: Path) -> None:
-        self.subject.survey()
-        torch.export.save(self.subject.exported().program, path)
+        self.conversion.probe_boundaries()
+        torch.export.save(self.conversion.exported().program, path)
 
     def _relaxed(self, path: Path) -> None:
         """A program rejects sizes that its graph handles, such as a batch of 1 in attention."""
-        drop_assumptions(self.subject.exported().program)
+        drop_assumptions(self.conversion.exported().program)
         self._export(path)
 
     def load(self, path: Path) -> Runner:

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import torch
 
-from offramp_service.pipeline.capture.scripted import around_trace, compiled
-from offramp_service.pipeline.flat import as_tuple
 from offramp_service.pipeline.formats.base import Format, Route
-from offramp_service.pipeline.signature import Tensors
-from offramp_service.pipeline.validation.judge import Runner
+from offramp_service.pipeline.model.flat import as_tuple
+from offramp_service.pipeline.model.signature import Tensors
+from offramp_service.pipeline.tracing.scripted import around_trace, compiled
+from offramp_service.pipeline.validation.artifact import Runner
 
 
 class TorchScript(Format):
@@ -23,13 +23,13 @@ class TorchScript(Format):
         return {"trace": self._trace, "script": self._script}
 
     def _trace(self, path: Path) -> None:
-        traced = self.subject.trace()
-        torch.jit.save(around_trace(traced, self.subject.signature, guarded=True), path)
+        traced = self.conversion.trace()
+        torch.jit.save(around_trace(traced, self.conversion.signature, guarded=True), path)
 
     def _script(self, path: Path) -> None:
-        subject = self.subject
-        paths = subject.reference.output_paths
-        torch.jit.save(compiled(subject.flat, subject.signature, paths, guarded=True), path)
+        conversion = self.conversion
+        paths = conversion.reference.output_paths
+        torch.jit.save(compiled(conversion.flat, conversion.signature, paths, guarded=True), path)
 
     def load(self, path: Path) -> Runner:
         module = torch.jit.load(path)

@@ -16,9 +16,10 @@ import torch
 from torch import Tensor, nn
 
 from offramp.errors import RebuildError
-from offramp_service.pipeline.prepare import named_tensors
-from offramp_service.pipeline.refusal import Refusal, frames_of, origin, refusal_for, some, summary
-from offramp_service.pipeline.signature import Tensors
+from offramp.snapshot.origin import origin
+from offramp_service.pipeline.model.prepare import named_tensors
+from offramp_service.pipeline.model.signature import Tensors
+from offramp_service.pipeline.refusal import Refusal, frames_of, refusal_for, some, summary
 from offramp_service.pipeline.validation.observe import address
 
 _ACCELERATOR = re.compile(r"\b(cuda|nvidia|mps|xpu)\b", re.IGNORECASE)

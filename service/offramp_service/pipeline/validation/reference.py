@@ -9,17 +9,17 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from offramp_service.pipeline.flat import Flat, as_tuple
 from offramp_service.pipeline.journal import Journal
-from offramp_service.pipeline.nesting import Steps
+from offramp_service.pipeline.model.flat import FlatModel, as_tuple
+from offramp_service.pipeline.model.nesting import Steps
+from offramp_service.pipeline.model.signature import Signature, Sizes, Tensors, TensorSpec, narrowed
 from offramp_service.pipeline.refusal import summary
-from offramp_service.pipeline.signature import Port, Signature, Sizes, Tensors, narrowed
 from offramp_service.pipeline.validation import values
 from offramp_service.pipeline.validation.compare import Tolerance
 from offramp_service.pipeline.validation.observe import Observation
 from offramp_service.pipeline.validation.rounding import rounding_slack
-from offramp_service.pipeline.validation.sizes import Edge, Planner
-from offramp_service.pipeline.validation.values import Draft, Kind, Variation
+from offramp_service.pipeline.validation.sizes import Boundary, SizePlanner
+from offramp_service.pipeline.validation.values import Kind, Template, Variation
 
 
 @dataclass(eq=False)
@@ -43,10 +43,10 @@ def copies(tensors: Iterable[Tensor]) -> Tensors:
 class Reference:
     def __init__(
         self,
-        flat: Flat,
-        planner: Planner,
+        flat: FlatModel,
+        planner: SizePlanner,
         example: Probe,
-        drafts: Sequence[Draft],
+        templates: Sequence[Template],
         outputs: Mapping[str, Steps],
         tolerance: Tolerance,
         journal: Journal,
@@ -60,8 +60,8 @@ class Reference:
         self.output_paths = tuple(outputs.values())
         self.tolerance = tolerance
         self.probes = [example]
-        self.edges: list[Edge] = []
-        self._drafts = drafts
+        self.boundaries: list[Boundary] = []
+        self._templates = templates
         self._journal = journal
         self._by_size: dict[tuple[int, ...], Probe | None] = {
             tuple(example.sizes.values()): example
@@ -75,9 +75,9 @@ class Reference:
     def add_routine_probes(self) -> None:
         sizes = self.base.sizes
         for name, (applies, variation) in values.VARIATIONS.items():
-            if any(map(applies, self._drafts)):
+            if any(map(applies, self._templates)):
                 self._try(name, sizes, variation)
-        if any(draft.kind is Kind.REAL for draft in self._drafts):
+        if any(template.kind is Kind.REAL for template in self._templates):
             for name, factor in values.SCALES.items():
                 if probe := self._try(name, sizes, values.scaled(factor)):
                     probe.in_range = False
@@ -99,8 +99,8 @@ class Reference:
     def _inputs(self, name: str, sizes: Sizes, variation: Variation) -> Tensors:
         generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
         return tuple(
-            variation(values.resized(draft, port, self.example.sizes, sizes), generator)
-            for draft, port in zip(self._drafts, self.signature.inputs, strict=True)
+            variation(values.resized(template, spec, self.example.sizes, sizes), generator)
+            for template, spec in zip(self._templates, self.signature.inputs, strict=True)
         )
 
     def _try(self, name: str, sizes: Sizes, variation: Variation) -> Probe | None:
@@ -117,33 +117,35 @@ class Reference:
         self.probes.append(Probe(name, copies(inputs), outputs, sizes))
         return self.probes[-1]
 
-    def cover(self, edges: Iterable[Edge]) -> None:
-        """Probe past each edge. Where that would cost too much, narrow the axis to the edge."""
-        for edge in edges:
-            if edge in self.edges:
+    def cover(self, boundaries: Iterable[Boundary]) -> None:
+        """Probe past each boundary. Where that would cost too much, end the axis there."""
+        for boundary in boundaries:
+            if boundary in self.boundaries:
                 continue
-            self.edges.append(edge)
-            must_check = edge.outside > edge.inside and not edge.incidental
-            outside, *further = self.planner.past(edge, self.base.sizes)
-            if must_check and not outside and edge.axis not in self.planner.squared:
-                self._measure_growth(edge.axis)
-                outside, *_ = self.planner.past(edge, self.base.sizes)
+            self.boundaries.append(boundary)
+            must_check = boundary.outside > boundary.inside and not boundary.incidental
+            outside, *further = self.planner.past(boundary, self.base.sizes)
+            if must_check and not outside and boundary.axis not in self.planner.squared:
+                self._measure_growth(boundary.axis)
+                outside, *_ = self.planner.past(boundary, self.base.sizes)
             if must_check and not outside:
-                self._stop_short_of(edge)
+                self._stop_short_of(boundary)
             for choice in (outside, *further):
                 self.first_accepted(choice)
         for axis in self.unchecked_axes():
             size = self.example.sizes[axis]
-            if any(e.axis == axis and e.outside == size + 1 and not e.others for e in self.edges):
+            if any(
+                e.axis == axis and e.outside == size + 1 and not e.others for e in self.boundaries
+            ):
                 self._narrow(axis, size, size)
 
-    def _stop_short_of(self, edge: Edge) -> None:
-        bounds = edge.corner or {edge.axis: edge.inside}
+    def _stop_short_of(self, boundary: Boundary) -> None:
+        bounds = boundary.corner or {boundary.axis: boundary.inside}
         for axis, size in bounds.items():
             self._narrow(axis, None, size)
         beyond = " or ".join(f"{axis!r} exceeds {size}" for axis, size in bounds.items())
         self._journal.warn(
-            f"The model may take another path when {beyond}{edge.where}, which is too large to "
+            f"The model may take another path when {beyond}{boundary.where}, which is too large to "
             "check, so the artifacts reject such sizes. To have them checked, use an example "
             "nearer to that size."
         )
@@ -187,10 +189,10 @@ class Reference:
             probe.slack = rounding_slack(lambda: self.run(probe.inputs), probe.outputs)
         return probe.slack
 
-    def outputs(self) -> list[Port]:
+    def outputs(self) -> list[TensorSpec]:
         """The outputs' shapes, as they were seen to follow the axes."""
         probes = [p for p in self.probes if len(p.outputs) == len(self.output_names)]
-        ports = []
+        specs = []
         for index, name in enumerate(self.output_names):
             example = self.example.outputs[index]
             alike = [probe for probe in probes if probe.outputs[index].dim() == example.dim()]
@@ -199,8 +201,8 @@ class Reference:
                 seen = [probe.outputs[index].shape[dim] for probe in alike]
                 axes = [a for a in self.example.sizes if seen == [p.sizes[a] for p in alike]]
                 shape.append(size if len(set(seen)) == 1 else axes[0] if axes else f"{name}_{dim}")
-            ports.append(Port(name, example.dtype, tuple(shape)))
-        return ports
+            specs.append(TensorSpec(name, example.dtype, tuple(shape)))
+        return specs
 
 
 def _has_finite(output: Tensor) -> bool:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from offramp_service.pipeline.internals import OperatorMode
-from offramp_service.pipeline.signature import Tensors
+from offramp_service.pipeline.model.signature import Tensors
 from offramp_service.pipeline.validation.compare import deviation, scale_of
 from offramp_service.pipeline.validation.observe import tensors_in
 

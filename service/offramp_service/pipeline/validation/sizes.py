@@ -10,20 +10,20 @@ from dataclasses import dataclass, field
 from msgspec import Struct
 
 from offramp_service.pipeline.internals import Assumption
-from offramp_service.pipeline.signature import Signature, Sizes, within
+from offramp_service.pipeline.model.signature import Signature, Sizes, within
 
 # Budgets count elements computed. BERT-base computes about 0.13 million for a token.
 ROUTINE = 4_000_000
 WIDE = 16_000_000
 LARGE = 80_000_000
-EDGE = 2_000_000_000
+BOUNDARY = 2_000_000_000
 
 _PRIMES = (1031, 521, 263, 131, 67, 37, 19)
 _SMALL = 8
 _FARTHEST = 2**30
 
 
-class Edge(Struct, frozen=True):
+class Boundary(Struct, frozen=True):
     """A size at which an assumption of the exporter stops holding."""
 
     axis: str
@@ -38,7 +38,7 @@ class Edge(Struct, frozen=True):
 
 
 @dataclass(frozen=True)
-class Planner:
+class SizePlanner:
     signature: Signature
     example: Sizes
     work: int
@@ -122,17 +122,22 @@ class Planner:
         if bounds.max is not None:
             yield affordable(LARGE, bounds.max)
 
-    def past(self, edge: Edge, base: Sizes) -> Iterator[list[Sizes]]:
-        """Probes on both sides of an edge. The first list lies just outside."""
-        outside = [edge.outside]
-        if edge.outside > edge.inside and not edge.incidental:
-            outside += [edge.outside + 1, *(_next_multiple(edge.outside, n) for n in (8, 32))]
+    def past(self, boundary: Boundary, base: Sizes) -> Iterator[list[Sizes]]:
+        """Probes on both sides of a boundary. The first list lies just outside."""
+        outside = [boundary.outside]
+        if boundary.outside > boundary.inside and not boundary.incidental:
+            outside += [
+                boundary.outside + 1,
+                *(_next_multiple(boundary.outside, n) for n in (8, 32)),
+            ]
         for wish, budget in (
-            (outside, WIDE if edge.incidental else EDGE),
-            ([edge.inside], WIDE),
-            ([2 * edge.outside], WIDE),
+            (outside, WIDE if boundary.incidental else BOUNDARY),
+            ([boundary.inside], WIDE),
+            ([2 * boundary.outside], WIDE),
         ):
-            options = [{**self.around(base, edge.axis, size), **edge.others} for size in wish]
+            options = [
+                {**self.around(base, boundary.axis, size), **boundary.others} for size in wish
+            ]
             yield [s for s in options if self.signature.allows(s) and self.cost(s) <= budget]
 
 
@@ -140,18 +145,18 @@ def _next_multiple(size: int, step: int) -> int:
     return (size // step + 1) * step
 
 
-def find_edges(
+def find_boundaries(
     assumptions: Sequence[Assumption], signature: Signature, traced: Sizes
-) -> list[Edge]:
+) -> list[Boundary]:
     """For each assumption and axis, the nearest size on either side at which it fails."""
-    edges: dict[tuple[str, int], Edge] = {}
+    boundaries: dict[tuple[str, int], Boundary] = {}
     for assumption in assumptions:
         for axis in sorted(assumption.axes):
             others = {other: traced[other] for other in sorted(assumption.axes - {axis})}
             for step in (1, -1):
                 outside = _first_failure(assumption, traced, axis, step)
                 if outside is not None and within(signature.axes[axis], outside):
-                    edge = Edge(
+                    boundary = Boundary(
                         axis,
                         outside - step,
                         outside,
@@ -160,9 +165,12 @@ def find_edges(
                         assumption.incidental,
                         _corner(assumption, traced) if others else {},
                     )
-                    if edges.setdefault((axis, outside), edge).incidental and not edge.incidental:
-                        edges[axis, outside] = edge
-    return list(edges.values())
+                    if (
+                        boundaries.setdefault((axis, outside), boundary).incidental
+                        and not boundary.incidental
+                    ):
+                        boundaries[axis, outside] = boundary
+    return list(boundaries.values())
 
 
 def _corner(assumption: Assumption, traced: Sizes) -> dict[str, int]:

@@ -10,7 +10,7 @@ from enum import Enum, auto
 import torch
 from torch import Generator, Tensor
 
-from offramp_service.pipeline.signature import Port, Sizes
+from offramp_service.pipeline.model.signature import Sizes, TensorSpec
 
 _MASK_NAME = re.compile(r"mask|valid|pad|keep", re.IGNORECASE)
 _SAMPLE = 2**16
@@ -25,8 +25,8 @@ class Kind(Enum):
 
 
 @dataclass(frozen=True)
-class Draft:
-    """An input on its way to a probe: the example's values, stretched to the probe's shape."""
+class Template:
+    """What a probe's input is made from: the example's values, stretched to the probe's shape."""
 
     kind: Kind
     tensor: Tensor
@@ -35,65 +35,65 @@ class Draft:
     is_token: bool = False
 
 
-Variation = Callable[[Draft, Generator], Tensor]
+Variation = Callable[[Template, Generator], Tensor]
 
 
-def classify(name: str, example: Tensor, table_size: int | None) -> Draft:
+def classify(name: str, example: Tensor, table_size: int | None) -> Template:
     if not example.numel() or example.is_complex():
-        return Draft(Kind.OTHER, example)
+        return Template(Kind.OTHER, example)
     if example.dtype == torch.bool:
-        return Draft(Kind.MASK, example)
+        return Template(Kind.MASK, example)
     low, high = example.min().item(), example.max().item()
     two_valued = example.dim() > 0 and bool(((example == low) | (example == high)).all())
     if example.is_floating_point() and two_valued and low <= -1e4 and high == 0:
-        return Draft(Kind.MASK, example, (low, 0))
+        return Template(Kind.MASK, example, (low, 0))
     binary = two_valued and {low, high} <= {0, 1} and table_size is None
     if binary and (low != high or _MASK_NAME.search(name)):
-        return Draft(Kind.MASK, example)
+        return Template(Kind.MASK, example)
     if example.is_floating_point():
-        return Draft(Kind.REAL, example)
+        return Template(Kind.REAL, example)
     if "position" in name and example.dim() and bool((example.diff() == 1).all()):
-        return Draft(Kind.POSITION, example, (low, high))
+        return Template(Kind.POSITION, example, (low, high))
     if table_size is not None:
-        return Draft(Kind.INDEX, example, (0, table_size - 1), is_token=True)
-    return Draft(Kind.INDEX, example, (low, high))
+        return Template(Kind.INDEX, example, (0, table_size - 1), is_token=True)
+    return Template(Kind.INDEX, example, (low, high))
 
 
-def resized(draft: Draft, port: Port, before: Sizes, after: Sizes) -> Draft:
+def resized(template: Template, spec: TensorSpec, before: Sizes, after: Sizes) -> Template:
     """Stretch an input to other sizes. Order survives, and so does the layout of padding."""
-    tensor = draft.tensor
-    for dim, size in enumerate(port.shape_at(after)):
+    tensor = template.tensor
+    for dim, size in enumerate(spec.shape_at(after)):
         if size != tensor.shape[dim]:
             tensor = tensor.index_select(
                 dim, torch.arange(size) * tensor.shape[dim] // max(size, 1)
             )
-    low, high = draft.levels
-    if draft.kind is Kind.POSITION:
+    low, high = template.levels
+    if template.kind is Kind.POSITION:
         tensor = (torch.arange(tensor.shape[-1]) + int(low)).to(tensor.dtype).expand_as(tensor)
-    elif draft.kind is Kind.INDEX and not draft.is_token:
+    elif template.kind is Kind.INDEX and not template.is_token:
         # Lengths of an axis, and indices into one, must not outgrow it.
         for axis, size in before.items():
-            if draft.levels[1] <= size and after[axis] < size:
-                high = min(high, after[axis] - (draft.levels[1] < size and low < 1))
+            if template.levels[1] <= size and after[axis] < size:
+                high = min(high, after[axis] - (template.levels[1] < size and low < 1))
         low = min(low, high)
         tensor = tensor.clamp(max=int(high))
-    return replace(draft, tensor=tensor.contiguous(), levels=(low, high))
+    return replace(template, tensor=tensor.contiguous(), levels=(low, high))
 
 
-def unchanged(draft: Draft, generator: Generator) -> Tensor:
-    return draft.tensor
+def unchanged(template: Template, generator: Generator) -> Tensor:
+    return template.tensor
 
 
-def fresh(draft: Draft, generator: Generator) -> Tensor:
+def fresh(template: Template, generator: Generator) -> Tensor:
     """New values from within the example's range."""
-    tensor = draft.tensor
+    tensor = template.tensor
     if not tensor.numel():
         return tensor
-    if draft.kind is Kind.INDEX:
-        low, high = map(int, draft.levels)
+    if template.kind is Kind.INDEX:
+        low, high = map(int, template.levels)
         drawn = torch.randint(low, max(high, low) + 1, tensor.shape, generator=generator)
-        return drawn.to(tensor.dtype) if draft.is_token else _ordered_like(tensor, drawn)
-    if draft.kind is not Kind.REAL:
+        return drawn.to(tensor.dtype) if template.is_token else _ordered_like(tensor, drawn)
+    if template.kind is not Kind.REAL:
         return tensor
     pool = tensor.flatten()[:: tensor.numel() // _SAMPLE | 1]
     if pool.min() == pool.max():  # A dummy of zeros or ones says nothing of real inputs.
@@ -117,37 +117,39 @@ def _ordered_like(example: Tensor, drawn: Tensor) -> Tensor:
 
 
 def scaled(factor: float) -> Variation:
-    def vary(draft: Draft, generator: Generator) -> Tensor:
-        return fresh(draft, generator) * factor if draft.kind is Kind.REAL else draft.tensor
+    def vary(template: Template, generator: Generator) -> Tensor:
+        return (
+            fresh(template, generator) * factor if template.kind is Kind.REAL else template.tensor
+        )
 
     return vary
 
 
-def repeated(draft: Draft, generator: Generator) -> Tensor:
+def repeated(template: Template, generator: Generator) -> Tensor:
     """Few distinct indices, which a scatter that overwrites instead of adding gets wrong."""
-    low, high = draft.levels
-    distinct = min(3, max(draft.tensor.shape, default=1) // 2)
-    return fresh(replace(draft, levels=(max(low, high - distinct + 1), high)), generator)
+    low, high = template.levels
+    distinct = min(3, max(template.tensor.shape, default=1) // 2)
+    return fresh(replace(template, levels=(max(low, high - distinct + 1), high)), generator)
 
 
-def _is_constant(draft: Draft) -> bool:
-    return draft.kind is Kind.INDEX and draft.levels[0] == draft.levels[1]
+def _is_constant(template: Template) -> bool:
+    return template.kind is Kind.INDEX and template.levels[0] == template.levels[1]
 
 
-def shifted(draft: Draft, generator: Generator) -> Tensor:
+def shifted(template: Template, generator: Generator) -> Tensor:
     """A neighbour for an integer of which the example shows one value only, such as a timestep."""
-    if not _is_constant(draft):
-        return fresh(draft, generator)
-    return draft.tensor - 1 if draft.levels[0] > 1 else draft.tensor + 1
+    if not _is_constant(template):
+        return fresh(template, generator)
+    return template.tensor - 1 if template.levels[0] > 1 else template.tensor + 1
 
 
 def padded(*, left: bool) -> Variation:
     """Rows of different lengths. Whichever value of a mask means padding, both sides get it."""
 
-    def vary(draft: Draft, generator: Generator) -> Tensor:
-        tensor = fresh(draft, generator)
+    def vary(template: Template, generator: Generator) -> Tensor:
+        tensor = fresh(template, generator)
         if (
-            not (draft.kind is Kind.MASK or draft.is_token)
+            not (template.kind is Kind.MASK or template.is_token)
             or not tensor.dim()
             or not tensor.numel()
         ):
@@ -157,18 +159,18 @@ def padded(*, left: bool) -> Variation:
         used = 1 + (length // 2 + rows * 3) % max(length - 1, 1)
         kept = torch.arange(length) < used.view(-1, *[1] * (tensor.dim() - 1))
         kept = (kept.flip(-1) if left else kept).expand_as(tensor)
-        if draft.is_token:  # Models that take no mask tend to derive one from the token 0.
+        if template.is_token:  # Models that take no mask tend to derive one from the token 0.
             return tensor * kept
-        low, high = (torch.tensor(level).to(tensor.dtype) for level in draft.levels)
+        low, high = (torch.tensor(level).to(tensor.dtype) for level in template.levels)
         return torch.where(kept, high, low)
 
     return vary
 
 
-VARIATIONS: dict[str, tuple[Callable[[Draft], bool], Variation]] = {
-    "other values": (lambda draft: draft.kind in (Kind.REAL, Kind.INDEX), fresh),
+VARIATIONS: dict[str, tuple[Callable[[Template], bool], Variation]] = {
+    "other values": (lambda template: template.kind in (Kind.REAL, Kind.INDEX), fresh),
     "other integers": (_is_constant, shifted),
-    "repeated indices": (lambda draft: draft.kind is Kind.INDEX, repeated),
+    "repeated indices": (lambda template: template.kind is Kind.INDEX, repeated),
     "padding on the right": (lambda d: d.kind is Kind.MASK or d.is_token, padded(left=False)),
     "padding on the left": (lambda d: d.kind is Kind.MASK or d.is_token, padded(left=True)),
 }

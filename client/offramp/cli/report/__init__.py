@@ -1,0 +1,1 @@
+"""`offramp report`: a run as one HTML page."""

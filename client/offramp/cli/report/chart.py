@@ -1,0 +1,75 @@
+"""A line chart, as inline SVG."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from offramp.cli.report.markup import Markup, tag
+
+_WIDTH, _HEIGHT = 920, 260
+_LEFT, _RIGHT, _TOP, _BOTTOM = 70, 30, 26, 42
+
+
+@dataclass(frozen=True)
+class Point:
+    x: float
+    y: float
+    tooltip: str
+    label: str = ""
+    """Makes it stand out."""
+
+
+def line_chart(
+    series: Mapping[str, Sequence[Point]], x_title: str, *, limit: float | None = None
+) -> Markup:
+    """With a `limit`, values are powers of ten, and a line marks the limit."""
+    points = [point for line in series.values() for point in line]
+    values = [point.y for point in points] + ([] if limit is None else [limit])
+    x_ticks = _ticks([point.x for point in points], whole=True)
+    y_ticks = _ticks(values, whole=limit is not None)
+    x = _scale(x_ticks, _LEFT, _WIDTH - _RIGHT)
+    y = _scale(y_ticks, _HEIGHT - _BOTTOM, _TOP)
+
+    def rule(value: float, style: str) -> Markup:
+        return tag("line", x1=_LEFT, x2=_WIDTH - _RIGHT, y1=y(value), y2=y(value), class_=style)
+
+    parts = [_text(x_title, (_LEFT + _WIDTH - _RIGHT) / 2, _HEIGHT - 4, "middle")]
+    parts += [_text(f"{tick:,.0f}", x(tick), _HEIGHT - _BOTTOM + 18, "middle") for tick in x_ticks]
+    for tick in y_ticks:
+        label = f"{tick if limit is None else 10**tick:.6g}"
+        parts += [rule(tick, "grid"), _text(label, _LEFT - 8, y(tick) + 4, "end")]
+    if limit is not None:
+        parts += [rule(limit, "limit"), _text("tolerance", _WIDTH - _RIGHT, y(limit) - 6, "end")]
+    for index, line in enumerate(series.values()):
+        path = " ".join(f"{x(point.x):.1f},{y(point.y):.1f}" for point in line)
+        marks = [tag("polyline", points=path)]
+        for point in line:
+            at = {"cx": x(point.x), "cy": y(point.y)}
+            marks.append(tag("circle", tag("title", point.tooltip), r=3, **at))
+            if point.label:
+                marks.append(tag("circle", r=8, class_="marked", **at))
+                marks.append(_text(point.label, at["cx"], at["cy"] - 14, "middle"))
+        parts.append(tag("g", marks, class_=f"series colour-{index}"))
+    return tag("svg", parts, viewBox=f"0 0 {_WIDTH} {_HEIGHT}", role="img")
+
+
+def _text(content: str, x: float, y: float, anchor: str) -> Markup:
+    return tag("text", content, x=x, y=y, text_anchor=anchor)
+
+
+def _ticks(values: Sequence[float], *, whole: bool) -> list[float]:
+    """Round numbers that enclose the values."""
+    low, high = min(values), max(values)
+    rough = (high / 5 - low / 5) or abs(high) / 10 or 1
+    power = 10.0 ** math.floor(math.log10(max(rough, 1e-300)))
+    step = next((power * factor for factor in (1, 2, 5) if power * factor >= rough), power * 10)
+    step = max(step, 1) if whole else step
+    first = math.floor(low / step)
+    return [index * step for index in range(first, max(math.ceil(high / step), first + 1) + 1)]
+
+
+def _scale(ticks: Sequence[float], start: int, end: int) -> Callable[[float], float]:
+    span = (ticks[-1] - ticks[0]) or 1
+    return lambda value: start + (value - ticks[0]) / span * (end - start)

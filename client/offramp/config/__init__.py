@@ -1,0 +1,1 @@
+"""The client's settings, and the rules for names."""

@@ -1,0 +1,1 @@
+"""Talking to a server: the connection, and its answers as plain values."""

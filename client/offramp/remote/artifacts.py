@@ -1,0 +1,71 @@
+"""Reads a job's artifacts from the server: resumed when the stream breaks, checked by digest."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+import time
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+
+from offramp.errors import IntegrityError, ServerUnavailable
+from offramp.remote.connection import Connection
+from offramp.remote.status import Artifact
+from offramp.v1 import export_pb2 as pb
+
+_PLAIN_NAME = re.compile(r"\w[\w.-]{0,127}", re.ASCII)
+_PATIENCE_SECONDS = 30.0
+
+
+def stream(connection: Connection, job_id: str, name: str, artifact: Artifact) -> Iterator[bytes]:
+    """The artifact's bytes. They are to be trusted only once the iterator has ended."""
+    digest, offset, last_progress = hashlib.sha256(), 0, time.monotonic()
+    while True:
+        request = pb.ReadArtifactRequest(
+            job=job_id, name=name, offset=offset, sha256=artifact.sha256
+        )
+        try:
+            for response in connection.stream("ReadArtifact", request):
+                data = response.data
+                offset, last_progress = offset + len(data), time.monotonic()
+                if offset > artifact.size:
+                    break
+                digest.update(data)
+                yield data
+            break
+        except ServerUnavailable:
+            if time.monotonic() - last_progress > _PATIENCE_SECONDS:
+                raise
+            time.sleep(0.5)
+    if (offset, digest.hexdigest()) != (artifact.size, artifact.sha256):
+        raise IntegrityError(
+            f"{name} of job {job_id} does not match its digest. It was damaged in storage or on "
+            "the way, and was not delivered."
+        )
+
+
+def download(
+    connection: Connection,
+    job_id: str,
+    artifacts: Mapping[str, Artifact],
+    folder: Path,
+    progress: Callable[[int], object] | None,
+) -> None:
+    """No file in `folder` changes until all have arrived whole."""
+    for name in artifacts:
+        if not _PLAIN_NAME.fullmatch(name):
+            raise IntegrityError(f"The server named an artifact {name!r}, not a plain file name.")
+    folder.mkdir(parents=True, exist_ok=True)
+    drafts = {name: folder / f".{name}.{uuid.uuid4().hex}" for name in artifacts}
+    with ExitStack() as cleanup:
+        for name, draft in drafts.items():
+            cleanup.callback(draft.unlink, missing_ok=True)
+            with draft.open("xb") as file:
+                for data in stream(connection, job_id, name, artifacts[name]):
+                    file.write(data)
+                    if progress is not None:
+                        progress(len(data))
+        for name, draft in drafts.items():
+            draft.replace(folder / name)

@@ -1,0 +1,135 @@
+"""`snapshot.json`: what a snapshot's other files mean."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from offramp.errors import SnapshotError
+from offramp.snapshot.format.tensorfile import Count, Shape
+from offramp.snapshot.options import FORMATS, Options
+
+FORMAT_VERSION = 1
+
+DESCRIPTION = "snapshot.json"
+WEIGHTS = "weights.safetensors"
+"""The state dict. It may be spread over more files, named `weights-ANYTHING.safetensors`."""
+EXTRAS = "extras.safetensors"
+"""Every other tensor: example inputs, plain attributes, buffers that are not persistent."""
+CODE = "model.pkl"
+"""A captured model. Only a job's own process ever loads it."""
+
+MAX_DESCRIPTION_BYTES = 128 * 2**20
+
+_WEIGHTS_FILE = re.compile(r"weights(-[A-Za-z0-9_-]{1,64})?\.safetensors")
+
+
+def is_weights_file(name: str) -> bool:
+    return _WEIGHTS_FILE.fullmatch(name) is not None
+
+
+def is_snapshot_file(name: str) -> bool:
+    return name in (DESCRIPTION, EXTRAS, CODE) or is_weights_file(name)
+
+
+class Extent(Struct, frozen=True):
+    """Where one file lies, while a snapshot's files are kept end to end."""
+
+    start: int
+    size: int
+
+    def of(self, memory: memoryview) -> memoryview:
+        return memory[self.start : self.start + self.size]
+
+
+class Captured(Struct, frozen=True, tag_field="kind", tag="captured"):
+    """The model and its inputs are in `model.pkl`."""
+
+
+class Factory(Struct, frozen=True, tag_field="kind", tag="factory", forbid_unknown_fields=True):
+    """An `architecture` that the worker builds by calling a function, so that no code is sent.
+
+    Attributes:
+        factory: The function, as `package.module:function`. The server must allow it.
+        arguments: Its keyword arguments, which must be JSON values.
+    """
+
+    factory: str
+    arguments: dict[str, Any] = {}
+
+
+class Transformers(
+    Struct, frozen=True, tag_field="kind", tag="transformers", forbid_unknown_fields=True
+):
+    """An `architecture` that the worker builds from a class of the Transformers library.
+
+    Attributes:
+        class_name: Such as `"BertModel"`.
+        config: The model's config, or the dict of its `config.json`.
+    """
+
+    class_name: str
+    config: dict[str, Any]
+
+
+Architecture = Captured | Factory | Transformers
+
+
+class Placement(Struct, frozen=True, omit_defaults=True):
+    """Where a rank's shard lies in the whole tensor, which has `shape`.
+
+    The shard is a box with its first corner at `offset`, or else a run of the flattened tensor
+    that begins at element `start`.
+    """
+
+    shape: Shape
+    offset: Shape | None = None
+    start: Count = 0
+
+
+class Description(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """One per rank. Of any rank but 0, only `shards` is read."""
+
+    format: int
+    architecture: Architecture | None = None
+    """None for weights alone."""
+    options: Options = Options()
+    inputs: Any = None
+    """For a named architecture, a `tree` over the extras. `inputs.Inputs` has its keys."""
+    ties: dict[str, str] = {}
+    """Keys of the state dict whose tensor is sent once, under the key that they map to."""
+    objects: dict[str, Any] = {}
+    """Entries of the state dict that are not plain tensors, each as a `tree` over the weights."""
+    shards: dict[str, Placement] = {}
+    """The keys of which this rank holds only a part."""
+    versions: dict[str, str] = {}
+    """Of the trainer's `python`, `torch` and `offramp`, and of libraries that the model uses."""
+
+    def encode(self) -> bytes:
+        return msgspec.json.encode(self)
+
+    @staticmethod
+    def decode(data: bytes) -> Description:
+        try:
+            version = msgspec.json.decode(data, type=_Versioned).format
+            if version != FORMAT_VERSION:
+                raise SnapshotError(
+                    f"The snapshot has format {version}, and this version of Offramp reads format "
+                    f"{FORMAT_VERSION}. Upgrade the side that is older."
+                )
+            description = msgspec.json.decode(data, type=Description)
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            raise SnapshotError(f"{DESCRIPTION} is malformed: {error}") from None
+        for name in description.options.formats or ():
+            if name not in FORMATS:
+                raise SnapshotError(
+                    f"{DESCRIPTION} asks for the format {name!r}. Known: {', '.join(FORMATS)}."
+                )
+        return description
+
+
+class _Versioned(Struct):
+    format: int

@@ -1,0 +1,39 @@
+"""What a model is run on."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from offramp.errors import SnapshotError
+from offramp.snapshot.format import tree
+from offramp.snapshot.format.description import EXTRAS, Description
+from offramp.snapshot.format.tensors import load_tensors
+
+Call = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Inputs:
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    check_inputs: tuple[Call, ...] = ()
+    """More calls to validate on."""
+    expected_outputs: Any = None
+    """What the trainer itself got for the example."""
+
+
+def read_inputs(folder: Path, description: Description) -> Inputs:
+    """The inputs of a snapshot with a named architecture."""
+    extras = load_tensors(folder / EXTRAS) if (folder / EXTRAS).exists() else {}
+    given = tree.decode(description.inputs, extras.__getitem__)
+    try:
+        raw = Inputs(**given)
+        checks = tuple((tuple(args), dict(kwargs)) for args, kwargs in raw.check_inputs)
+        return Inputs(tuple(raw.args), dict(raw.kwargs), checks, raw.expected_outputs)
+    except (TypeError, ValueError) as error:
+        raise SnapshotError(
+            "The snapshot's `inputs` must be an object with `args` (a list) or `kwargs` (an "
+            f"object): {error}"
+        ) from None

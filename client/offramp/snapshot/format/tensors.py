@@ -1,0 +1,89 @@
+"""Tensors into the bytes of a safetensors file, and out of them again."""
+
+from __future__ import annotations
+
+import mmap
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from offramp.errors import CaptureError, SnapshotError
+from offramp.snapshot.format import tree
+from offramp.snapshot.format.tensorfile import DTYPES, Header, Structure, lay_out, read_header
+
+_TORCH_DTYPES: dict[str, torch.dtype] = {
+    name: getattr(torch, torch_name) for name, (torch_name, _) in DTYPES.items()
+}
+_DTYPE_NAMES = {dtype: name for name, dtype in _TORCH_DTYPES.items()}
+
+Memory = memoryview | mmap.mmap | bytearray
+
+
+def header_for(tensors: Mapping[str, torch.Tensor]) -> Header:
+    rows = []
+    for key, tensor in tensors.items():
+        dtype = _DTYPE_NAMES.get(tensor.dtype)
+        if dtype is None:
+            raise CaptureError(
+                f"{key} has the dtype {tensor.dtype}, which safetensors cannot hold. Submit the "
+                "model before it is quantized or converted to that dtype."
+            )
+        rows.append((key, dtype, tuple(tensor.shape)))
+    return lay_out(rows)
+
+
+def views(header: Header, memory: Memory) -> dict[str, torch.Tensor]:
+    """The tensors of the file that lies in `memory`, each with a storage of its own."""
+    tensors = {}
+    for key, entry in header.entries.items():
+        dtype, position = _TORCH_DTYPES[entry.dtype], header.position(key)
+        if entry.size == 0:
+            tensors[key] = torch.empty(entry.shape, dtype=dtype, device="cpu")
+            continue
+        data = memoryview(memory)[position : position + entry.size]
+        if position % entry.itemsize:  # Only files from other writers are misaligned.
+            data = memoryview(bytearray(data))
+        tensors[key] = torch.frombuffer(data, dtype=dtype).view(entry.shape)
+    return tensors
+
+
+def read_tensors(name: str, memory: Memory) -> tuple[dict[str, torch.Tensor], Header]:
+    header = read_header(name, len(memory), lambda offset, size: memory[offset : offset + size])
+    return views(header, memory), header
+
+
+def map_file(path: Path) -> Memory:
+    """The file's bytes, read on demand. Writing to them leaves the file as it is."""
+    with path.open("rb") as file:
+        if path.stat().st_size == 0:
+            return bytearray()
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+
+
+def load_tensors(path: Path) -> dict[str, torch.Tensor]:
+    return read_tensors(path.name, map_file(path))[0]
+
+
+def load_state_dict(path: Path) -> dict[str, Any]:
+    return read_state_dict(path.name, map_file(path))
+
+
+def read_state_dict(name: str, memory: Memory) -> dict[str, Any]:
+    """A published weights file as the state dict that was submitted, with its ties."""
+    tensors, header = read_tensors(name, memory)
+    structure = Structure.from_metadata(header.metadata)
+    for key, target in structure.ties.items():
+        if target not in tensors:
+            raise SnapshotError(f"{key!r} is tied to {target!r}, which {name} does not have.")
+        tensors[key] = tensors[target]
+
+    state: dict[str, Any] = dict(tensors)
+
+    def take(key: str) -> torch.Tensor:
+        state.pop(key, None)
+        return tensors[key]
+
+    objects = {key: tree.decode(node, take) for key, node in structure.objects.items()}
+    return state | objects

@@ -1,0 +1,97 @@
+"""Tells the user's own code from a library's.
+
+The user's code travels with a snapshot, is part of a graph's key, and is what error messages
+point at. A library's must be installed on the worker.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+import sysconfig
+from collections.abc import Mapping
+from importlib.machinery import EXTENSION_SUFFIXES
+from importlib.util import find_spec
+from pathlib import PurePath
+from typing import Any, Literal
+
+Origin = Literal["user", "library", "runtime"]
+
+_RUNTIME_PACKAGES = ("torch", "offramp", "offramp_service")
+_ALWAYS_LIBRARIES = frozenset({*_RUNTIME_PACKAGES, "numpy", *sys.builtin_module_names})
+_STANDARD_LIBRARY = (sysconfig.get_path("stdlib"), sysconfig.get_path("platstdlib"))
+_GENERATED = ("<frozen ", "<eval_with_key")
+_known: dict[str, tuple[object, bool]] = {}
+
+
+@functools.lru_cache(maxsize=2**14)
+def origin(path: str) -> Origin:
+    """Whose code a file holds. The runtime is Python itself, torch and Offramp."""
+    file = PurePath(path)
+    if path.startswith(_GENERATED) or any(map(file.is_relative_to, _runtime_folders())):
+        return "runtime"
+    if {"site-packages", "dist-packages"}.intersection(file.parts):
+        return "library"
+    if any(map(file.is_relative_to, _STANDARD_LIBRARY)):
+        return "runtime"
+    return "library" if path.endswith(tuple(EXTENSION_SUFFIXES)) else "user"
+
+
+def is_user_file(path: str) -> bool:
+    return origin(path) == "user"
+
+
+def is_user_module(name: object) -> bool:
+    if not isinstance(name, str):
+        return False
+    module = sys.modules.get(name)
+    known = _known.get(name)
+    if known is None or known[0] is not module:
+        known = _known[name] = module, _is_user_module(name, module)
+    return known[1]
+
+
+def is_user_globals(namespace: Mapping[str, Any]) -> bool:
+    """Whether a function with these globals is the user's. They need not be a module's."""
+    name = namespace.get("__name__")
+    return is_user_module(name) or not is_imported(namespace)
+
+
+def is_imported(namespace: Mapping[str, Any]) -> bool:
+    return getattr(sys.modules.get(namespace.get("__name__", "")), "__dict__", None) is namespace
+
+
+def is_importable(value: Any) -> bool:
+    """Whether the worker finds this class or function under its name, in a library."""
+    name = getattr(value, "__module__", None)
+    if name is None or is_user_module(name):
+        return False
+    found: Any = sys.modules.get(name)
+    for part in value.__qualname__.split("."):
+        found = getattr(found, part, None)
+    return found is value
+
+
+def package_of(value: Any) -> str:
+    return str(getattr(value, "__module__", "")).partition(".")[0]
+
+
+def _is_user_module(name: str, module: object) -> bool:
+    package, _, rest = name.partition(".")
+    if name in ("__main__", "__mp_main__"):
+        return True
+    if package in _ALWAYS_LIBRARIES:
+        return False
+    namespace = getattr(module, "__dict__", {})
+    if isinstance(file := namespace.get("__file__"), str):
+        return is_user_file(file)
+    if folders := list(namespace.get("__path__") or ()):
+        return any(map(is_user_file, folders))
+    return is_user_module(package) if rest else package not in sys.stdlib_module_names
+
+
+@functools.cache
+def _runtime_folders() -> list[str]:
+    """Found without importing torch, which a worker's own process never does."""
+    specs = filter(None, map(find_spec, _RUNTIME_PACKAGES))
+    return [folder for spec in specs for folder in spec.submodule_search_locations or ()]

@@ -1,0 +1,1 @@
+"""Finds the weights to send, through wrappers and shards. Nothing is copied here."""

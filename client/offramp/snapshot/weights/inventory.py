@@ -1,0 +1,65 @@
+"""Takes stock of a live model, in one walk over its modules."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from offramp.snapshot.weights import wrappers
+from offramp.snapshot.weights.sharding import Shard, Shards
+
+EXTRA_STATE = "_extra_state"
+
+
+@dataclass(frozen=True)
+class Inventory:
+    model: nn.Module
+    """As it was submitted, with its wrappers."""
+    shards: Shards
+    state: dict[str, Any]
+    """The state dict as PyTorch makes it by default, with a `Shard` for each sharded tensor."""
+    customizes_state: bool
+    """Whether hooks or overrides may make the model's own `state_dict()` differ from `state`."""
+
+    @staticmethod
+    def of(model: nn.Module) -> Inventory:
+        found = list(wrappers.walk(model))
+        shards = Shards(model, (layer for _, layers in found for layer in layers))
+        state: dict[str, Any] = {}
+        customizes_state = False
+        for prefix, (*_, module) in found:
+            for name, parameter in shards.parameters(module).items():
+                if parameter is not None:
+                    state[prefix + name] = parameter
+            for name, buffer in module._buffers.items():
+                if buffer is not None and name not in module._non_persistent_buffers_set:
+                    state[prefix + name] = shards.of(buffer)
+            if _has_extra_state(module):
+                state[prefix + EXTRA_STATE] = module.get_extra_state()
+            customizes_state = customizes_state or _customizes_state(module)
+        return Inventory(model, shards, state, customizes_state)
+
+    @property
+    def is_sharded(self) -> bool:
+        """Whether other ranks hold parts of the weights that this rank lacks."""
+        return any(isinstance(value, Shard) and value.distributed for value in self.state.values())
+
+
+def _has_extra_state(module: nn.Module) -> bool:
+    return not isinstance(module, torch.jit.ScriptModule) and _overrides(module, "get_extra_state")
+
+
+def _customizes_state(module: nn.Module) -> bool:
+    return bool(
+        module._state_dict_hooks
+        or module._state_dict_pre_hooks
+        or _overrides(module, "state_dict")
+        or _overrides(module, "_save_to_state_dict")
+    )
+
+
+def _overrides(module: nn.Module, method: str) -> bool:
+    return getattr(type(module), method) is not getattr(nn.Module, method)

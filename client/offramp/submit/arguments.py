@@ -1,0 +1,289 @@
+"""Turns the arguments of `submit()` into checked values, or an error that names the mistake."""
+
+from __future__ import annotations
+
+import difflib
+import inspect
+import math
+import operator
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypedDict
+
+import msgspec
+import torch
+from torch import nn
+
+from offramp.config import names
+from offramp.errors import UsageError
+from offramp.snapshot.format.description import Captured, Factory, Transformers
+from offramp.snapshot.format.inputs import Call, Inputs
+from offramp.snapshot.options import FORMATS, Axis, Options
+from offramp.snapshot.take import Request
+from offramp.snapshot.weights.wrappers import inner_module
+
+_FACTORY = re.compile(r"[\w.]+:[\w.]+")
+
+
+class ConversionOptions(TypedDict, total=False):
+    """The less common options of `Exporter.submit`. Its docstring describes them."""
+
+    method: str
+    opset: int | None
+    output_names: Sequence[str] | None
+    atol: float | None
+    rtol: float | None
+    check_inputs: Iterable[Any]
+    expected_outputs: Any
+    merge_lora: bool
+
+
+class ExportOptions(ConversionOptions, total=False):
+    formats: Iterable[str] | None
+    dynamic_axes: Mapping[str, Any] | str | None
+    state_dict: Mapping[str, Any] | None
+    architecture: Any
+
+
+def parse(model: Any, args: Any, kwargs: Any, given: ExportOptions) -> Request:
+    options = parse_options(given)
+    state_dict, architecture = given.get("state_dict"), _architecture(given.get("architecture"))
+    if model is not None and not isinstance(model, nn.Module):
+        hint = " Pass weights as `state_dict=`." if isinstance(model, Mapping) else ""
+        raise UsageError(f"The model must be an nn.Module, not a {type(model).__name__}.{hint}")
+    if state_dict is not None and not (
+        isinstance(state_dict, Mapping) and all(isinstance(key, str) for key in state_dict)
+    ):
+        raise UsageError("`state_dict` must map names to tensors.")
+    if model is None and (state_dict is None or not (architecture or options.formats == ())):
+        raise UsageError("With no model, pass both `state_dict=` and `architecture=`.")
+    if options.formats == ():
+        return Request(options=options)
+
+    example = _call(args, kwargs)
+    if not any(example):
+        raise UsageError(
+            "An example input is needed to convert the model: submit(model, (batch,)). To store "
+            "the weights alone, pass formats=()."
+        )
+    checks = given.get("check_inputs") or ()
+    if isinstance(checks, torch.Tensor | Mapping):
+        raise UsageError("`check_inputs` must be a list, with one entry for each call.")
+    inputs = Inputs(*example, tuple(map(_check_call, checks)), given.get("expected_outputs"))
+    if model is not None and architecture is None:
+        _check_signature(inner_module(model), inputs, options)
+    return Request(architecture or Captured(), inputs, options)
+
+
+def parse_options(given: ExportOptions) -> Options:
+    known = ExportOptions.__optional_keys__
+    for name in given.keys() - known:
+        raise UsageError(f"There is no option {name!r}.{_suggestion(name, known)}")
+    output_names = given.get("output_names")
+    if output_names is not None:
+        output_names = (output_names,) if isinstance(output_names, str) else tuple(output_names)
+        if len(set(output_names)) != len(output_names) or not all(output_names):
+            raise UsageError(f"`output_names` must be distinct and not empty: {output_names}")
+    values = {
+        "formats": _formats(given.get("formats")),
+        "method": given.get("method") or "forward",
+        "opset": given.get("opset"),
+        "output_names": output_names,
+        "atol": _tolerance("atol", given.get("atol")),
+        "rtol": _tolerance("rtol", given.get("rtol")),
+        "merge_lora": given.get("merge_lora", False),
+    }
+    try:
+        options = msgspec.convert(values, Options)
+    except msgspec.ValidationError as error:
+        raise UsageError(f"An option has the wrong type: {error}") from None
+    return msgspec.structs.replace(options, dynamic_axes=_dynamic_axes(given.get("dynamic_axes")))
+
+
+def parse_step(step: Any) -> int | None:
+    try:
+        number = None if step is None else operator.index(step)
+    except TypeError:
+        raise UsageError(f"`step` must be a whole number, not {step!r}.") from None
+    if number is not None and abs(number) >= 2**63:
+        raise UsageError(f"`step` must fit in 64 bits, and {number} does not.")
+    return number
+
+
+def parse_metrics(metrics: Any) -> dict[str, float]:
+    if metrics is None:
+        return {}
+    if not isinstance(metrics, Mapping) or len(metrics) > names.MAX_METRICS:
+        raise UsageError(f"`metrics` must map at most {names.MAX_METRICS} names to numbers.")
+    parsed = {}
+    for name, value in metrics.items():
+        if not name:
+            raise UsageError("A metric needs a name.")
+        if (number := as_number(value)) is None:
+            raise UsageError(f"The metric {name!r} must be one number, not {value!r}.")
+        parsed[names.check_label("A metric's name", name)] = number
+    return parsed
+
+
+def as_number(value: Any) -> float | None:
+    if isinstance(value, str | bytes):
+        return None
+    try:
+        return float(value.detach() if isinstance(value, torch.Tensor) else value)
+    except (TypeError, ValueError, RuntimeError, OverflowError):
+        return None
+
+
+def _call(args: Any, kwargs: Any) -> Call:
+    if kwargs is not None and not isinstance(kwargs, Mapping):
+        raise UsageError(f"`kwargs` must be a mapping, not a {type(kwargs).__name__}.")
+    if isinstance(args, Mapping):
+        args, kwargs = (), {**args, **(kwargs or {})}
+    elif args is None:
+        args = ()
+    elif type(args) is list:
+        raise UsageError(
+            "`args` is a list, which could be one argument or several. Write tuple(batch) for "
+            "several, or (batch,) for one."
+        )
+    elif type(args) is not tuple:
+        args = (args,)
+    if not all(isinstance(name, str) for name in kwargs or ()):
+        raise UsageError("Keyword arguments need string keys. To pass a dict itself: (batch,).")
+    return args, dict(kwargs or {})
+
+
+def _check_call(entry: Any) -> Call:
+    is_pair = type(entry) is tuple and len(entry) == 2
+    if is_pair and type(entry[0]) is tuple and isinstance(entry[1], Mapping):
+        return _call(*entry)
+    return _call(entry, None)
+
+
+def _check_signature(model: nn.Module, inputs: Inputs, options: Options) -> None:
+    title = f"{type(model).__name__}.{options.method}"
+    try:
+        method = operator.attrgetter(options.method)(model)
+    except AttributeError:
+        method = None
+    if not callable(method):
+        raise UsageError(f"`method` names {title}, which is not a method.")
+    try:
+        signature = inspect.signature(method)
+    except (TypeError, ValueError):
+        return  # TorchScript's methods have none.
+    for args, kwargs in ((inputs.args, inputs.kwargs), *inputs.check_inputs):
+        try:
+            signature.bind(*args, **kwargs)
+        except TypeError as error:
+            # Hooks may change the arguments on their way in.
+            if not model._forward_pre_hooks:
+                hint = " To pass a dict as one argument: (batch,)." if kwargs and not args else ""
+                parameters = ", ".join(signature.parameters)
+                raise UsageError(
+                    f"The inputs do not fit {title}({parameters}): {error}.{hint}"
+                ) from None
+    if isinstance(options.dynamic_axes, dict) and not model._forward_pre_hooks:
+        _check_axes(title, signature, inputs, options.dynamic_axes)
+
+
+def _check_axes(
+    title: str, signature: inspect.Signature, inputs: Inputs, axes: Mapping[str, Mapping[int, Axis]]
+) -> None:
+    """As far as can be told without running the model. Some of the names may be of outputs."""
+    given = dict(signature.bind(*inputs.args, **inputs.kwargs).arguments)
+    for parameter in signature.parameters.values():
+        if parameter.kind is parameter.VAR_POSITIONAL:
+            return  # The worker finds the real names.
+        if parameter.kind is parameter.VAR_KEYWORD:
+            given |= given.pop(parameter.name, {})
+    if axes and not any(name.partition(".")[0] in given for name in axes):
+        raise UsageError(
+            f"`dynamic_axes` names {', '.join(axes)}, and the inputs of {title} are "
+            f"{', '.join(given)}."
+        )
+    for name, indices in axes.items():
+        value = given.get(name)
+        for index in indices if isinstance(value, torch.Tensor) else ():
+            if value is not None and not -value.ndim <= index < value.ndim:
+                raise UsageError(
+                    f"`dynamic_axes` names axis {index} of {name}, whose shape is "
+                    f"{list(value.shape)}."
+                )
+
+
+def _formats(formats: Iterable[str] | None) -> tuple[str, ...] | None:
+    if formats is None:
+        return None
+    listed = tuple(dict.fromkeys([formats] if isinstance(formats, str) else formats))
+    for name in listed:
+        if name not in FORMATS:
+            raise UsageError(f"There is no format {name!r}. Choose from {', '.join(FORMATS)}.")
+    return listed
+
+
+def _tolerance(name: str, value: Any) -> float | None:
+    number = as_number(value)
+    if value is not None and (number is None or not 0 <= number < math.inf):
+        raise UsageError(f"`{name}` must be a finite number, 0 or more, not {value!r}.")
+    return number
+
+
+def _dynamic_axes(given: Any) -> dict[str, dict[int, Axis]] | str:
+    if given is None:
+        return {}
+    if isinstance(given, str) and given:
+        return given
+    if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
+        raise UsageError('`dynamic_axes` must be "batch", or look like {"x": {0: "batch"}}.')
+    parsed = {}
+    for name, axes in given.items():
+        if isinstance(axes, list | tuple):  # As `torch.onnx.export` takes it.
+            axes = {index: f"{name}_{index}" for index in axes}
+        if not isinstance(axes, Mapping) or not all(type(index) is int for index in axes):
+            raise UsageError(f'dynamic_axes[{name!r}] must look like {{0: "batch"}}, not {axes!r}.')
+        parsed[name] = {index: _axis(name, axis) for index, axis in axes.items()}
+    return parsed
+
+
+def _axis(owner: str, given: Any) -> Axis:
+    axis = Axis(given) if isinstance(given, str) else given
+    if isinstance(given, torch.export.Dim):
+        bounded = isinstance(given.max, int)
+        axis = Axis(given.__name__, given.min or None, given.max if bounded else None)
+    if not isinstance(axis, Axis) or not axis.name or not isinstance(axis.name, str):
+        raise UsageError(f"An axis of {owner!r} must be a name or an offramp.Axis, not {given!r}.")
+    bounds = [bound for bound in (axis.min, axis.max) if bound is not None]
+    if not all(type(bound) is int and bound >= 0 for bound in bounds) or bounds != sorted(bounds):
+        raise UsageError(
+            f"The bounds of {axis.name!r} must be sizes, the smaller one first: {axis}"
+        )
+    return axis
+
+
+def _architecture(given: Any) -> Factory | Transformers | None:
+    if isinstance(given, str):
+        given = Factory(given)
+    elif hasattr(given, "to_json_string") and len(getattr(given, "architectures", ()) or ()) == 1:
+        given = Transformers(given.architectures[0], given)
+    if isinstance(given, Transformers) and hasattr(given.config, "to_json_string"):
+        config = msgspec.json.decode(given.config.to_json_string(use_diff=False))
+        given = Transformers(given.class_name, config)
+    if given is None:
+        return None
+    if not isinstance(given, Factory | Transformers):
+        raise UsageError(
+            '`architecture` must be "package.module:function", an offramp.Factory, or '
+            f"offramp.Transformers(class_name, config), not a {type(given).__name__}."
+        )
+    if isinstance(given, Factory) and not _FACTORY.fullmatch(given.factory):
+        raise UsageError(f"A factory is written package.module:function, not {given.factory!r}.")
+    try:
+        return msgspec.json.decode(msgspec.json.encode(given), type=type(given))
+    except (TypeError, msgspec.ValidationError) as error:
+        raise UsageError(f"An architecture's arguments must be a dict of JSON: {error}") from None
+
+
+def _suggestion(name: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(name, list(known), n=1)
+    return f" Did you mean {close[0]!r}?" if close else ""

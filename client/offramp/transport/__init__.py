@@ -1,0 +1,1 @@
+"""What both ends of an upload use to move gigabytes cheaply."""

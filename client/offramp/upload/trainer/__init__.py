@@ -1,0 +1,1 @@
+"""The part of an upload that runs in the training process."""

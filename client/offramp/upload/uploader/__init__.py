@@ -1,0 +1,1 @@
+"""The process beside a trainer that spools its snapshots and sends them."""

@@ -1,0 +1,99 @@
+"""The uploader's entry point. Its two arguments are inherited descriptors: SOCKET and ARENA."""
+
+from __future__ import annotations
+
+import os
+import resource
+import signal
+import socket
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from offramp.remote.connection import Connection
+from offramp.transport.allocator import keep_freed_blocks
+from offramp.upload import messages
+from offramp.upload.spool import Spool
+from offramp.upload.uploader.intake import Intake
+from offramp.upload.uploader.sender import Sender
+from offramp.upload.uploader.watcher import Watcher
+
+
+class Uploader:
+    def __init__(self, setup: messages.Setup, link: messages.Link, arena: int) -> None:
+        connection = Connection(setup.address, setup.token)
+        spool = Spool(Path(setup.spool_dir))
+        self._linger_seconds = setup.linger_seconds
+        self._link = link
+        self._watcher = Watcher(connection, link)
+        self._sender = Sender(connection, spool, self._watcher, link)
+        self._intake = Intake(arena, spool, setup, self._sender, link)
+        self._stopping = threading.Event()
+        self._orphaned_at: float | None = None
+
+    def run(self, incoming: Iterator[messages.Message]) -> None:
+        # A scheduler's SIGTERM comes before its SIGKILL: time enough to get the buffers to disk.
+        signal.signal(signal.SIGTERM, lambda *_: self._stopping.set())
+        for work in (self._intake.run, self._sender.run, self._watcher.run):
+            _start(work)
+        _start(lambda: self._listen(incoming))
+        while not self._is_done():
+            if self._stopping.wait(0.25):
+                time.sleep(0.01)
+            self._sender.check_pace()
+        if self._orphaned_at is None:
+            self._watcher.look()
+
+    def _listen(self, incoming: Iterator[messages.Message]) -> None:
+        for message in incoming:
+            match message:
+                case messages.Offer():
+                    self._intake.accept(message)
+                case messages.Follow(submission):
+                    self._sender.follow(submission)
+                case messages.Stop():
+                    self._stopping.set()
+            self._link.send(messages.Ready())
+        self._orphaned_at = time.monotonic()
+
+    def _is_done(self) -> bool:
+        if self._intake.is_idle and self._stopping.is_set():
+            return True
+        if self._orphaned_at is None:
+            return False
+        stalled = time.monotonic() - max(self._orphaned_at, self._sender.last_progress)
+        if not self._intake.is_idle:
+            return self._intake.is_stuck and stalled > self._linger_seconds
+        return stalled > self._linger_seconds or not self._sender.waiting()
+
+
+def _start(work: Callable[[], None]) -> None:
+    def guarded() -> None:
+        try:
+            work()
+        except BaseException:
+            # With one thread dead the others would hang, so exit: the trainer starts another.
+            traceback.print_exc()
+            os._exit(1)
+
+    threading.Thread(target=guarded, daemon=True).start()
+
+
+def main() -> None:
+    link_descriptor, arena = map(int, sys.argv[1:])
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # Each waiting snapshot has a lock.
+    keep_freed_blocks()
+    link = messages.Link(socket.socket(fileno=link_descriptor))
+    incoming = link.receive()
+    setup = next(incoming, None)
+    if isinstance(setup, messages.Setup):
+        Uploader(setup, link, arena).run(incoming)
+    os._exit(0)  # An upload may be in flight, and is safe to cut.
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,130 @@
+"""In the uploader: moves snapshots from the trainer's buffers to the spool."""
+
+from __future__ import annotations
+
+import queue
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import msgspec
+
+from offramp.errors import IntegrityError, RequestRejected
+from offramp.remote.status import JobState
+from offramp.upload import delivery, messages
+from offramp.upload.buffers import Reading
+from offramp.upload.spool import Entry, Spool, budget
+from offramp.upload.spool.record import Outcome, Phase, Record, cut
+from offramp.upload.uploader.sender import Sender
+
+_OVERWRITTEN = Outcome(
+    JobState.SKIPPED,
+    "buffer_full",
+    "A newer snapshot needed its buffer before it could be written to disk. Raise "
+    "OFFRAMP_BUFFER_BYTES, or submit less often.",
+)
+
+
+class Intake:
+    def __init__(
+        self, arena: int, spool: Spool, setup: messages.Setup, sender: Sender, link: messages.Link
+    ) -> None:
+        self._arena = arena
+        self._spool = spool
+        self._spool_bytes = setup.spool_bytes
+        self._trainer = setup.trainer
+        self._sender = sender
+        self._link = link
+        self._queue: queue.Queue[tuple[messages.Offer, Entry | None]] = queue.Queue()
+        self._accepted: set[str] = set()
+        self._disk_failed = False
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._queue.unfinished_tasks
+
+    @property
+    def is_stuck(self) -> bool:
+        return self._disk_failed
+
+    def accept(self, offer: messages.Offer) -> None:
+        """Make the snapshot known in the spool at once, though its turn may be far off."""
+        if offer.submission.key in self._accepted:
+            return
+        self._accepted.add(offer.submission.key)
+        entry = None
+        with suppress(OSError):
+            entry = self._spool.admit(offer.submission, self._trainer)
+        self._queue.put((offer, entry))
+
+    def run(self) -> None:
+        while True:
+            offer, entry = self._queue.get()
+            while not self._take(offer, entry):
+                entry = None
+            self._queue.task_done()
+
+    def _take(self, offer: messages.Offer, entry: Entry | None) -> bool:
+        reading = Reading(self._arena, offer.offset, offer.stamp, offer.submission.size)
+        try:
+            entry = entry or self._spool.admit(offer.submission, self._trainer)
+            if entry is not None:
+                with entry:
+                    self._store(offer, reading, entry)
+        except OSError as error:
+            return self._bypass(offer, reading, error)
+        self._disk_failed = False
+        self._link.send(messages.Spooled(offer.submission.key))
+        self._sender.follow(offer.submission, entry.record.outcome if entry else None)
+        with suppress(OSError):
+            budget.trim_kept(self._spool, offer.submission)
+        return True
+
+    def _store(self, offer: messages.Offer, reading: Reading, entry: Entry) -> None:
+        submission = offer.submission
+        if offer.outcome or not reading.is_intact:
+            entry.give_up(offer.outcome or _OVERWRITTEN)
+            return
+        try:
+            budget.make_room(self._spool, submission, self._spool_bytes)
+            with ThreadPoolExecutor(1) as pool:
+                hashing = pool.submit(cut, submission.files, reading.memory)
+                entry.write_data(reading.memory)
+            if not reading.is_intact:
+                entry.give_up(_OVERWRITTEN)
+                return
+            phase = Phase.KEPT if submission.local_only else Phase.WAITING
+            entry.update(phase=phase, chunks=hashing.result())
+            if submission.local_only:
+                entry.sync()
+        except OSError:
+            entry.remove()
+            raise
+
+    def _bypass(self, offer: messages.Offer, reading: Reading, error: OSError) -> bool:
+        """With no disk to write to, send straight from the buffer. False if that failed too."""
+        submission = offer.submission
+        if not self._disk_failed:
+            self._disk_failed = True
+            text = (
+                f"The spool at {self._spool.folder} cannot be written ({error.strerror}). Until it "
+                "can, snapshots go to the server straight from memory, and wait there if it is "
+                "down. Free some space, or set OFFRAMP_SPOOL_DIR."
+            )
+            self._link.send(messages.Notice(text))
+        chunks = cut(submission.files, reading.memory)
+        outcome = offer.outcome or (None if reading.is_intact else _OVERWRITTEN)
+        sendable = msgspec.structs.replace(submission, local_only=False)
+        record = Record(sendable, Phase.WAITING, {} if outcome else chunks, outcome)
+
+        def read(start: int, size: int) -> bytes:
+            return bytes(reading.memory[start : start + size])
+
+        try:
+            if (outcome is None or submission.part) and not self._sender.send_now(record, read):
+                return False
+        except IntegrityError:
+            return False  # The buffer was taken meanwhile, as the next attempt will find.
+        except RequestRejected as refusal:
+            outcome = delivery.rejection(refusal)
+        self._sender.settle(submission, outcome)
+        return True

@@ -1,0 +1,146 @@
+"""The calls that only need the database. Each blocks, and so runs in a thread pool."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+from google.protobuf.message import Message
+
+from offramp.v1 import export_pb2 as pb
+from offramp_service.api import requests, responses
+from offramp_service.api.tokens import Caller, Role
+from offramp_service.backend import Backend
+from offramp_service.base.settings import ServeSettings
+from offramp_service.base.versions import versions
+from offramp_service.blobs import chunks
+from offramp_service.db import records
+from offramp_service.db.database import Transaction
+from offramp_service.db.model import Job
+from offramp_service.jobs import lifecycle, submission, workers
+from offramp_service.runs import ranking
+
+M = TypeVar("M", bound=Message)
+
+_PAGE_BYTES = 3 * 2**20  # Most clients take no message past 4 MiB unless they are told to.
+
+
+class Handlers:
+    def __init__(self, settings: ServeSettings, backend: Backend) -> None:
+        self._settings = settings
+        self._database = backend.database
+        self._storage = backend.storage
+        self._lifecycle = backend.lifecycle
+
+    def get_server_info(self, request: pb.GetServerInfoRequest, _: Caller) -> Message:
+        return pb.GetServerInfoResponse(versions=versions(), limits=requests.LIMITS)
+
+    def find_missing_chunks(self, request: pb.FindMissingChunksRequest, _: Caller) -> Message:
+        digests = requests.digests(request.digests)
+        with self._database.write() as tx:
+            missing = chunks.missing(tx, digests)
+            chunks.lease(tx, digests, self._settings.lease_seconds)
+        return pb.FindMissingChunksResponse(missing=map(responses.digest, missing))
+
+    def create_job(self, request: pb.CreateJobRequest, caller: Caller) -> Message:
+        new = submission.Submission(
+            requests.job_id(request.job_id),
+            requests.spec(request.spec),
+            requests.part(request),
+            caller.identity,
+            caller.role is Role.CODE,
+            *requests.upload_record(request),
+        )
+        with self._database.write() as tx:
+            seconds = self._settings.shard_timeout_seconds
+            answer = submission.submit(tx, self._lifecycle, new, seconds)
+        if isinstance(answer, Job):
+            return pb.CreateJobResponse(job=self._show(answer))
+        return pb.CreateJobResponse(missing=map(responses.digest, answer))
+
+    def get_job(self, request: pb.GetJobRequest, _: Caller) -> Message:
+        with self._database.read() as tx:
+            job = records.resolve(tx, requests.reference(request.job))
+        return pb.GetJobResponse(job=self._show(job))
+
+    def list_jobs(self, request: pb.ListJobsRequest, _: Caller) -> Message:
+        run = request.run and requests.name(request.run)
+        states = requests.states(request.states)
+        after = requests.position(request.page_token)
+        size = requests.page_size(request.page_size)
+        with self._database.read() as tx:
+            jobs = records.page(tx, run, states, request.newest_first, after, size + 1)
+        response = pb.ListJobsResponse(jobs=_fitting(map(self._show, jobs[:size])))
+        if len(jobs) > len(response.jobs):
+            last = jobs[len(response.jobs) - 1]
+            response.next_page_token = requests.page_token(last.submit_micros, last.id)
+        return response
+
+    def cancel_job(self, request: pb.CancelJobRequest, _: Caller) -> Message:
+        return pb.CancelJobResponse(job=self._change(request.job, self._lifecycle.cancel))
+
+    def retry_job(self, request: pb.RetryJobRequest, caller: Caller) -> Message:
+        def retry(tx: Transaction, job: Job) -> Job:
+            submission.check_code(job.has_code, caller.role is Role.CODE)
+            return lifecycle.retry(tx, job)
+
+        return pb.RetryJobResponse(job=self._change(request.job, retry))
+
+    def get_job_logs(self, request: pb.GetJobLogsRequest, _: Caller) -> Message:
+        with self._database.read() as tx:
+            job = records.resolve(tx, requests.reference(request.job))
+            return pb.GetJobLogsResponse(text=records.read_log(tx, job.id))
+
+    def delete_job(self, request: pb.DeleteJobRequest, _: Caller) -> Message:
+        with self._database.write() as tx:
+            ranking.delete(tx, records.resolve(tx, requests.reference(request.job)))
+        return pb.DeleteJobResponse()
+
+    def pin_job(self, request: pb.PinJobRequest, _: Caller) -> Message:
+        job = self._change(request.job, lambda tx, job: ranking.pin(tx, job, request.pinned))
+        return pb.PinJobResponse(job=job)
+
+    def set_alias(self, request: pb.SetAliasRequest, _: Caller) -> Message:
+        alias = requests.alias(request.alias)
+        job = self._change(request.job, lambda tx, job: ranking.set_alias(tx, job, alias))
+        return pb.SetAliasResponse(job=job)
+
+    def delete_alias(self, request: pb.DeleteAliasRequest, _: Caller) -> Message:
+        with self._database.write() as tx:
+            ranking.delete_alias(tx, requests.name(request.run), requests.alias(request.alias))
+        return pb.DeleteAliasResponse()
+
+    def list_runs(self, request: pb.ListRunsRequest, _: Caller) -> Message:
+        after = requests.position(request.page_token)
+        size = requests.page_size(request.page_size)
+        with self._database.read() as tx:
+            found = ranking.page(tx, after[1] if after else "", size + 1)
+        response = pb.ListRunsResponse(runs=_fitting(map(responses.run, found[:size])))
+        if len(found) > len(response.runs):
+            response.next_page_token = requests.page_token(0, response.runs[-1].name)
+        return response
+
+    def list_workers(self, request: pb.ListWorkersRequest, _: Caller) -> Message:
+        with self._database.read() as tx:
+            running = workers.running(tx)
+            heartbeats = [each for each in workers.heartbeats(tx) if not each.forgettable]
+        return pb.ListWorkersResponse(workers=[responses.worker(s, running) for s in heartbeats])
+
+    def _change(self, reference: str, change: Callable[[Transaction, Job], Job]) -> pb.Job:
+        with self._database.write() as tx:
+            return self._show(change(tx, records.resolve(tx, requests.reference(reference))))
+
+    def _show(self, job: Job) -> pb.Job:
+        return responses.job(job, self._storage)
+
+
+def _fitting(messages: Iterable[M]) -> list[M]:
+    """As many as make a page, and at least one."""
+    page: list[M] = []
+    size = 0
+    for message in messages:
+        size += message.ByteSize()
+        if page and size > _PAGE_BYTES:
+            break
+        page.append(message)
+    return page

@@ -1,0 +1,73 @@
+"""The commands `offramp serve` and `offramp worker`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import click
+
+from offramp_service.base.errors import BadSetting, Outage
+from offramp_service.base.settings import ServeSettings, Settings, flag, load, variable
+
+_METAVARS = {
+    "listen": "HOST:PORT",
+    "dir": "DIR",
+    "url": "URL",
+    "endpoint": "URL",
+    "seconds": "SECONDS",
+    "bytes": "SIZE",
+    "factories": "PATTERNS",
+    "format": "FORMAT",
+    "level": "LEVEL",
+    **dict.fromkeys(["file", "cert", "key", "ca"], "FILE"),
+}
+
+
+def _options(kind: type[Settings]) -> list[click.Parameter]:
+    """A flag for each setting. Its value stays text, for the settings to check."""
+    options: list[click.Parameter] = []
+    for name, field in kind.model_fields.items():
+        if name == "token":
+            continue
+        default = field.get_default(call_default_factory=True)
+        shown = "" if default in (None, ()) else f"; default: {default}"
+        text = f"{field.description}  [{variable(name)}{shown}]"
+        if field.annotation is bool:
+            switch = f"{flag(name)}/{flag('no_' + name)}"
+            options.append(click.Option([switch], default=None, help=text))
+        else:
+            metavar = _METAVARS.get(name.rpartition("_")[2], "N")
+            options.append(click.Option([flag(name)], metavar=metavar, help=text))
+    return options
+
+
+@contextmanager
+def _exit_codes() -> Iterator[None]:
+    try:
+        yield
+    except BadSetting as error:
+        raise click.UsageError(str(error)) from None
+    except Outage as error:
+        raise click.ClickException(str(error)) from None
+
+
+@click.command(params=_options(ServeSettings))
+def serve(**flags: Any) -> None:
+    """Run the API and its workers."""
+    with _exit_codes():
+        settings = load(ServeSettings, flags)
+        from offramp_service.app.process import run
+
+        run(settings)
+
+
+@click.command(params=_options(Settings))
+def worker(**flags: Any) -> None:
+    """Run a worker alone, for a cluster that shares PostgreSQL and storage."""
+    with _exit_codes():
+        settings = load(Settings, flags)
+        from offramp_service.app.process import run
+
+        run(settings)

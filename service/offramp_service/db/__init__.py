@@ -1,0 +1,1 @@
+"""The database: transactions, tables, the queue, and a job's stored record."""

@@ -1,0 +1,142 @@
+"""What the service knows of a job. These are also the stored records: only add fields."""
+
+from __future__ import annotations
+
+import math
+from enum import StrEnum
+
+from msgspec import Struct
+
+from offramp.snapshot.format.description import CODE
+from offramp_service.workspace import Failure
+
+LATEST = "latest"
+BEST = "best"
+
+
+class State(StrEnum):
+    PENDING = "pending"
+    QUEUED = "queued"
+    RUNNING = "running"
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+    SKIPPED = "skipped"
+
+    @property
+    def is_final(self) -> bool:
+        return self not in (State.PENDING, State.QUEUED, State.RUNNING)
+
+
+class Digest(Struct, frozen=True, array_like=True, gc=False):
+    sha256: str
+    size: int
+
+
+class Policy(Struct, frozen=True, omit_defaults=True):
+    monitor: str = ""
+    maximize: bool = False
+    keep_best: int | None = None
+    keep_last: int | None = None
+
+    def score(self, metrics: dict[str, float]) -> float | None:
+        """Lower is better. None if the metric is absent or NaN."""
+        value = metrics.get(self.monitor, math.nan) if self.monitor else math.nan
+        if math.isnan(value):
+            return None
+        return -value if self.maximize else value
+
+
+class Spec(Struct, frozen=True, omit_defaults=True):
+    run: str
+    name: str = ""
+    step: int | None = None
+    metrics: dict[str, float] = {}
+    policy: Policy = Policy()
+    submit_micros: int | None = None
+    dry_run: bool = False
+
+
+class Part(Struct, frozen=True):
+    """One rank's share of a snapshot. A whole snapshot is rank 0 of 1."""
+
+    files: dict[str, tuple[Digest, ...]]
+    rank: int = 0
+    world_size: int = 1
+    nonce: str = ""
+    skip_reason: str = ""
+
+    @property
+    def digests(self) -> list[Digest]:
+        """Each once, in order of appearance."""
+        return list(dict.fromkeys(digest for file in self.files.values() for digest in file))
+
+    @property
+    def has_code(self) -> bool:
+        return CODE in self.files
+
+
+class Job(Struct, frozen=True, omit_defaults=True, kw_only=True):
+    id: str
+    spec: Spec
+    owner: str
+    """Stands for the token that submitted the job."""
+    submit_micros: int
+    create_time: float
+    state: State = State.PENDING
+    stage: str = "upload"
+    error: Failure | None = None
+    warnings: tuple[str, ...] = ()
+    timings: dict[str, float] = {}
+    graph_reused: bool = False
+    uploaded_bytes: int = 0
+    queue_time: float | None = None
+    start_time: float | None = None
+    finish_time: float | None = None
+
+    world_size: int = 1
+    arrived: int = 0
+    """How many parts the server has taken."""
+    has_code: bool = False
+    holds_snapshot: bool = True
+    due: float | None = None
+    """When a pending job stops waiting for its parts, or a final one gives up its snapshot."""
+
+    ticket: str | None = None
+    """Names the job's one valid place in the queue. It fences off workers that lost the job."""
+    worker: str | None = None
+    attempts: int = 0
+    losses: tuple[str, ...] = ()
+    """For each attempt that ended without a verdict, why."""
+    draft: str | None = None
+    """The prefix that the running attempt writes under."""
+    prefix: str | None = None
+    """The prefix of the attempt whose files count."""
+    artifacts: dict[str, Digest] = {}
+
+    pinned: bool = False
+    aliases: tuple[str, ...] = ()
+
+    @property
+    def run(self) -> str:
+        return self.spec.run
+
+    @property
+    def is_whole(self) -> bool:
+        return self.arrived == self.world_size
+
+    @property
+    def is_protected(self) -> bool:
+        return self.pinned or bool(self.aliases)
+
+
+class Result(Struct, frozen=True):
+    """How an attempt ended."""
+
+    failure: Failure | None = None
+    stage: str = ""
+    warnings: tuple[str, ...] = ()
+    timings: dict[str, float] = {}
+    graph_reused: bool = False
+    artifacts: dict[str, Digest] = {}
+    log: str = ""

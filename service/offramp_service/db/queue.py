@@ -1,0 +1,139 @@
+"""The queue, which DBOS keeps in our database.
+
+A ticket is one entry of the queue: the id of a DBOS workflow. A job's state stays in the job's own
+row, which names the one valid ticket, so a ticket that is delivered late or twice does no harm.
+"""
+
+from __future__ import annotations
+
+import logging
+import secrets
+import time
+from collections.abc import Callable
+
+import sqlalchemy as sa
+from dbos import DBOS, DBOSClient, DBOSPortableJSONSerializer, WorkflowStatus, error
+
+_APPLICATION = "offramp"
+_VERSION = "1"  # DBOS's default is a hash of the code, and would strand jobs at every upgrade.
+_QUEUE = "exports"
+_WORKFLOW = "export"
+_POLL_SECONDS = 0.25
+_ENDED = ["SUCCESS", "ERROR", "CANCELLED", "MAX_RECOVERY_ATTEMPTS_EXCEEDED"]
+
+
+def job_of(ticket: str) -> str:
+    return ticket.split(".")[-2]
+
+
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """A worker that was frozen finds its ticket withdrawn. DBOS would log that as a crash."""
+    kind = record.exc_info[0] if record.exc_info else None
+    return kind not in (
+        error.DBOSNonExistentWorkflowError,
+        error.DBOSWorkflowCancelledError,
+        error.DBOSAwaitedWorkflowCancelledError,
+    )
+
+
+class Queue:
+    def __init__(self, engine: sa.Engine) -> None:
+        self._url = engine.url.render_as_string(hide_password=False)
+        self._client = DBOSClient(
+            system_database_engine=engine,
+            serializer=DBOSPortableJSONSerializer(),  # The default is pickle.
+            application_name=_APPLICATION,
+            lazy=True,
+            retry_connection_errors=False,
+        )
+
+    def migrate(self) -> None:
+        DBOS.migrate(self._url)
+
+    def enqueue(self, connection: sa.Connection, job_id: str, run: str) -> str:
+        # DBOS breaks a tie in time by the id, and an older SQLite counts only whole seconds.
+        ticket = f"{time.time_ns():016x}.{job_id}.{secrets.token_hex(6)}"
+        self._client.enqueue_in_transaction(
+            connection,
+            {
+                "workflow_name": _WORKFLOW,
+                "queue_name": _QUEUE,
+                "workflow_id": ticket,
+                "queue_partition_key": run,
+                "app_version": _VERSION,
+            },
+            job_id,
+            ticket,
+        )
+        return ticket
+
+    def resize(self, slots: int) -> None:
+        """Set how many tickets a process takes at once. DBOS has one figure for all of them."""
+        # With a limit per partition, DBOS draws a run at random and then its oldest ticket. So
+        # no run can starve another.
+        self._client.register_queue(
+            _QUEUE,
+            worker_concurrency=slots,
+            partition_worker_concurrency=slots,
+            polling_interval_sec=_POLL_SECONDS,
+        )
+
+    def taken(self) -> dict[str, str | None]:
+        """The tickets that workers have taken and not finished, each with its worker."""
+        return {item.workflow_id: item.executor_id for item in self._list(["PENDING"])}
+
+    def used(self, limit: int) -> list[str]:
+        """Tickets that will not be delivered again. DBOS keeps them until they are forgotten."""
+        return [item.workflow_id for item in self._list(_ENDED, limit)]
+
+    def forget(self, tickets: list[str]) -> None:
+        self._client.delete_workflows(tickets)
+
+    def withdraw(self, tickets: list[str]) -> None:
+        self._client.cancel_workflows(tickets)
+
+    def consume(self, worker_id: str, handle: Callable[[str, str], None]) -> None:
+        """Call `handle(job_id, ticket)` in a thread for each ticket that this process takes."""
+
+        @DBOS.step(name="attempt")
+        def attempt(job_id: str, ticket: str) -> None:
+            handle(job_id, ticket)
+
+        # The job's row counts lost workers, and fails the job with a reason.
+        @DBOS.workflow(name=_WORKFLOW, max_recovery_attempts=None)
+        def export(job_id: str, ticket: str) -> None:
+            attempt(job_id, ticket)
+
+        logging.getLogger("dbos").addFilter(_is_worth_logging)
+        DBOS(
+            config={
+                "name": _APPLICATION,
+                "system_database_url": self._url,
+                "sys_db_pool_size": 5,
+                "sys_db_idle_transaction_timeout_sec": 10,
+                "application_version": _VERSION,
+                "executor_id": worker_id,
+                "serializer": DBOSPortableJSONSerializer(),
+                "run_migrations": False,
+                "log_level": "ERROR",
+            }
+        )
+        try:
+            DBOS.launch()
+        except BaseException:
+            DBOS.destroy(destroy_registry=True)
+            raise
+
+    def wake(self) -> None:
+        """Look for a ticket now."""
+        DBOS.wake_queue(_QUEUE)
+
+    def stop_consuming(self) -> None:
+        # Its threads may still be signing off spent tickets, and would report the stop as a crash.
+        logging.getLogger("dbos").disabled = True
+        DBOS.destroy()
+
+    def _list(self, states: list[str], limit: int | None = None) -> list[WorkflowStatus]:
+        return self._client.list_workflows(
+            status=states, name=_WORKFLOW, limit=limit, load_input=False, load_output=False
+        )

@@ -1,0 +1,1 @@
+"""The ONNX formats: converting, finishing, caching, writing and running their graphs."""

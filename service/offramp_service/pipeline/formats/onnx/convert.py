@@ -1,0 +1,117 @@
+"""The routes to ONNX. Each gives a graph whose inputs are the model's and then its weights.
+
+A weight is an input named as in the model, so that no optimizer folds its value into the graph.
+"""
+
+from __future__ import annotations
+
+import io
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+import onnxscript.optimizer
+import torch
+
+from offramp_service.pipeline.formats.onnx.translations import TRANSLATIONS
+from offramp_service.pipeline.internals import (
+    linear_in_nodes,
+    symbolic_sizes,
+    translations_listed_once,
+)
+from offramp_service.pipeline.model.flat import PREFIX
+from offramp_service.pipeline.model.prepare import named_tensors
+from offramp_service.pipeline.model.signature import Tensors
+from offramp_service.pipeline.tracing.conversion import Conversion
+from offramp_service.pipeline.tracing.scripted import around_trace, compiled
+
+# It warns on every export that torchvision is not installed.
+logging.getLogger("torch.onnx._internal.exporter._registration").setLevel(logging.ERROR)
+
+
+def _dynamo(conversion: Conversion) -> ir.Model:
+    exported = conversion.exported().program
+    with torch.compiler.set_stance("default"), symbolic_sizes(), translations_listed_once():
+        program = torch.onnx.export(
+            exported,
+            opset_version=conversion.options.opset,
+            custom_translation_table=TRANSLATIONS,
+            optimize=False,
+            verbose=False,
+        )
+    assert program is not None
+    conversion.probe_boundaries(again=True)
+    graph = program.model.graph
+    tensors = named_tensors(conversion.flat.model)
+    for name, value in list(graph.initializers.items()):
+        tensor, held = (
+            tensors.get(name.removeprefix(PREFIX)),
+            getattr(value.const_value, "raw", None),
+        )
+        if tensor is not None and held is not None and held.data_ptr() == tensor.data_ptr():
+            del graph.initializers[name]
+            value.const_value = None
+            value.name = name.removeprefix(PREFIX)
+            value.metadata_props["weight"] = value.name
+            graph.inputs.append(value)
+    with linear_in_nodes():
+        onnxscript.optimizer.optimize_ir(program.model)
+    return program.model
+
+
+def _trace(conversion: Conversion) -> ir.Model:
+    with conversion.tracing() as inputs:
+        return _legacy(conversion, conversion.flat, inputs, PREFIX)
+
+
+def _torchscript(conversion: Conversion) -> ir.Model:
+    """For a model with a TorchScript child, which the exporter's own tracer cannot enter."""
+    module = around_trace(conversion.trace(), conversion.signature, guarded=False)
+    return _legacy(conversion, module, conversion.tracing_inputs(), PREFIX * 2)
+
+
+def _script(conversion: Conversion) -> ir.Model:
+    module = compiled(
+        conversion.flat, conversion.signature, conversion.reference.output_paths, guarded=False
+    )
+    return _legacy(conversion, module, conversion.tracing_inputs(), PREFIX)
+
+
+def _legacy(conversion: Conversion, module: Any, inputs: Tensors, prefix: str) -> ir.Model:
+    specs = {f"input/{index}": spec for index, spec in enumerate(conversion.signature.inputs)}
+    file = io.BytesIO()
+    torch.onnx.export(
+        module,
+        inputs,
+        file,  # type: ignore[arg-type]
+        dynamo=False,
+        verbose=False,
+        opset_version=conversion.options.opset,
+        export_params=False,
+        do_constant_folding=False,
+        keep_initializers_as_inputs=True,
+        input_names=list(specs),
+        dynamic_axes={
+            name: {dim: size for dim, size in enumerate(spec.shape) if isinstance(size, str)}
+            for name, spec in specs.items()
+        },
+    )
+    model = ir.from_proto(onnx.load_from_string(file.getvalue()))
+    given = {str(value.name): value for value in model.graph.inputs}
+    model.graph.inputs.clear()
+    for name in specs:  # This exporter drops an input that the model ignores.
+        model.graph.inputs.append(given.pop(name) if name in given else ir.Value(name=name))
+    for name, value in given.items():
+        value.name = value.metadata_props["weight"] = name.removeprefix(prefix)
+        model.graph.inputs.append(value)
+    return model
+
+
+ROUTES: dict[str, Callable[[Conversion], ir.Model]] = {
+    "dynamo": _dynamo,
+    "trace": _trace,
+    "torchscript": _torchscript,
+    "script": _script,
+}

@@ -1,0 +1,83 @@
+"""One job, from the workspace's input to its report."""
+
+from __future__ import annotations
+
+import sys
+import traceback
+from collections.abc import Callable, Mapping
+
+import msgspec
+import torch
+
+from offramp.errors import RebuildError, SnapshotError
+from offramp.snapshot.format.description import DESCRIPTION, Description
+from offramp_service.pipeline.export import VERSIONS, export_model
+from offramp_service.pipeline.journal import Journal
+from offramp_service.pipeline.model.architectures import build
+from offramp_service.pipeline.refusal import NoRoom, Refusal, frames_of, place, summary, user_lines
+from offramp_service.workspace import DISK_FULL, Failure, JobConfig, Report, Workspace
+
+
+def run(workspace: Workspace) -> None:
+    """Export the workspace's snapshot. Whatever the outcome, `workspace.report` tells it."""
+    trainer: dict[str, str] = {}
+
+    def work(journal: Journal) -> None:
+        config = msgspec.json.decode(workspace.config.read_bytes(), type=JobConfig)
+        description = Description.decode((workspace.snapshot / DESCRIPTION).read_bytes())
+        trainer.update(description.versions)
+        if note := _version_note(trainer):
+            journal.warn(note)
+        model, inputs = build(workspace.snapshot, description, config, journal)
+        export_model(model, inputs, description.options, journal, trainer)
+
+    report = reported(workspace, work)
+    if report.failure and (note := _version_note(trainer)):
+        failure = msgspec.structs.replace(
+            report.failure, message=f"{report.failure.message} {note}"
+        )
+        report = msgspec.structs.replace(report, failure=failure)
+    workspace.report.write_bytes(msgspec.json.encode(report))
+
+
+def reported(workspace: Workspace, work: Callable[[Journal], None]) -> Report:
+    journal = Journal(workspace)
+    journal.details["versions"] = VERSIONS
+    journal.enter("rebuild")
+    try:
+        work(journal)
+    except (Exception, SystemExit) as error:
+        traceback.print_exception(error)
+        sys.stderr.flush()
+        return journal.report(_failure(error))
+    return journal.report()
+
+
+def _failure(error: BaseException) -> Failure:
+    cause = error.__cause__ or error
+    if isinstance(cause, MemoryError) or "can't allocate memory" in str(cause):
+        message = f"The job ran out of memory{place(frames_of(cause))}: {summary(cause)}."
+        return Failure("out_of_memory", message, user_lines(cause))
+    match error:
+        case NoRoom():
+            return Failure(DISK_FULL, "The worker's disk is full.")
+        case Refusal():
+            return Failure(error.code, error.message, error.lines)
+        case RebuildError():
+            return Failure(error.code, error.message, user_lines(error))
+        case SnapshotError():
+            return Failure("bad_snapshot", str(error))
+    if lines := user_lines(error):
+        message = f"The model raised {summary(error)}{place(frames_of(error))}."
+        return Failure("forward_failed", message, lines)
+    return Failure(
+        "internal_error", f"The export raised {summary(error)}. The log has the traceback."
+    )
+
+
+def _version_note(trainer: Mapping[str, str]) -> str:
+    """Builds of one release differ only in their devices, as `2.13.0+cpu` and `2.13.0+cu130`."""
+    theirs, ours = trainer.get("torch", torch.__version__), torch.__version__
+    if theirs.partition("+")[0] == ours.partition("+")[0]:
+        return ""
+    return f"The trainer has torch {theirs} and the worker has {ours}."

@@ -1,0 +1,1 @@
+"""Builds the model, prepares it for export, and gives it a flat signature."""

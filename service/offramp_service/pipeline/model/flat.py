@@ -1,0 +1,91 @@
+"""The model as every artifact presents it: flat tensors in, flat tensors out."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from offramp_service.pipeline.model.nesting import Steps, dotted, leaves
+from offramp_service.pipeline.model.prepare import Float32ForBfloat16
+from offramp_service.pipeline.model.signature import BoundCall, Tensors
+from offramp_service.pipeline.refusal import Refusal
+
+PREFIX = "model."
+"""What `FlatModel` puts before the names of the model's tensors."""
+
+Watcher = Callable[[Tensors], AbstractContextManager[Any]]
+
+_NUMBERS = (
+    ((bool, torch.SymBool), torch.bool),
+    ((int, torch.SymInt), torch.int64),
+    ((float, torch.SymFloat), torch.float32),
+)
+
+
+class FlatModel(nn.Module):
+    def __init__(
+        self, model: nn.Module, method: str, call: BoundCall, positional: int, upcast: bool
+    ) -> None:
+        super().__init__()
+        self.training = False
+        self.model = model
+        self.method = method
+        self.call = call
+        self.positional = positional
+        self.upcast = upcast
+        self._watcher: Watcher = nullcontext
+        self.register_state_dict_post_hook(_drop_extra_state)  # type: ignore[no-untyped-call]
+
+    @contextmanager
+    def watched_by(self, watcher: Watcher) -> Iterator[None]:
+        """Run each call inside `watcher`, which gets the tensors that an exporter passes."""
+        self._watcher = watcher
+        try:
+            yield
+        finally:
+            self._watcher = nullcontext
+
+    def forward(self, *tensors: Tensor) -> Tensor | Tensors:
+        outputs = tuple(self.outputs_by_path(*tensors).values())
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    def outputs_by_path(self, *tensors: Tensor) -> dict[Steps, Tensor]:
+        args, kwargs = self.call.with_tensors(tensors, self.positional)
+        # Calling the module itself runs its hooks.
+        function = self.model if self.method == "forward" else getattr(self.model, self.method)
+        with self._watcher(tensors), Float32ForBfloat16() if self.upcast else nullcontext():
+            result = function(*args, **kwargs)
+        return {steps: _as_tensor(steps, leaf) for steps, leaf in leaves(result) if is_output(leaf)}
+
+
+def is_output(leaf: Any) -> bool:
+    is_cache = type(leaf).__module__.startswith("transformers") and "Cache" in type(leaf).__name__
+    return not (leaf is None or isinstance(leaf, str) or is_cache)
+
+
+def as_tuple(outputs: Any) -> Tensors:
+    return (outputs,) if isinstance(outputs, Tensor) else tuple(outputs)
+
+
+def _as_tensor(steps: Steps, leaf: Any) -> Tensor:
+    if isinstance(leaf, Tensor):
+        return leaf
+    for kinds, dtype in _NUMBERS:
+        if isinstance(leaf, kinds):
+            return torch.scalar_tensor(leaf, dtype=dtype)  # type: ignore[arg-type]
+    where = f" as {dotted(steps)!r}" if steps else ""
+    raise Refusal(
+        "bad_outputs",
+        f"The model returns a {type(leaf).__name__}{where}, and an artifact can return only "
+        "tensors. Return the tensors inside it, or name a method that does with method=.",
+    )
+
+
+def _drop_extra_state(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
+    # Exporters take every entry of a state dict for a weight.
+    for key in [key for key in state if key.endswith("._extra_state")]:
+        del state[key]

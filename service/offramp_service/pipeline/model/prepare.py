@@ -1,0 +1,146 @@
+"""What every model gets before any route sees it, the eager reference included."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from offramp.snapshot.weights.wrappers import inner_module
+from offramp_service.pipeline.internals import (
+    autocast_disabled,
+    autograd_functions_inlined,
+    linear_in_weights,
+)
+from offramp_service.pipeline.refusal import Refusal
+
+
+@contextmanager
+def inference() -> Iterator[None]:
+    """The settings under which a model is run and exported."""
+    # The fused attention path zeroes padded rows, which no exporter can record.
+    fast_path = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        with (
+            torch.no_grad(),
+            torch.compiler.set_stance("force_eager"),
+            autograd_functions_inlined(),
+            autocast_disabled(),
+            linear_in_weights(),
+        ):
+            yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(fast_path)
+
+
+def prepare(model: nn.Module, *, merge_lora: bool) -> nn.Module:
+    """Unwrap at every depth and switch to inference, in place."""
+    model = unwrapped(model)
+    model.eval()
+    if merge_lora:
+        model = _merged(model)
+    for module in model.modules():
+        # A Transformers cache is an object that no artifact can return.
+        config = vars(module).get("config")
+        if type(config).__module__.startswith("transformers") or hasattr(config, "model_type"):
+            _disable_cache(config)
+    return model
+
+
+def _disable_cache(config: Any) -> None:
+    if getattr(config, "use_cache", False):
+        config.use_cache = False
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    return _replace_all(module, inner_module)
+
+
+def _replace_all(module: nn.Module, change: Callable[[nn.Module], nn.Module]) -> nn.Module:
+    module = change(module)
+    if not isinstance(module, torch.jit.ScriptModule):
+        for name, child in module._modules.items():
+            if child is not None:
+                module._modules[name] = _replace_all(child, change)
+    return module
+
+
+def _merged(model: nn.Module) -> nn.Module:
+    merged = []
+
+    def merge(module: Any) -> Any:
+        if hasattr(type(module), "get_base_model") or hasattr(type(module), "merge_and_unload"):
+            if not hasattr(module, "merge_and_unload"):
+                return module  # Prompt tuning has nothing to merge.
+            _untie_adapted(module)
+            merged.append(module)
+            return module.merge_and_unload()
+        # Adapters injected without a PeftModel, as by Transformers' `add_adapter`.
+        if hasattr(type(module), "get_base_layer") and hasattr(type(module), "merge"):
+            _untie_adapted(module)
+            merged.append(module)
+            module.merge()
+            return module.get_base_layer()
+        return module
+
+    # Merging in bfloat16 would round a small update away.
+    upcast(model)
+    model = _replace_all(model, merge)
+    if not merged:
+        raise Refusal(
+            "bad_options", "merge_lora=True, but the model has no PEFT adapter to merge. Drop it."
+        )
+    return model.eval()
+
+
+def _untie_adapted(model: Any) -> None:
+    """An update merged into a tied weight would also reach the layer that was not adapted."""
+    for module in model.modules():
+        base = module._modules.get("base_layer")
+        if isinstance(getattr(base, "weight", None), nn.Parameter):
+            base.weight = nn.Parameter(base.weight.detach().clone(), requires_grad=False)
+
+
+def named_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """Parameters, buffers and plain tensor attributes, under every name that they have."""
+    found = {}
+    for prefix, module in model.named_modules(remove_duplicate=False):
+        for holder in (module._parameters, module._buffers, vars(module)):
+            for name, value in holder.items():
+                if isinstance(value, Tensor):
+                    found[f"{prefix}.{name}" if prefix else name] = value
+    return found
+
+
+def has_bfloat16(tensors: Iterable[Tensor]) -> bool:
+    return any(tensor.dtype == torch.bfloat16 for tensor in tensors)
+
+
+def upcast(model: nn.Module) -> None:
+    """Widen bfloat16 to float32, which is exact. onnxruntime has few CPU kernels for bfloat16."""
+    for tensor in named_tensors(model).values():
+        if tensor.dtype == torch.bfloat16:
+            tensor.data = tensor.data.float()
+
+
+def widened(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.dtype == torch.bfloat16 else tensor
+
+
+class Float32ForBfloat16(TorchFunctionMode):
+    """Keeps an upcast model in float32 where its code asks for bfloat16 by name."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.bfloat16:
+            func = Tensor.float
+        keywords = {name: self._widen(value) for name, value in (kwargs or {}).items()}
+        return func(*map(self._widen, args), **keywords)
+
+    @staticmethod
+    def _widen(value: Any) -> Any:
+        return torch.float32 if value is torch.bfloat16 else value

@@ -1,0 +1,1 @@
+"""Decides whether an earlier job's graph is this job's too."""

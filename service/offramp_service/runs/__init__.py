@@ -1,0 +1,1 @@
+"""A run as a whole: its best and latest jobs, its aliases, and retention."""

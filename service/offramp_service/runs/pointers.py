@@ -1,0 +1,57 @@
+"""`RUN@NAME`: the job that each name stands for, and whether the storage says so yet."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import sqlalchemy as sa
+
+from offramp_service.db.database import Transaction
+from offramp_service.db.schema import pointers
+from offramp_service.db.signals import UNTIDY
+
+
+class Pointer(NamedTuple):
+    run: str
+    name: str
+    job_id: str | None
+
+
+def target(tx: Transaction, run: str, name: str) -> str | None:
+    query = sa.select(pointers.c.job_id).where(pointers.c.run == run, pointers.c.name == name)
+    return tx.execute(query).scalar()
+
+
+def point(tx: Transaction, run: str, name: str, job_id: str | None) -> None:
+    if target(tx, run, name) != job_id:
+        _store(tx, Pointer(run, name, job_id), stale=True)
+
+
+def of_runs(tx: Transaction, runs: Sequence[str]) -> list[Pointer]:
+    return _select(tx, pointers.c.run.in_(runs) & pointers.c.job_id.is_not(None))
+
+
+def stale(tx: Transaction) -> list[Pointer]:
+    return _select(tx, pointers.c.stale == sa.true())
+
+
+def note_written(tx: Transaction, written: Pointer) -> None:
+    """Also right if a newer value was written first by another process, and is now overwritten."""
+    run, name, _ = written
+    wanted = Pointer(run, name, target(tx, run, name))
+    if wanted == written and wanted.job_id is None:
+        tx.execute(pointers.delete().where(pointers.c.run == run, pointers.c.name == name))
+    else:
+        _store(tx, wanted, stale=wanted != written)
+
+
+def _store(tx: Transaction, pointer: Pointer, *, stale: bool) -> None:
+    tx.upsert(pointers, {**pointer._asdict(), "stale": stale})
+    if stale:
+        tx.topics.add(UNTIDY)
+
+
+def _select(tx: Transaction, condition: sa.ColumnElement[bool]) -> list[Pointer]:
+    query = sa.select(*(pointers.c[field] for field in Pointer._fields)).where(condition)
+    return [Pointer(*row) for row in tx.execute(query)]

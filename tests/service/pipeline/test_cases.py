@@ -1,0 +1,50 @@
+import pytest
+import torch
+
+from offramp_service.pipeline.model.nesting import map_tensors
+from tests.service.pipeline.cases import CASES
+from tests.service.pipeline.cases.case import FORMATS
+from tests.service.pipeline.harness import assert_matches, tensors_of
+
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.spread]
+
+DELIVERED = {
+    name: formats
+    for name, case in CASES.items()
+    if (formats := tuple(f for f in FORMATS if not (case.refused and f in case.formats)))
+}
+REFUSED = [(name, f) for name, case in CASES.items() if case.refused for f in case.formats]
+
+
+@pytest.fixture
+def exported(apart, tmp_path):
+    return lambda case, formats: apart.export(
+        tmp_path, case.build(), *case.inputs()[0], dynamic_axes=case.axes, formats=formats
+    )
+
+
+@pytest.mark.parametrize("name", DELIVERED)
+def test_artifacts_are_right_on_inputs_that_validation_never_saw(exported, name):
+    case = CASES[name]
+    outcome = exported(case, DELIVERED[name])
+
+    model, calls = case.build(), case.inputs()
+    dtype = tensors_of(calls[0])[0].dtype
+    if dtype == torch.bfloat16:
+        model, calls = model.float(), map_tensors(calls, torch.Tensor.float)
+    tolerance = 1e-2 if dtype == torch.float16 else 1e-4
+    for format in DELIVERED[name]:
+        run = outcome.open(format)
+        for args in calls:
+            assert_matches(run, model, *args, tolerance=tolerance)
+    assert not outcome.report.warnings
+
+
+@pytest.mark.parametrize(("name", "format"), REFUSED)
+def test_a_refusal_names_its_cause_and_leaves_no_file(exported, name, format):
+    case = CASES[name]
+    outcome = exported(case, (format,))
+
+    assert outcome.code == case.refused, outcome.report.failure
+    assert case.mentions in outcome.message
+    assert not list(outcome.workspace.output.glob("model.*"))
