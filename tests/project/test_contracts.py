@@ -50,7 +50,7 @@ def test_public_arguments_keep_their_names_and_order():
 
 
 def test_every_public_name_and_command_is_documented():
-    api = (ROOT / "docs" / "python-api.md").read_text()
+    api = "".join((ROOT / "docs" / page).read_text() for page in ("python-api.md", "results.md"))
     for name in set(offramp.__all__) - {"__version__"}:
         value = getattr(offramp, name)
         members = vars(value) if name in ("Exporter", "Client", "Job") else ()
