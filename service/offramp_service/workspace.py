@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -31,6 +31,10 @@ DISK_FULL = "disk_full"
 """The code of a failure that is the worker's, and returns the job to the queue."""
 FULL_BYTES = 16 * 2**20
 """A disk with less room than this counts as full."""
+
+
+Proof = Literal["rebuild", "trainer"]
+"""What a job's model files were shown to match."""
 
 
 class JobConfig(Struct, frozen=True):
@@ -57,6 +61,7 @@ class Report(Struct, frozen=True):
     warnings: tuple[str, ...] = ()
     timings: dict[str, float] = {}
     graph_reused: bool = False
+    proof: Proof | None = None
     graph_key: str | None = None
     """A SHA-256. Set when `new_graph` holds a graph for the run's later jobs."""
     details: dict[str, Any] = {}

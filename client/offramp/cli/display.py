@@ -22,6 +22,10 @@ _COLOURS = {
     JobState.CANCELLED: "yellow",
     JobState.SKIPPED: "yellow",
 }
+_PROOFS = {
+    "trainer": "trainer (the files match outputs that the trainer computed with these weights)",
+    "rebuild": "rebuild (the files match the worker's copy of the model)",
+}
 _METRICS_IN_A_ROW = 3
 
 
@@ -56,6 +60,7 @@ def show(status: JobStatus, *, as_json: bool) -> None:
         "name": status.name,
         "step": "" if status.step is None else str(status.step),
         "state": state(status),
+        "proof": _PROOFS.get(status.proof or "", ""),
         "marks": marks(status),
         "metrics": metrics(status.metrics),
         "submitted": moment(status.submitted_at),
@@ -88,6 +93,7 @@ def jobs_table(statuses: Sequence[JobStatus], *, with_run: bool) -> Table:
             "step": "" if status.step is None else str(status.step),
             "name": status.name,
             "state": state(status),
+            "proof": status.proof or "",
             "metrics": metrics(status.metrics, _METRICS_IN_A_ROW),
             "took": f"{sum(status.timings.values()):.1f} s" if status.finished_at else "",
             "marks": marks(status),

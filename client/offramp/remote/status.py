@@ -6,6 +6,7 @@ import enum
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
+from typing import Literal
 
 STAGES = ("upload", "queue", "rebuild", "trace", "convert", "validate", "publish")
 
@@ -88,6 +89,9 @@ class JobStatus:
         submitted_at: When `submit` was called.
         started_at: When a worker last started it.
         finished_at: When it ended.
+        proof: `"trainer"` if its model files matched outputs that the trainer computed with these
+            weights, `"rebuild"` if they matched only the worker's copy of the model, and None if
+            it has none.
     """
 
     id: str
@@ -110,6 +114,7 @@ class JobStatus:
     submitted_at: datetime | None = None
     started_at: datetime | None = None
     finished_at: datetime | None = None
+    proof: Literal["trainer", "rebuild"] | None = None
 
 
 @dataclass(frozen=True)

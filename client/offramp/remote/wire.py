@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, Literal
 
 from offramp.remote.status import (
     STAGES,
@@ -15,6 +15,11 @@ from offramp.remote.status import (
     WorkerStatus,
 )
 from offramp.v1 import export_pb2 as pb
+
+_PROOFS: dict[int, Literal["trainer", "rebuild"]] = {
+    pb.PROOF_TRAINER: "trainer",
+    pb.PROOF_REBUILD: "rebuild",
+}
 
 
 def job_status(job: pb.Job) -> JobStatus:
@@ -41,6 +46,7 @@ def job_status(job: pb.Job) -> JobStatus:
         submitted_at=_time(job.spec, "submit_time"),
         started_at=_time(job, "start_time"),
         finished_at=_time(job, "finish_time"),
+        proof=_PROOFS.get(job.proof),
     )
 
 

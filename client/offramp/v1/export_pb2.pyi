@@ -23,6 +23,12 @@ class JobState(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     JOB_STATE_FAILED: _ClassVar[JobState]
     JOB_STATE_CANCELLED: _ClassVar[JobState]
     JOB_STATE_SKIPPED: _ClassVar[JobState]
+
+class Proof(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    PROOF_UNSPECIFIED: _ClassVar[Proof]
+    PROOF_REBUILD: _ClassVar[Proof]
+    PROOF_TRAINER: _ClassVar[Proof]
 MODE_UNSPECIFIED: Mode
 MODE_MIN: Mode
 MODE_MAX: Mode
@@ -34,6 +40,9 @@ JOB_STATE_SUCCEEDED: JobState
 JOB_STATE_FAILED: JobState
 JOB_STATE_CANCELLED: JobState
 JOB_STATE_SKIPPED: JobState
+PROOF_UNSPECIFIED: Proof
+PROOF_REBUILD: Proof
+PROOF_TRAINER: Proof
 
 class Digest(_message.Message):
     __slots__ = ("sha256", "size")
@@ -119,7 +128,7 @@ class Artifact(_message.Message):
     def __init__(self, name: _Optional[str] = ..., digest: _Optional[_Union[Digest, _Mapping]] = ...) -> None: ...
 
 class Job(_message.Message):
-    __slots__ = ("id", "spec", "state", "stage", "error", "warnings", "artifacts", "timings", "graph_reused", "uploaded_bytes", "attempts", "create_time", "start_time", "finish_time", "pinned", "aliases", "location")
+    __slots__ = ("id", "spec", "state", "stage", "error", "warnings", "artifacts", "timings", "graph_reused", "uploaded_bytes", "attempts", "create_time", "start_time", "finish_time", "pinned", "aliases", "location", "proof")
     class TimingsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -144,6 +153,7 @@ class Job(_message.Message):
     PINNED_FIELD_NUMBER: _ClassVar[int]
     ALIASES_FIELD_NUMBER: _ClassVar[int]
     LOCATION_FIELD_NUMBER: _ClassVar[int]
+    PROOF_FIELD_NUMBER: _ClassVar[int]
     id: str
     spec: JobSpec
     state: JobState
@@ -161,7 +171,8 @@ class Job(_message.Message):
     pinned: bool
     aliases: _containers.RepeatedScalarFieldContainer[str]
     location: str
-    def __init__(self, id: _Optional[str] = ..., spec: _Optional[_Union[JobSpec, _Mapping]] = ..., state: _Optional[_Union[JobState, str]] = ..., stage: _Optional[str] = ..., error: _Optional[_Union[JobError, _Mapping]] = ..., warnings: _Optional[_Iterable[str]] = ..., artifacts: _Optional[_Iterable[_Union[Artifact, _Mapping]]] = ..., timings: _Optional[_Mapping[str, float]] = ..., graph_reused: bool = ..., uploaded_bytes: _Optional[int] = ..., attempts: _Optional[int] = ..., create_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., start_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., finish_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., pinned: bool = ..., aliases: _Optional[_Iterable[str]] = ..., location: _Optional[str] = ...) -> None: ...
+    proof: Proof
+    def __init__(self, id: _Optional[str] = ..., spec: _Optional[_Union[JobSpec, _Mapping]] = ..., state: _Optional[_Union[JobState, str]] = ..., stage: _Optional[str] = ..., error: _Optional[_Union[JobError, _Mapping]] = ..., warnings: _Optional[_Iterable[str]] = ..., artifacts: _Optional[_Iterable[_Union[Artifact, _Mapping]]] = ..., timings: _Optional[_Mapping[str, float]] = ..., graph_reused: bool = ..., uploaded_bytes: _Optional[int] = ..., attempts: _Optional[int] = ..., create_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., start_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., finish_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., pinned: bool = ..., aliases: _Optional[_Iterable[str]] = ..., location: _Optional[str] = ..., proof: _Optional[_Union[Proof, str]] = ...) -> None: ...
 
 class Limits(_message.Message):
     __slots__ = ("max_chunk_bytes", "max_message_bytes", "max_chunks", "max_snapshot_bytes", "max_metrics", "max_world_size", "max_page_size")

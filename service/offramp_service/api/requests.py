@@ -161,8 +161,8 @@ def _files(messages: Sequence[pb.File]) -> dict[str, tuple[Digest, ...]]:
         if not is_snapshot_file(file.name):
             raise Invalid(
                 f"A snapshot has no file {quote(file.name)}. Its files are snapshot.json, "
-                "weights.safetensors, weights-ANYTHING.safetensors, extras.safetensors and "
-                "model.pkl."
+                "weights.safetensors, weights-ANYTHING.safetensors, extras.safetensors, "
+                "sample-ANYTHING.safetensors and model.pkl."
             )
         if file.name in files:
             raise Invalid(f"The snapshot lists {file.name} twice.")

@@ -9,6 +9,7 @@ from offramp_service.db.model import Digest, Job, Policy, State
 from offramp_service.jobs.workers import Heartbeat
 from offramp_service.runs.ranking import Run
 from offramp_service.storage import Storage
+from offramp_service.workspace import ARTIFACTS
 
 STATES = {
     State.PENDING: pb.JOB_STATE_PENDING,
@@ -50,6 +51,7 @@ def job(value: Job, storage: Storage) -> pb.Job:
         ],
         timings=value.timings,
         graph_reused=value.graph_reused,
+        proof=_proof(value),
         uploaded_bytes=value.uploaded_bytes,
         attempts=value.attempts,
         create_time=_time(value.create_time),
@@ -80,6 +82,14 @@ def worker(value: Heartbeat, running: list[Job]) -> pb.Worker:
         job_ids=[each.id for each in running if each.worker == value.worker.id],
         versions=value.worker.versions,
     )
+
+
+def _proof(value: Job) -> pb.Proof:
+    if value.proof == "trainer":
+        return pb.PROOF_TRAINER
+    # A record from before proofs were stored has model files, and no proof.
+    has_model = any(name in ARTIFACTS for name in value.artifacts)
+    return pb.PROOF_REBUILD if value.proof or has_model else pb.PROOF_UNSPECIFIED
 
 
 def _policy(value: Policy) -> pb.Policy:

@@ -8,7 +8,7 @@ from enum import StrEnum
 from msgspec import Struct
 
 from offramp.snapshot.format.description import CODE
-from offramp_service.workspace import Failure
+from offramp_service.workspace import Failure, Proof
 
 LATEST = "latest"
 BEST = "best"
@@ -89,6 +89,7 @@ class Job(Struct, frozen=True, omit_defaults=True, kw_only=True):
     warnings: tuple[str, ...] = ()
     timings: dict[str, float] = {}
     graph_reused: bool = False
+    proof: Proof | None = None
     uploaded_bytes: int = 0
     queue_time: float | None = None
     start_time: float | None = None
@@ -138,5 +139,6 @@ class Result(Struct, frozen=True):
     warnings: tuple[str, ...] = ()
     timings: dict[str, float] = {}
     graph_reused: bool = False
+    proof: Proof | None = None
     artifacts: dict[str, Digest] = {}
     log: str = ""

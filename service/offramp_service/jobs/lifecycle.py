@@ -137,6 +137,7 @@ class Lifecycle:
             warnings=result.warnings,
             timings=job.timings | result.timings,
             graph_reused=result.graph_reused,
+            proof=result.proof,
         )
         if job.state is State.SUCCEEDED and not job.spec.dry_run:
             for earlier in _successes_with_snapshots(tx, job):

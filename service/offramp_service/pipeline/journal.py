@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from offramp_service.workspace import Failure, Report, Workspace
+from offramp_service.workspace import Failure, Proof, Report, Workspace
 
 
 class Journal:
@@ -16,6 +16,7 @@ class Journal:
         self.details: dict[str, Any] = {"formats": {}}
         self.artifacts: list[str] = []
         self.graph_reused = False
+        self.proof: Proof = "rebuild"
         self.graph_key: str | None = None
         self._warnings: list[str] = []
         self._timings: dict[str, float] = {}
@@ -55,6 +56,7 @@ class Journal:
             warnings=tuple(self._warnings),
             timings=self._timings,
             graph_reused=self.graph_reused,
+            proof=None if failure else self.proof,
             graph_key=self.graph_key,
             details=self.details,
         )

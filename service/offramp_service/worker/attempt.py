@@ -91,6 +91,7 @@ class Attempt:
             stage=report.stage,
             warnings=report.warnings,
             graph_reused=report.graph_reused,
+            proof=report.proof,
             artifacts={name: digest.result() for name, digest in self._digests.items()},
             timings={
                 **report.timings,

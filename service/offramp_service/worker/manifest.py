@@ -32,6 +32,7 @@ def encode(
         "files": {name: msgspec.structs.asdict(each) for name, each in result.artifacts.items()},
         "timings": job.timings | result.timings,
         "graph_reused": result.graph_reused,
+        "proof": result.proof,
         "trainer_versions": trainer_versions,
     }
     others = {key: value for key, value in details.items() if key not in own}

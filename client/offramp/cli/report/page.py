@@ -81,11 +81,12 @@ def _timeline(run: RunStatus, jobs: Sequence[JobStatus]) -> Content:
             "" if job.step is None else str(job.step),
             [tag("code", job.id), tag("div", job.name), [tag("small", mark) for mark in marks]],
             tag("span", job.state, class_=job.state.lower()),
+            job.proof,
             tag("div", bars, class_="bar"),
             f"{sum(job.timings.values()):.1f} s",
         ]
 
-    headings = ("Step", "Job", "State", "From submit() on", "Took")
+    headings = ("Step", "Job", "State", "Proof", "From submit() on", "Took")
     return [tag("h2", "Stages"), _legend(STAGES), _table(headings, map(row, jobs))]
 
 
