@@ -7,8 +7,6 @@ import gc
 import logging
 import os
 import threading
-import time
-import uuid
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -31,7 +29,7 @@ from offramp.submit.session import CLOSE_PATIENCE_SECONDS, Session
 from offramp.upload import messages
 from offramp.upload.spool import Spool
 from offramp.upload.spool.record import Outcome
-from offramp.upload.submission import Policy, Submission
+from offramp.upload.submission import Launch, Policy, Submission
 from offramp.v1 import export_pb2 as pb
 
 log = logging.getLogger("offramp")
@@ -44,6 +42,7 @@ class _Local:
     pid: int = dataclasses.field(default_factory=os.getpid)
     lock: threading.RLock = dataclasses.field(default_factory=threading.RLock)
     capturer: Capturer = dataclasses.field(default_factory=Capturer)
+    launch: Launch = dataclasses.field(default_factory=Launch)
     session: Session | None = None
     explained_rank: bool = False
 
@@ -125,7 +124,6 @@ class Exporter:
             settings.spool_bytes(spool_bytes),
             settings.linger_seconds(),
         )
-        self._last_submit_ns = 0
         self._process_local = _Local()
 
     def __repr__(self) -> str:
@@ -312,12 +310,7 @@ class Exporter:
         return local.session
 
     def _new_submission(self, **fields: Any) -> Submission:
-        # Strictly rising, even if the clock is set back: it is what orders a run's jobs.
-        self._last_submit_ns = max(time.time_ns(), self._last_submit_ns + 1000)
-        job_id, address = uuid.uuid4().hex[:24], self._setup.address
-        return Submission(
-            job_id, address, self.run, self._last_submit_ns, policy=self._policy, **fields
-        )
+        return self._local.launch.submission(self._setup.address, self.run, self._policy, **fields)
 
     def _own_rank(self) -> ranks.Rank:
         return ranks.detect() if self._rank is None else ranks.Rank(self._rank)

@@ -100,11 +100,11 @@ def _copy(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
     # CUDA copies are queued on the current stream, behind whatever last wrote the tensor, and are
     # awaited once. Returning before they end would let work on another stream overtake them.
     devices = set()
-    with torch.no_grad():
-        for target, source in zip(targets, sources, strict=True):
-            if source.is_cuda:
-                devices.add(source.device)
-            target.copy_(source, non_blocking=source.is_cuda)
+    for target, source in zip(targets, sources, strict=True):
+        if source.is_cuda:
+            devices.add(source.device)
+        # Not under `no_grad`, which a Ctrl-C at the wrong moment would leave switched on.
+        target.copy_(source.detach(), non_blocking=source.is_cuda)
     for device in devices:
         torch.cuda.current_stream(device).synchronize()
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -13,6 +13,7 @@ from offramp.errors import IntegrityError, RequestRejected, ServerUnavailable
 from offramp.remote.connection import Connection
 from offramp.remote.status import JobState
 from offramp.transport import chunk_messages
+from offramp.upload import requests
 from offramp.upload.spool import Entry, Spool, budget
 from offramp.upload.spool.record import Chunk, Outcome, Phase, Record
 from offramp.v1 import export_pb2 as pb
@@ -70,7 +71,7 @@ def rejection(error: Exception) -> Outcome:
 def deliver(connection: Connection, record: Record, read: Reader, progress: Progress) -> None:
     """Return once the server has taken responsibility for the snapshot."""
     chunks = {chunk.sha256: chunk for file in record.chunks.values() for chunk in file}
-    request = _request(record)
+    request = requests.create_job(record)
     missing = list(_find_missing(connection, list(chunks.values())))
 
     put = partial(_put, connection, read, progress)
@@ -87,7 +88,7 @@ def deliver(connection: Connection, record: Record, read: Reader, progress: Prog
 
 def _find_missing(connection: Connection, chunks: list[Chunk]) -> Iterator[pb.Digest]:
     for first in range(0, len(chunks), _DIGESTS_PER_CALL):
-        digests = _digests(chunks[first : first + _DIGESTS_PER_CALL])
+        digests = requests.digests(chunks[first : first + _DIGESTS_PER_CALL])
         request = pb.FindMissingChunksRequest(digests=digests)
         yield from connection.call("FindMissingChunks", request).missing
 
@@ -96,7 +97,7 @@ def _put(connection: Connection, read: Reader, progress: Progress, chunk: Chunk)
     unreadable: list[OSError] = []
 
     def messages() -> Iterator[bytes]:
-        digest: pb.Digest | None = _digests([chunk])[0]
+        digest: pb.Digest | None = requests.digests([chunk])[0]
         end = chunk.start + chunk.size
         for start in range(chunk.start, end, _MESSAGE_BYTES):
             try:
@@ -115,37 +116,3 @@ def _put(connection: Connection, read: Reader, progress: Progress, chunk: Chunk)
         if unreadable:  # The server's complaint of a short chunk would condemn the snapshot.
             raise unreadable[0]
     return chunk.size
-
-
-def _digests(chunks: Iterable[Chunk]) -> list[pb.Digest]:
-    return [pb.Digest(sha256=chunk.sha256, size=chunk.size) for chunk in chunks]
-
-
-def _request(record: Record) -> pb.CreateJobRequest:
-    submission, policy = record.submission, record.submission.policy
-    request = pb.CreateJobRequest(
-        job_id=submission.job_id,
-        spec=pb.JobSpec(
-            run=submission.run,
-            name=submission.name,
-            step=submission.step,
-            metrics=submission.metrics,
-            policy=pb.Policy(
-                monitor=policy.monitor,
-                mode=pb.MODE_MAX if policy.mode == "max" else pb.MODE_MIN,
-                keep_best=policy.keep_best,
-                keep_last=policy.keep_last,
-            ),
-            dry_run=submission.dry_run,
-        ),
-        files=[pb.File(name=name, chunks=_digests(file)) for name, file in record.chunks.items()],
-    )
-    request.spec.submit_time.FromNanoseconds(submission.submitted_ns)
-    if part := submission.part:
-        reason = record.outcome.message if record.outcome and not record.chunks else ""
-        request.shard.CopyFrom(
-            pb.Shard(
-                rank=part.rank, world_size=part.world_size, nonce=part.nonce, skip_reason=reason
-            )
-        )
-    return request

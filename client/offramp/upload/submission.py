@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
+import time
+import uuid
 from collections.abc import Mapping
 from datetime import UTC, datetime, timedelta
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -80,3 +82,16 @@ class Submission(Struct, frozen=True):
             error=error,
             submitted_at=_EPOCH + timedelta(microseconds=self.submitted_ns // 1000),
         )
+
+
+class Launch:
+    """Makes the submissions of one exporter in one process, and so decides their order."""
+
+    def __init__(self) -> None:
+        self._last_ns = 0
+
+    def submission(self, address: str, run: str, policy: Policy, **fields: Any) -> Submission:
+        # Strictly rising, even if the clock is set back: it is what orders a run's jobs.
+        self._last_ns = max(time.time_ns(), self._last_ns + 1000)
+        job_id = uuid.uuid4().hex[:24]
+        return Submission(job_id, address, run, self._last_ns, policy=policy, **fields)
