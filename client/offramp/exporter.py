@@ -186,6 +186,8 @@ class Exporter:
                 `(args, kwargs)`.
             expected_outputs: What the model returned for the example, in eval mode.
             merge_lora: Merge PEFT adapters into their base weights, in the model files only.
+            accept_branches: Lines, as `"net.py:41"`, at which Python branches on a tensor's value
+                and you know that the example's side is right for every input.
 
         Returns:
             A handle on the export. It is `SKIPPED` on a rank that has nothing to send, and when

@@ -34,3 +34,5 @@ class Options(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=Tru
     atol: float | None = None
     rtol: float | None = None
     merge_lora: bool = False
+    accept_branches: tuple[str, ...] = ()
+    """Lines, as `FILE:LINE`, at which the files may keep the example's side of a branch."""

@@ -22,6 +22,7 @@ from offramp.snapshot.options import FORMATS, Axis, Options
 from offramp.snapshot.take import Request
 from offramp.snapshot.weights.wrappers import inner_module
 
+_LINE = re.compile(r".+:\d+")
 _FACTORY = re.compile(r"[\w.]+:[\w.]+")
 
 
@@ -36,6 +37,7 @@ class ConversionOptions(TypedDict, total=False):
     check_inputs: Iterable[Any]
     expected_outputs: Any
     merge_lora: bool
+    accept_branches: Iterable[str]
 
 
 class ExportOptions(ConversionOptions, total=False):
@@ -92,6 +94,7 @@ def parse_options(given: ExportOptions) -> Options:
         "atol": _tolerance("atol", given.get("atol")),
         "rtol": _tolerance("rtol", given.get("rtol")),
         "merge_lora": given.get("merge_lora", False),
+        "accept_branches": _lines(given.get("accept_branches")),
     }
     try:
         options = msgspec.convert(values, Options)
@@ -220,6 +223,14 @@ def _formats(formats: Iterable[str] | None) -> tuple[str, ...] | None:
         if name not in FORMATS:
             raise UsageError(f"There is no format {name!r}. Choose from {', '.join(FORMATS)}.")
     return listed
+
+
+def _lines(given: Iterable[str] | None) -> tuple[str, ...]:
+    lines = (given,) if isinstance(given, str) else tuple(given or ())
+    for line in lines:
+        if not (isinstance(line, str) and _LINE.fullmatch(line)):
+            raise UsageError(f'`accept_branches` takes lines such as "net.py:41", not {line!r}.')
+    return lines
 
 
 def _tolerance(name: str, value: Any) -> float | None:

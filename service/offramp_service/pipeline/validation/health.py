@@ -75,12 +75,8 @@ def _is_broken(name: str, tensor: Tensor) -> bool:
 
 
 def check_outputs(names: Sequence[str], outputs: Tensors) -> None:
-    if not any(output.numel() for output in outputs):
-        raise Refusal(
-            "bad_outputs",
-            "The model returns no value for the example, so nothing can be compared. Choose an "
-            "example with an output that is not empty.",
-        )
+    if not outputs:
+        raise Refusal("bad_outputs", "The model returns no tensor, so there is nothing to export.")
     for name, output in zip(names, outputs, strict=True):
         if not output.is_floating_point() or output.sum().isfinite():
             continue

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -15,11 +15,14 @@ from offramp_service.pipeline.model.nesting import Steps
 from offramp_service.pipeline.model.signature import Signature, Sizes, Tensors, TensorSpec, narrowed
 from offramp_service.pipeline.refusal import summary
 from offramp_service.pipeline.validation import values
-from offramp_service.pipeline.validation.compare import Tolerance
+from offramp_service.pipeline.validation.compare import AverageTolerance, Tolerance
 from offramp_service.pipeline.validation.observe import Observation
 from offramp_service.pipeline.validation.rounding import rounding_slack
 from offramp_service.pipeline.validation.sizes import Boundary, SizePlanner
 from offramp_service.pipeline.validation.values import Kind, Template, Variation
+
+Check = Callable[[Callable[[Tensors], Tensors], AverageTolerance | None], None]
+"""Takes an artifact's runner and any tolerance of its format, and raises a refusal if it fails."""
 
 
 @dataclass(eq=False)
@@ -60,6 +63,8 @@ class Reference:
         self.output_paths = tuple(outputs.values())
         self.tolerance = tolerance
         self.probes = [example]
+        self.checks: list[Check] = []
+        """What an artifact must pass besides the probes."""
         self.boundaries: list[Boundary] = []
         self._templates = templates
         self._journal = journal
