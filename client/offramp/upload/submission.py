@@ -5,8 +5,12 @@ from __future__ import annotations
 import math
 import time
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from datetime import UTC, datetime, timedelta
+from functools import cache
+from pathlib import Path
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -15,6 +19,7 @@ from offramp.remote.status import JobError, JobState, JobStatus
 from offramp.snapshot.format.description import Extent
 
 _EPOCH = datetime.fromtimestamp(0, UTC)
+_pushing = ContextVar("pushing", default=False)
 
 
 class Policy(Struct, frozen=True):
@@ -51,6 +56,19 @@ class Submission(Struct, frozen=True):
     dry_run: bool = False
     keep_local: int = 0
     local_only: bool = False
+    launch: str = ""
+    first_step: int | None = None
+    """The step with which the launch began."""
+    pushed: bool = False
+    boot: str = ""
+    uptime_ns: int = 0
+    """When it was taken, by the clock that began with `boot` and that nobody can set."""
+
+    def age(self) -> float:
+        """The seconds since it was taken, even if the node's clock has been set meanwhile."""
+        if self.boot and self.boot == _boot():
+            return max(0, _uptime_ns() - self.uptime_ns) / 1e9
+        return max(0, time.time_ns() - self.submitted_ns) / 1e9
 
     @property
     def rank(self) -> int:
@@ -88,10 +106,57 @@ class Launch:
     """Makes the submissions of one exporter in one process, and so decides their order."""
 
     def __init__(self) -> None:
+        self._id = uuid.uuid4().hex[:16]
         self._last_ns = 0
+        self._first_step: int | None = None
+        self._last_step: int | None = None
 
     def submission(self, address: str, run: str, policy: Policy, **fields: Any) -> Submission:
-        # Strictly rising, even if the clock is set back: it is what orders a run's jobs.
+        # Strictly rising, even if the clock is set back: it is what orders a launch's jobs.
         self._last_ns = max(time.time_ns(), self._last_ns + 1000)
-        job_id = uuid.uuid4().hex[:24]
-        return Submission(job_id, address, run, self._last_ns, policy=policy, **fields)
+        if (step := fields.get("step")) is not None and not fields.get("dry_run"):
+            self._reach(step)
+        return Submission(
+            uuid.uuid4().hex[:24],
+            address,
+            run,
+            self._last_ns,
+            policy=policy,
+            launch=self._id,
+            first_step=self._first_step,
+            pushed=_pushing.get(),
+            boot=_boot(),
+            uptime_ns=_uptime_ns(),
+            **fields,
+        )
+
+    def _reach(self, step: int) -> None:
+        if self._first_step is None or self._last_step is None:
+            self._first_step = step
+        elif step <= self._first_step < self._last_step:
+            # One exporter can outlive a training, as in a notebook whose cell is run again.
+            self._id, self._first_step = uuid.uuid4().hex[:16], step
+        self._last_step = step
+
+
+@contextmanager
+def pushing() -> Iterator[None]:
+    """Mark what is submitted inside as a checkpoint from a file, not the state of a trainer."""
+    token = _pushing.set(True)
+    try:
+        yield
+    finally:
+        _pushing.reset(token)
+
+
+@cache
+def _boot() -> str:
+    """Names this boot of this node. Empty where that is not known."""
+    try:
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    except OSError:
+        return ""
+
+
+def _uptime_ns() -> int:
+    return time.clock_gettime_ns(time.CLOCK_BOOTTIME) if _boot() else 0
