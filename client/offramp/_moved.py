@@ -12,7 +12,7 @@ from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
-_MODULES = {
+MODULES = {
     "offramp.check": "offramp.submit.check",
     "offramp.connection": "offramp.remote.connection",
     "offramp.restoring": "offramp.checkpoints.restoring",
@@ -24,10 +24,10 @@ _MODULES = {
 
 class _Forwarder(MetaPathFinder, Loader):
     def find_spec(self, fullname: str, path: object, target: object = None) -> ModuleSpec | None:
-        return ModuleSpec(fullname, self) if fullname in _MODULES else None
+        return ModuleSpec(fullname, self) if fullname in MODULES else None
 
     def exec_module(self, module: ModuleType) -> None:
-        sys.modules[module.__name__] = importlib.import_module(_MODULES[module.__name__])
+        sys.modules[module.__name__] = importlib.import_module(MODULES[module.__name__])
 
 
 def install() -> None:

@@ -8,8 +8,7 @@ import logging
 import os
 import threading
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal, Self, Unpack
 
 from torch import nn
@@ -206,15 +205,23 @@ class Exporter:
             "architecture": architecture,
             **conversion,
         }
-        with self._local.lock, _collector_paused():
-            submission = self._new_submission(
-                name=names.check_label("`name`", name),
-                step=arguments.parse_step(step),
-                metrics=arguments.parse_metrics(metrics),
-                keep_local=self._keep_local,
-                local_only=local_only,
-            )
-            return self._submit(submission, model, args, kwargs, options)[0]
+        with self._local.lock:
+            # A capture's short-lived objects would set off full collections, of 0.3 s in a large
+            # heap. A context manager would leave the collector off after an ill-timed Ctrl-C.
+            was_collecting = gc.isenabled()
+            try:
+                gc.disable()
+                submission = self._new_submission(
+                    name=names.check_label("`name`", name),
+                    step=arguments.parse_step(step),
+                    metrics=arguments.parse_metrics(metrics),
+                    keep_local=self._keep_local,
+                    local_only=local_only,
+                )
+                return self._submit(submission, model, args, kwargs, options)[0]
+            finally:
+                if was_collecting:
+                    gc.enable()
 
     def check(
         self,
@@ -396,15 +403,3 @@ class Exporter:
 
     def _job(self, submission: Submission, settled: JobStatus | None = None) -> Job:
         return Job(submission.job_id, self._connection, self._spool, settled=settled)
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """A capture's short-lived objects would set off full collections, of 0.3 s in a large heap."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()

@@ -12,11 +12,11 @@ from typing import Any
 from torch import nn
 
 from offramp.snapshot.format.inputs import Inputs
+from offramp.snapshot.nesting import map_tensors
 from offramp.snapshot.options import Options
 from offramp_service.pipeline.formats import FORMATS
 from offramp_service.pipeline.journal import Journal
 from offramp_service.pipeline.model.flat import FlatModel
-from offramp_service.pipeline.model.nesting import map_tensors
 from offramp_service.pipeline.model.prepare import (
     has_bfloat16,
     inference,

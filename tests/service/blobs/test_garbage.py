@@ -112,7 +112,7 @@ def test_an_object_whose_writer_died_is_removed_and_cannot_be_adopted_late(backe
 
     with backend.database.write() as tx:
         tx.now += 3600
-        assert garbage.condemn(tx, 10) == ["chunks/orphan"]
+        assert garbage.mark_due(tx, 10) == ["chunks/orphan"]
     with pytest.raises(Outage), backend.database.write() as tx:
         garbage.adopt(tx, "chunks/orphan")
     sweep(backend)

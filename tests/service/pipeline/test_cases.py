@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from offramp_service.pipeline.model.nesting import map_tensors
+from offramp.snapshot.nesting import map_tensors
 from tests.service.pipeline.cases import CASES
 from tests.service.pipeline.cases.case import FORMATS
 from tests.service.pipeline.harness import assert_matches, tensors_of

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from offramp_service.pipeline.model.nesting import Steps, dotted, leaves
+from offramp.snapshot.nesting import Steps, dotted, leaves
 from offramp_service.pipeline.model.prepare import Float32ForBfloat16
 from offramp_service.pipeline.model.signature import BoundCall, Tensors
 from offramp_service.pipeline.refusal import Refusal

@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from offramp.snapshot.nesting import Steps, dotted, leaves, map_tensors
 from offramp.snapshot.options import Axis
-from offramp_service.pipeline.model.nesting import Steps, dotted, leaves, map_tensors
 from offramp_service.pipeline.refusal import Refusal
 
 Tensors = tuple[Tensor, ...]

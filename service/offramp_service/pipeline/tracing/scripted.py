@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
+from offramp.snapshot.nesting import Field, Steps
 from offramp_service.pipeline.model.flat import FlatModel
-from offramp_service.pipeline.model.nesting import Field, Steps
 from offramp_service.pipeline.model.signature import Signature
 
 

@@ -18,9 +18,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from offramp.snapshot.nesting import leaves, map_tensors
 from offramp.snapshot.origin import origin
 from offramp_service.pipeline.internals import Assumption
-from offramp_service.pipeline.model.nesting import leaves, map_tensors
 from offramp_service.pipeline.model.signature import Sizes, Tensors
 from offramp_service.pipeline.refusal import place
 from offramp_service.pipeline.validation.observe import tensors_in

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from offramp.snapshot.format.inputs import Inputs
+from offramp.snapshot.nesting import leaves
 from offramp.snapshot.options import Options
 from offramp_service.pipeline.journal import Journal
 from offramp_service.pipeline.model.flat import FlatModel, is_output
-from offramp_service.pipeline.model.nesting import leaves
 from offramp_service.pipeline.model.prepare import widened
 from offramp_service.pipeline.model.signature import (
     BoundCall,

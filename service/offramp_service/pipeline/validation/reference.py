@@ -9,9 +9,9 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
+from offramp.snapshot.nesting import Steps
 from offramp_service.pipeline.journal import Journal
 from offramp_service.pipeline.model.flat import FlatModel, as_tuple
-from offramp_service.pipeline.model.nesting import Steps
 from offramp_service.pipeline.model.signature import Signature, Sizes, Tensors, TensorSpec, narrowed
 from offramp_service.pipeline.refusal import summary
 from offramp_service.pipeline.validation import values
