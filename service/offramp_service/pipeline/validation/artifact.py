@@ -50,6 +50,8 @@ def validate_artifact(
                 )
         differences += found
         counted += bool(found)
+    for check in reference.checks:
+        check(run, average)
     for description, inputs in _forbidden(reference):
         try:
             run(inputs)
