@@ -41,6 +41,7 @@ if TYPE_CHECKING:
     from offramp.snapshot.format.description import Factory, Transformers
     from offramp.snapshot.options import Axis
     from offramp.submit.check import CheckReport
+    from offramp.submit.watching import Watch
 
 __all__ = [
     "Artifact",
@@ -68,6 +69,7 @@ __all__ = [
     "Transformers",
     "UsageError",
     "WaitTimeout",
+    "Watch",
     "WorkerStatus",
     "__version__",
     "restore",
@@ -79,6 +81,7 @@ _HOMES = {
     "client": ("Client",),
     "exporter": ("Exporter",),
     "job": ("Job",),
+    "submit.watching": ("Watch",),
     "checkpoints.restoring": ("Restored", "restore"),
     "snapshot.format.description": ("Factory", "Transformers"),
     "snapshot.options": ("Axis",),

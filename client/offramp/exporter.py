@@ -21,10 +21,12 @@ from offramp.remote.status import JobError, JobState, JobStatus
 from offramp.snapshot import take
 from offramp.snapshot.capture import Capturer
 from offramp.snapshot.weights.inventory import Inventory
-from offramp.submit import arguments, ranks
+from offramp.snapshot.weights.wrappers import inner_module
+from offramp.submit import arguments, evidence, ranks, watching
 from offramp.submit.arguments import ConversionOptions, ExportOptions
 from offramp.submit.check import CheckReport, report
 from offramp.submit.session import CLOSE_PATIENCE_SECONDS, Session
+from offramp.submit.watching import Samples, Watch
 from offramp.upload import messages
 from offramp.upload.spool import Spool
 from offramp.upload.spool.record import Outcome
@@ -32,6 +34,8 @@ from offramp.upload.submission import Launch, Policy, Submission
 from offramp.v1 import export_pb2 as pb
 
 log = logging.getLogger("offramp")
+
+_SamplesByModel = weakref.WeakKeyDictionary[nn.Module, dict[str, Samples]]
 
 
 @dataclasses.dataclass
@@ -42,6 +46,7 @@ class _Local:
     lock: threading.RLock = dataclasses.field(default_factory=threading.RLock)
     capturer: Capturer = dataclasses.field(default_factory=Capturer)
     launch: Launch = dataclasses.field(default_factory=Launch)
+    samples: _SamplesByModel = dataclasses.field(default_factory=weakref.WeakKeyDictionary)
     session: Session | None = None
     explained_rank: bool = False
 
@@ -65,6 +70,8 @@ class Exporter:
         keep_best: How many of the best exports the server keeps. Needs `monitor`.
         keep_last: How many of the newest exports the server keeps. With neither count, all stay.
         only_improved: Skip a snapshot unless its metric beats `best_score`. Needs `monitor`.
+        require_proof: Fail a job whose files cannot be compared with outputs that this process
+            computed with the same weights. `watch` and `expected_outputs` provide those.
         rank: This process's rank, if it should not be detected. Rank 0 sends a model that is not
             sharded.
         keep_local: How many of the newest snapshots stay on this node after they are sent, for
@@ -80,6 +87,8 @@ class Exporter:
         UsageError: An argument or one of those variables is wrong.
     """
 
+    _require_proof = False  # For an exporter that an earlier release pickled.
+
     def __init__(
         self,
         address: str | None = None,
@@ -93,6 +102,7 @@ class Exporter:
         only_improved: bool = False,
         rank: int | None = None,
         keep_local: int = 0,
+        require_proof: bool = False,
         spool_dir: str | os.PathLike[str] | None = None,
         spool_bytes: int | str | None = None,
         buffer_bytes: int | str | None = None,
@@ -111,6 +121,7 @@ class Exporter:
             names.check_count("keep_last", keep_last, least=1),
         )
         self._only_improved = only_improved
+        self._require_proof = bool(require_proof)
         self._rank = names.check_count("rank", rank, least=0)
         self._keep_local = names.check_count("keep_local", keep_local, least=0) or 0
         self._connection = Connection(address, token)
@@ -133,6 +144,42 @@ class Exporter:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def watch(
+        self,
+        model: nn.Module,
+        *,
+        method: str = "forward",
+        samples: int = watching.DEFAULT_COUNT,
+        max_bytes: int = watching.DEFAULT_BYTES,
+    ) -> Watch:
+        """Record a few of the model's calls in eval mode, with their results.
+
+        `submit(model)` then needs no example and no axes, and the exported files are compared with
+        what this very model computed. The recorded batches are sent with each snapshot, and are
+        never published. Calls in training mode are not slowed. Nothing is added to the model's
+        checkpoints, pickles or copies.
+
+        Args:
+            model: The model as your validation calls it, with any wrappers.
+            method: The method to record, which `submit` then exports.
+            samples: How many calls to keep, each of another shape.
+            max_bytes: The most that they may take together, on the model's device. Of a large
+                batch only the first rows are kept, and of a large output only some elements.
+
+        Returns:
+            A handle whose `remove()` ends the recording. It is also a context manager.
+
+        Raises:
+            UsageError: The model is no `nn.Module`, lacks the method, or a count is wrong.
+        """
+        arguments.check_method(model, method)
+        names.check_count("samples", samples, least=1)
+        names.check_count("max_bytes", max_bytes, least=1)
+        with self._local.lock:
+            kept = self._samples_of(model, method)
+            kept.count, kept.max_bytes = samples, max_bytes
+            return Watch(model, kept)
 
     def submit(
         self,
@@ -159,7 +206,8 @@ class Exporter:
             model: The live model, with any wrappers. None needs `state_dict`, and either
                 `architecture` or `formats=()`.
             args: The example's positional arguments: a tuple, or one value. A mapping means
-                keyword arguments, so write `(batch,)` to pass a dict as one argument.
+                keyword arguments, so write `(batch,)` to pass a dict as one argument. A model
+                that is watched needs no example.
             kwargs: The example's keyword arguments.
             step: The training step or epoch. A sharded model needs it, the same on every rank.
             metrics: Names to numbers or one-element tensors. If there are any, the monitored one
@@ -169,8 +217,9 @@ class Exporter:
                 each of which must pass. By default ONNX must, and TorchScript is delivered if it
                 does. The weights are always stored, and `()` stores them alone.
             dynamic_axes: The axes that take any size, as in `{"x": {0: "batch", 1: Axis("length",
-                max=512)}}`. `"batch"` alone means axis 0 of every input. The default is fixed
-                shapes.
+                max=512)}}`. `"batch"` alone means axis 0 of every input, and with `"auto"` the
+                server finds them. That is the default for a recorded example. For a written one,
+                the default is fixed shapes.
             state_dict: Weights to export in place of the model's own, such as an average.
             architecture: A `Factory`, a `"package.module:function"` or a `Transformers` from which
                 the worker builds the model, so that no code is sent.
@@ -193,7 +242,7 @@ class Exporter:
             `only_improved` passes the snapshot over.
 
         Raises:
-            UsageError: An argument is wrong, or the example does not fit the method.
+            UsageError: An argument is wrong, or the example is missing or does not fit.
             CaptureError: The model or the weights cannot be copied as they are.
         """
         if local_only and not self._keep_local:
@@ -238,6 +287,7 @@ class Exporter:
 
         Call it before training, with the options that `submit` will get. It also pays the first
         call's costs and converts the graph, so the first real export is as quick as later ones.
+        Unless that needs a collective, it runs the example here, to compare the files with.
 
         Args:
             model: As for `submit`.
@@ -280,7 +330,8 @@ class Exporter:
 
         Args:
             patience: After this many seconds without progress, or at once if the token is
-                rejected, the rest stays in the spool, and the log says how to send it.
+                rejected, stop waiting. The log then says which snapshots are in the spool and how
+                to send them, and which are only in memory.
         """
         with self._local.lock:
             if self._local.session is not None:
@@ -308,7 +359,7 @@ class Exporter:
     @property
     def _local(self) -> _Local:
         if self._process_local.pid != os.getpid():
-            self._process_local = _Local()
+            self._process_local = _Local(samples=self._process_local.samples)
         return self._process_local
 
     def _session(self) -> Session:
@@ -331,25 +382,46 @@ class Exporter:
         state_dict = options.get("state_dict")
         # Stock comes first: a rank that sends nothing may pass any arguments.
         takes_stock = isinstance(model, nn.Module) and (state_dict is None or self.is_rank_zero)
-        inventory = Inventory.of(model) if takes_stock else None
+        inventory = self._take_stock(model) if takes_stock else None
         is_sharded = state_dict is None and inventory is not None and inventory.is_sharded
         if not (is_sharded or self.is_rank_zero):
             return self._skipped_on_this_rank(submission), None
 
-        request = arguments.parse(model, args, kwargs, options)
+        samples = self._find_samples(model, options.get("method"))
+        request = arguments.parse(model, args, kwargs, options, samples)
+        if self._require_proof:
+            request = request.requiring_proof()
         weights = take.list_weights(inventory, state_dict)
 
         decision = self._decide(submission, is_sharded=is_sharded)
         if isinstance(decision, Job):
             return decision, None
+        if inventory is not None and request.architecture is not None:
+            runs_here = decision.dry_run and not is_sharded
+            request = evidence.added(request, inventory, samples, runs_here=runs_here)
         if decision.rank != 0:
-            request, weights = take.Request(options=request.options), weights.shards_only()
+            request, weights = request.for_other_ranks(), weights.shards_only()
 
         plan = take.plan(request, inventory, weights, self._local.capturer)
         self._session().send(decision, plan)
         if self._policy.monitor and not decision.dry_run and self.improves(decision.metrics):
             self.best_score = decision.metrics[self._policy.monitor]
         return self._job(decision), plan
+
+    def _take_stock(self, model: nn.Module) -> Inventory:
+        return Inventory.of(model)
+
+    def _samples_of(self, model: nn.Module, method: str) -> Samples:
+        by_method = self._local.samples.setdefault(inner_module(model), {})
+        return by_method.setdefault(method, Samples(method))
+
+    def _find_samples(self, model: Any, method: str | None) -> Samples | None:
+        """With no method named, those of `forward`, or else of the one method that is watched."""
+        if not isinstance(model, nn.Module):
+            return None
+        by_method = self._local.samples.get(inner_module(model), {})
+        only = next(iter(by_method)) if len(by_method) == 1 else "forward"
+        return by_method.get(method or only)
 
     def _decide(self, submission: Submission, *, is_sharded: bool) -> Submission | Job:
         """The submission as this rank must send it, or else the job that has ended without it."""

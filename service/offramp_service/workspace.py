@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+import msgspec
 from msgspec import Struct
 
 ARTIFACTS = (
@@ -68,6 +69,19 @@ class Report(Struct, frozen=True):
     """For the manifest: `inputs`, `outputs`, `formats` (routes and errors) and `versions`."""
 
 
+def to_json(value: Any) -> bytes:
+    """Python's text for a file name that is not UTF-8 has characters that JSON cannot hold."""
+
+    def encodable(node: Any) -> Any:
+        if isinstance(node, str):
+            return node.encode(errors="backslashreplace").decode()
+        if isinstance(node, dict):
+            return {encodable(key): encodable(item) for key, item in node.items()}
+        return list(map(encodable, node)) if isinstance(node, list | tuple) else node
+
+    return msgspec.json.encode(encodable(msgspec.to_builtins(value)))
+
+
 @dataclass(frozen=True)
 class Workspace:
     root: Path
@@ -106,6 +120,11 @@ class Workspace:
     @property
     def report(self) -> Path:
         return self.output / "report.json"
+
+    @property
+    def interim_report(self) -> Path:
+        """Written once the required formats have passed, in case an optional one kills the job."""
+        return self.output / "interim.json"
 
     @property
     def new_graph(self) -> Path:

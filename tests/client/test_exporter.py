@@ -121,6 +121,8 @@ def test_check_lists_what_leaves_and_publishes_nothing(exporter, client):
         "weight": (3, 4),
         "bias": (3,),
         "extra 0": (2, 4),
+        "sample 0 outputs 0": (2, 3),
+        "sample 0 outputs checksums": (2, 2),
     }
     assert __file__ in str(report)
     assert (client.jobs(exporter.run), report.status.artifacts) == ([], {})

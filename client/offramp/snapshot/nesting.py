@@ -54,7 +54,11 @@ def map_tensors(node: Any, change: Callable[[Tensor], Any]) -> Any:
     inside = children(node)
     if inside is None:
         return change(node) if isinstance(node, Tensor) else node
-    changed = {step: map_tensors(child, change) for step, child in inside}
+    return rebuilt(node, {step: map_tensors(child, change) for step, child in inside})
+
+
+def rebuilt(node: Any, changed: dict[Any, Any]) -> Any:
+    """A copy of a container with other children, given by step."""
     if isinstance(node, tuple | list):
         return getattr(node, "_make", type(node))(changed.values())
     if isinstance(node, Mapping) and not isinstance(node, MutableMapping):

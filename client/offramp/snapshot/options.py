@@ -5,6 +5,7 @@ from __future__ import annotations
 from msgspec import Struct
 
 FORMATS = ("onnx", "torchscript", "pt2", "onnx-fp16", "onnx-int8")
+AUTO = "auto"
 
 
 class Axis(Struct, frozen=True, omit_defaults=True):
@@ -27,12 +28,14 @@ class Options(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=Tru
     formats: tuple[str, ...] | None = None
     """Each must pass. None: ONNX must, and TorchScript is delivered if it does."""
     dynamic_axes: dict[str, dict[int, Axis]] | str = {}
-    """By input or parameter name. A lone name stands for axis 0 of every input but scalars."""
+    """By input or parameter name. `AUTO` leaves them to the worker, and any other lone name
+    stands for axis 0 of every input but scalars."""
     method: str = "forward"
     opset: int | None = None
     output_names: tuple[str, ...] | None = None
     atol: float | None = None
     rtol: float | None = None
     merge_lora: bool = False
+    require_proof: bool = False
     accept_branches: tuple[str, ...] = ()
     """Lines, as `FILE:LINE`, at which the files may keep the example's side of a branch."""

@@ -10,6 +10,7 @@ import functools
 import sys
 import sysconfig
 from collections.abc import Mapping
+from importlib import metadata
 from importlib.machinery import EXTENSION_SUFFIXES
 from importlib.util import find_spec
 from pathlib import PurePath
@@ -72,8 +73,39 @@ def is_importable(value: Any) -> bool:
     return found is value
 
 
+def import_path(value: Any) -> tuple[str, str] | None:
+    """The module and the name under which a library holds a class or a function, if it does.
+
+    That need not be the object's own name: `SDPBackend` calls itself `_SDPBackend`.
+    """
+    name = getattr(value, "__module__", None)
+    if is_importable(value):
+        return str(name), value.__qualname__
+    if name not in sys.modules or is_user_module(name):
+        return None
+    members = vars(sys.modules[name])
+    aliases = (value.__name__, value.__name__.lstrip("_"))
+    return next(((name, alias) for alias in aliases if members.get(alias) is value), None)
+
+
 def package_of(value: Any) -> str:
     return str(getattr(value, "__module__", "")).partition(".")[0]
+
+
+def version_of(package: str) -> str | None:
+    """Of a library that this process has imported."""
+    version = getattr(sys.modules.get(package), "__dict__", {}).get("__version__")
+    if isinstance(version, str):
+        return str(version)
+    return _distribution_version(package) if package in sys.modules else None
+
+
+@functools.cache
+def _distribution_version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
 
 
 def _is_user_module(name: str, module: object) -> bool:

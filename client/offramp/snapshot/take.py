@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import platform
 import tempfile
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import torch
 from torch import nn
 
 from offramp._version import __version__
 from offramp.snapshot.capture import Capturer
-from offramp.snapshot.format import tree
+from offramp.snapshot.format import samples, tree
 from offramp.snapshot.format.assemble import Region, assemble
 from offramp.snapshot.format.description import (
     CODE,
@@ -28,6 +29,7 @@ from offramp.snapshot.format.description import (
     Extent,
 )
 from offramp.snapshot.format.inputs import Inputs
+from offramp.snapshot.format.samples import RecordedCall
 from offramp.snapshot.format.tensorfile import Header
 from offramp.snapshot.format.tensors import header_for, views
 from offramp.snapshot.options import Options
@@ -47,6 +49,15 @@ class Request:
     architecture: Architecture | None = None
     inputs: Inputs = field(default_factory=Inputs)
     options: Options = field(default_factory=Options)
+    recorded: Sequence[RecordedCall] = ()
+    samples_are_stale: bool = False
+
+    def for_other_ranks(self) -> Request:
+        """Rank 0 describes the model, and the others send only what it cannot know."""
+        return Request(options=self.options, samples_are_stale=self.samples_are_stale)
+
+    def requiring_proof(self) -> Request:
+        return replace(self, options=msgspec.structs.replace(self.options, require_proof=True))
 
 
 @dataclass(frozen=True)
@@ -123,7 +134,8 @@ def list_weights(inventory: Inventory | None, state_dict: Mapping[str, Any] | No
 
 def plan(request: Request, inventory: Inventory | None, held: Weights, capturer: Capturer) -> Plan:
     """Capture the architecture, if there is one, and lay out the files. No tensor is copied."""
-    architecture, inputs, options = request.architecture, request.inputs, request.options
+    architecture, options = request.architecture, request.options
+    inputs = replace(request.inputs, recorded=tuple(c.blank_call() for c in request.recorded))
     frozen = {key: tensor for key, tensor in held.tensors.items() if key in held.frozen}
     trained = {key: tensor for key, tensor in held.tensors.items() if key not in held.frozen}
     versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
@@ -145,7 +157,7 @@ def plan(request: Request, inventory: Inventory | None, held: Weights, capturer:
             extras[key := f"{len(extras)}:{path}"] = tensor
             return key
 
-        input_tree = tree.encode(vars(inputs), "", store)
+        input_tree = tree.encode(inputs.to_fields(), "", store)
 
     blobs[DESCRIPTION] = Description(
         format=FORMAT_VERSION,
@@ -156,8 +168,15 @@ def plan(request: Request, inventory: Inventory | None, held: Weights, capturer:
         objects=held.objects,
         shards=held.shards,
         versions=versions,
+        samples=tuple(call.sample for call in request.recorded),
+        samples_are_stale=request.samples_are_stale,
     ).encode()
-    files = {_FROZEN: frozen, WEIGHTS: trained, EXTRAS: extras}
+    files = {
+        _FROZEN: frozen,
+        WEIGHTS: trained,
+        EXTRAS: extras,
+        **dict(samples.files(request.recorded)),
+    }
     return Plan(
         {name: tensors for name, tensors in files.items() if tensors or name == WEIGHTS},
         blobs,
@@ -165,10 +184,16 @@ def plan(request: Request, inventory: Inventory | None, held: Weights, capturer:
     )
 
 
-def save(folder: Path, model: nn.Module, inputs: Inputs, options: Options) -> Description:
+def save(
+    folder: Path,
+    model: nn.Module,
+    inputs: Inputs,
+    options: Options,
+    recorded: Sequence[RecordedCall] = (),
+) -> Description:
     """Write a model into `folder` as a worker would find it there, with no server between."""
     inventory = Inventory.of(model)
-    request = Request(Captured(), inputs, options)
+    request = Request(Captured(), inputs, options, recorded)
     planned = plan(request, inventory, collecting.of_model(inventory), Capturer())
     memory = memoryview(bytearray(planned.size))
     planned.write(memory)

@@ -18,9 +18,10 @@ from offramp.config import names
 from offramp.errors import UsageError
 from offramp.snapshot.format.description import Captured, Factory, Transformers
 from offramp.snapshot.format.inputs import Call, Inputs
-from offramp.snapshot.options import FORMATS, Axis, Options
+from offramp.snapshot.options import AUTO, FORMATS, Axis, Options
 from offramp.snapshot.take import Request
 from offramp.snapshot.weights.wrappers import inner_module
+from offramp.submit.watching import Samples
 
 _LINE = re.compile(r".+:\d+")
 _FACTORY = re.compile(r"[\w.]+:[\w.]+")
@@ -47,7 +48,10 @@ class ExportOptions(ConversionOptions, total=False):
     architecture: Any
 
 
-def parse(model: Any, args: Any, kwargs: Any, given: ExportOptions) -> Request:
+def parse(
+    model: Any, args: Any, kwargs: Any, given: ExportOptions, samples: Samples | None = None
+) -> Request:
+    """`samples` are the model's recorded calls, if it is watched."""
     options = parse_options(given)
     state_dict, architecture = given.get("state_dict"), _architecture(given.get("architecture"))
     if model is not None and not isinstance(model, nn.Module):
@@ -62,19 +66,40 @@ def parse(model: Any, args: Any, kwargs: Any, given: ExportOptions) -> Request:
     if options.formats == ():
         return Request(options=options)
 
-    example = _call(args, kwargs)
-    if not any(example):
-        raise UsageError(
-            "An example input is needed to convert the model: submit(model, (batch,)). To store "
-            "the weights alone, pass formats=()."
-        )
+    example = parse_call(args, kwargs)
+    shown = example if any(example) else _recorded_example(model, samples)
+    if samples is not None and not any(example):
+        axes = AUTO if given.get("dynamic_axes") is None else options.dynamic_axes
+        options = msgspec.structs.replace(options, method=samples.method, dynamic_axes=axes)
     checks = given.get("check_inputs") or ()
     if isinstance(checks, torch.Tensor | Mapping):
         raise UsageError("`check_inputs` must be a list, with one entry for each call.")
     inputs = Inputs(*example, tuple(map(_check_call, checks)), given.get("expected_outputs"))
     if model is not None and architecture is None:
-        _check_signature(inner_module(model), inputs, options)
+        _check_signature(inner_module(model), Inputs(*shown, inputs.check_inputs), options)
     return Request(architecture or Captured(), inputs, options)
+
+
+def _recorded_example(model: Any, samples: Samples | None) -> Call:
+    if samples is None:
+        raise UsageError(
+            "An example input is needed to convert the model. Call exporter.watch(model) before "
+            "validating, or pass one: submit(model, (batch,)). To store the weights alone, pass "
+            "formats=()."
+        )
+    if (example := samples.example()) is None:
+        why = (
+            f"Its latest call was not, because {samples.problem}."
+            if samples.problem
+            else "Only calls in eval mode are, and with fullgraph=True only if watch() got the "
+            "compiled module."
+        )
+        raise UsageError(
+            f"No call of {type(inner_module(model)).__name__}.{samples.method} has been recorded "
+            f"yet, so there is no example input. {why} Submit after a validation, or pass an "
+            "example: submit(model, (batch,))."
+        )
+    return example
 
 
 def parse_options(given: ExportOptions) -> Options:
@@ -137,7 +162,7 @@ def as_number(value: Any) -> float | None:
         return None
 
 
-def _call(args: Any, kwargs: Any) -> Call:
+def parse_call(args: Any, kwargs: Any) -> Call:
     if kwargs is not None and not isinstance(kwargs, Mapping):
         raise UsageError(f"`kwargs` must be a mapping, not a {type(kwargs).__name__}.")
     if isinstance(args, Mapping):
@@ -159,18 +184,26 @@ def _call(args: Any, kwargs: Any) -> Call:
 def _check_call(entry: Any) -> Call:
     is_pair = type(entry) is tuple and len(entry) == 2
     if is_pair and type(entry[0]) is tuple and isinstance(entry[1], Mapping):
-        return _call(*entry)
-    return _call(entry, None)
+        return parse_call(*entry)
+    return parse_call(entry, None)
+
+
+def check_method(model: Any, name: str) -> Any:
+    """The model's method of that name."""
+    if not isinstance(model, nn.Module):
+        raise UsageError(f"The model must be an nn.Module, not a {type(model).__name__}.")
+    inner = inner_module(model)
+    try:
+        method = operator.attrgetter(name)(inner)
+    except (AttributeError, TypeError):
+        method = None
+    if not callable(method):
+        raise UsageError(f"`method` names {type(inner).__name__}.{name}, which is not a method.")
+    return method
 
 
 def _check_signature(model: nn.Module, inputs: Inputs, options: Options) -> None:
-    title = f"{type(model).__name__}.{options.method}"
-    try:
-        method = operator.attrgetter(options.method)(model)
-    except AttributeError:
-        method = None
-    if not callable(method):
-        raise UsageError(f"`method` names {title}, which is not a method.")
+    title, method = f"{type(model).__name__}.{options.method}", check_method(model, options.method)
     try:
         signature = inspect.signature(method)
     except (TypeError, ValueError):
@@ -246,7 +279,9 @@ def _dynamic_axes(given: Any) -> dict[str, dict[int, Axis]] | str:
     if isinstance(given, str) and given:
         return given
     if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
-        raise UsageError('`dynamic_axes` must be "batch", or look like {"x": {0: "batch"}}.')
+        raise UsageError(
+            '`dynamic_axes` must be "auto", "batch", or look like {"x": {0: "batch"}}.'
+        )
     parsed = {}
     for name, axes in given.items():
         if isinstance(axes, list | tuple):  # As `torch.onnx.export` takes it.

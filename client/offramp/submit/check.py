@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from offramp.remote.status import JobStatus
-from offramp.snapshot.format.description import EXTRAS
+from offramp.snapshot.format.description import EXTRAS, is_sample_file
 from offramp.snapshot.format.tensorfile import DTYPES
 
 if TYPE_CHECKING:
@@ -32,7 +32,8 @@ class CheckReport:
     Attributes:
         status: The dry run's final status, with its warnings.
         source_files: The files whose whole text leaves the machine.
-        tensors: The state dict by key, and other tensors (inputs, plain attributes) as `extra N`.
+        tensors: The state dict by key; the tensors of recorded calls, as `sample N inputs M` and
+            `sample N outputs M`; and others (a written example, plain attributes) as `extra N`.
     """
 
     status: JobStatus
@@ -44,25 +45,39 @@ class CheckReport:
         largest = sorted(self.tensors.items(), key=lambda item: -item[1].size)[:_LARGEST_SHOWN]
         lines = [
             f"Check {self.status.state.lower()}.",
+            *([f"Proof: {self.status.proof}."] if self.status.proof else []),
             *(f"Warning: {warning}" for warning in self.status.warnings),
             f"Source files that leave this machine ({len(self.source_files)}):",
             *(f"  {file}" for file in self.source_files),
             f"Tensors that leave this machine ({len(self.tensors)}, {total:,} bytes in all):",
-            *(f"  {key}  {t.dtype} {list(t.shape)}  {t.size:,} bytes" for key, t in largest),
+            *(_line(key, tensor) for key, tensor in largest),
         ]
         if len(self.tensors) > len(largest):
             lines.append(f"  and {len(self.tensors) - len(largest)} smaller ones")
         if any(key.startswith("extra ") for key, _ in largest):
             lines.append("The extra ones are inputs, and tensors outside the state dict.")
+        if samples := {k: t for k, t in self.tensors.items() if k.startswith("sample ")}:
+            lines += [
+                "Among them, your data and the model's outputs, which are never published:",
+                *(_line(key, tensor) for key, tensor in samples.items()),
+            ]
         return "\n".join(lines)
 
 
 def report(status: JobStatus, plan: Plan) -> CheckReport:
     tensors = {
-        f"extra {key}" if name == EXTRAS else key: TensorInfo(
-            DTYPES[entry.dtype][0], entry.shape, entry.size
-        )
+        _label(name, key): TensorInfo(DTYPES[entry.dtype][0], entry.shape, entry.size)
         for name, file in plan.tensor_files.items()
         for key, entry in file.header.entries.items()
     }
     return CheckReport(status, plan.source_files, tensors)
+
+
+def _line(key: str, tensor: TensorInfo) -> str:
+    return f"  {key}  {tensor.dtype} {list(tensor.shape)}  {tensor.size:,} bytes"
+
+
+def _label(file: str, key: str) -> str:
+    if is_sample_file(file):
+        return f"{file.removesuffix('.safetensors').replace('-', ' ')} {key}"
+    return f"extra {key}" if file == EXTRAS else key

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from offramp_service.workspace import Failure, Proof, Report, Workspace
+from offramp_service.workspace import ARTIFACTS, Failure, Proof, Report, Workspace
 
 
 class Journal:
@@ -19,6 +19,7 @@ class Journal:
         self.proof: Proof = "rebuild"
         self.graph_key: str | None = None
         self._warnings: list[str] = []
+        self._before_attempts: list[str] | None = None
         self._timings: dict[str, float] = {}
         self._stage = ""
         self._since = time.perf_counter()
@@ -46,6 +47,17 @@ class Journal:
         if message not in self._warnings:
             self._warnings.append(message)
             self.log(f"Warning: {message}")
+
+    def start_over(self) -> None:
+        """Forget what the previous attempt at a conversion found and wrote, if there was one."""
+        if self._before_attempts is None:
+            self._before_attempts = list(self._warnings)
+        self._warnings = list(self._before_attempts)
+        self.details["formats"], self.artifacts = {}, []
+        self.graph_reused, self.graph_key = False, None
+        self.workspace.interim_report.unlink(missing_ok=True)
+        for name in ARTIFACTS:
+            (self.workspace.output / name).unlink(missing_ok=True)
 
     def report(self, failure: Failure | None = None) -> Report:
         self.enter(self._stage)

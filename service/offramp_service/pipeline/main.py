@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import sys
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 import msgspec
-import torch
 
 from offramp.errors import RebuildError, SnapshotError
 from offramp.snapshot.format.description import DESCRIPTION, Description
@@ -15,39 +14,40 @@ from offramp_service.pipeline.export import VERSIONS, export_model
 from offramp_service.pipeline.journal import Journal
 from offramp_service.pipeline.model.architectures import build
 from offramp_service.pipeline.refusal import NoRoom, Refusal, frames_of, place, summary, user_lines
-from offramp_service.workspace import DISK_FULL, Failure, JobConfig, Report, Workspace
+from offramp_service.pipeline.trainer import Trainer
+from offramp_service.workspace import DISK_FULL, Failure, JobConfig, Report, Workspace, to_json
+
+_FRAMES_LOGGED = 20
 
 
 def run(workspace: Workspace) -> None:
     """Export the workspace's snapshot. Whatever the outcome, `workspace.report` tells it."""
-    trainer: dict[str, str] = {}
+    trainer = Trainer()
 
     def work(journal: Journal) -> None:
+        nonlocal trainer
         config = msgspec.json.decode(workspace.config.read_bytes(), type=JobConfig)
         description = Description.decode((workspace.snapshot / DESCRIPTION).read_bytes())
-        trainer.update(description.versions)
-        if note := _version_note(trainer):
-            journal.warn(note)
-        model, inputs = build(workspace.snapshot, description, config, journal)
+        trainer = Trainer(description.versions)
+        model, inputs, trainer = build(workspace.snapshot, description, config, journal)
         export_model(model, inputs, description.options, journal, trainer)
 
     report = reported(workspace, work)
-    if report.failure and (note := _version_note(trainer)):
-        failure = msgspec.structs.replace(
-            report.failure, message=f"{report.failure.message} {note}"
-        )
-        report = msgspec.structs.replace(report, failure=failure)
-    workspace.report.write_bytes(msgspec.json.encode(report))
+    if failure := report.failure:
+        notes = [n for n in trainer.differing_libraries().values() if n not in failure.message]
+        failure = msgspec.structs.replace(failure, message=" ".join([failure.message, *notes]))
+    workspace.report.write_bytes(to_json(msgspec.structs.replace(report, failure=failure)))
 
 
 def reported(workspace: Workspace, work: Callable[[Journal], None]) -> Report:
     journal = Journal(workspace)
-    journal.details["versions"] = VERSIONS
+    journal.details["versions"] = dict(VERSIONS)
     journal.enter("rebuild")
     try:
         work(journal)
     except (Exception, SystemExit) as error:
-        traceback.print_exception(error)
+        if not isinstance(error, Refusal):  # That says all there is to say.
+            traceback.print_exception(error, limit=-_FRAMES_LOGGED)
         sys.stderr.flush()
         return journal.report(_failure(error))
     return journal.report()
@@ -73,11 +73,3 @@ def _failure(error: BaseException) -> Failure:
     return Failure(
         "internal_error", f"The export raised {summary(error)}. The log has the traceback."
     )
-
-
-def _version_note(trainer: Mapping[str, str]) -> str:
-    """Builds of one release differ only in their devices, as `2.13.0+cpu` and `2.13.0+cu130`."""
-    theirs, ours = trainer.get("torch", torch.__version__), torch.__version__
-    if theirs.partition("+")[0] == ours.partition("+")[0]:
-        return ""
-    return f"The trainer has torch {theirs} and the worker has {ours}."

@@ -15,6 +15,7 @@ from offramp.snapshot.format.inputs import Inputs
 from offramp.snapshot.options import Options
 from offramp_service.pipeline.export import export_model
 from offramp_service.pipeline.main import reported
+from offramp_service.pipeline.trainer import Trainer
 from offramp_service.workspace import Workspace
 
 _OPTIONAL = ("transformers.modeling_utils", "transformers.generation.utils", "peft")
@@ -33,6 +34,8 @@ def warm_up() -> None:
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         workspace = Workspace(Path(folder))
         workspace.create()
-        report = reported(workspace, lambda log: export_model(model, inputs, options, log, {}))
+        report = reported(
+            workspace, lambda log: export_model(model, inputs, options, log, Trainer())
+        )
     if report.failure:
         raise RuntimeError(f"The libraries cannot export a trivial model: {report.failure.message}")

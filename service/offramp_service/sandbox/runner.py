@@ -17,6 +17,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import msgspec
 import platformdirs
 
 from offramp_service.sandbox import (
@@ -123,15 +124,21 @@ class Sandbox:
             raise SandboxError(f"A job's process could not be confined:\n{ended.setup_error}")
         else:
             report = self._verdict(workspace, ended, output.read_stage(workspace, watch.stage))
-            outcome = Outcome(report, ended.log + ended.stacks)
+            cause = f"{report.failure.message}\n\n" if report.failure else ""
+            outcome = Outcome(report, cause + ended.log + ended.stacks)
         output.remove_all_but(workspace, outcome.report)
         return outcome
 
     def _verdict(self, workspace: Workspace, ended: Ended, stage: str) -> Report:
-        if ended.exceeded or ended.exit_code or not os.path.lexists(workspace.report):
-            return Report(postmortem.explain(ended, self._limits, workspace), stage)
         try:
-            return output.read_report(workspace)
+            if not (ended.exceeded or ended.exit_code) and os.path.lexists(workspace.report):
+                return output.read_report(workspace, workspace.report)
+            failure = postmortem.explain(ended, self._limits, workspace)
+            if not os.path.lexists(workspace.interim_report):
+                return Report(failure, stage)
+            report = output.read_report(workspace, workspace.interim_report)
+            warning = f"The optional formats were left out. {failure.message}"
+            return msgspec.structs.replace(report, warnings=(*report.warnings, warning))
         except output.InvalidOutput as error:
             message = f"The job's process {error}. A model must leave the job's own files alone."
             return Report(Failure("invalid_output", message), stage)

@@ -106,6 +106,29 @@ SCRIPTS = {
                 return pair.a * pair.b * total
         submit(Net(), x)
     """,
+    "a mapping and a sequence of the user's": """
+        from collections.abc import Mapping, Sequence
+        class Config(Mapping):
+            def __init__(self, **values):
+                self._values = values
+            def __getitem__(self, key):
+                return self._values[key]
+            def __iter__(self):
+                return iter(self._values)
+            def __len__(self):
+                return len(self._values)
+        class Pair(Sequence):
+            def __getitem__(self, index):
+                return (2, 3)[index]
+            def __len__(self):
+                return 2
+        class Net(Base):
+            def forward(self, x):
+                return self.layer(x) * self.config.get("scale") * sum(self.pair)
+        model = Net()
+        model.config, model.pair = Config(scale=2.0), Pair()
+        submit(model, x)
+    """,
     "abstract base, generic, metaclass and registry": """
         import abc, typing
         REGISTRY = {}

@@ -7,9 +7,13 @@ import sys
 from pathlib import Path
 
 import msgspec
+import torch
 
 from offramp.snapshot.format.inputs import Inputs
 from offramp.snapshot.take import save
+from offramp.snapshot.weights.inventory import Inventory
+from offramp.submit import arguments, evidence
+from offramp.submit.watching import Samples, Watch
 from offramp_service.workspace import Report
 from tests.service.pipeline.harness import Outcome, new_workspace, options_for
 
@@ -23,6 +27,18 @@ class Apart:
     def export(self, folder, model, *args, kwargs=None, **options):
         workspace = new_workspace(folder)
         save(workspace.snapshot, model, Inputs(args, kwargs or {}), options_for(**options))
+        return self.run(workspace)
+
+    def export_watched(self, folder, model, validate, then=lambda: None, after=None, **given):
+        """As after `Exporter.watch`, a call of `validate`, one of `then`, and `submit(model)`."""
+        samples = Samples("forward")
+        with Watch(model.eval(), samples), torch.no_grad():
+            validate()
+        then()
+        request = arguments.parse(model, (), None, {"formats": ["onnx"], **given}, samples)
+        request = evidence.added(request, Inventory.of(model), samples, runs_here=False)
+        workspace = new_workspace(folder, after)
+        save(workspace.snapshot, model, request.inputs, request.options, request.recorded)
         return self.run(workspace)
 
     def run(self, workspace):

@@ -13,6 +13,7 @@ from offramp.snapshot.format.inputs import Inputs
 from offramp.snapshot.options import Axis, Options
 from offramp_service.pipeline.export import export_model
 from offramp_service.pipeline.main import reported
+from offramp_service.pipeline.trainer import Trainer
 from offramp_service.workspace import Report, Workspace
 
 FILES = {
@@ -86,13 +87,23 @@ def options_for(dynamic_axes=None, formats=("onnx",), **others):
 
 
 def export(
-    folder, model, *args, kwargs=None, after=None, check_inputs=(), expected=None, **options
+    folder,
+    model,
+    *args,
+    kwargs=None,
+    after=None,
+    check_inputs=(),
+    expected=None,
+    recorded=(),
+    **options,
 ):
     """`after` is an earlier outcome of the same run."""
     workspace = new_workspace(folder, after)
     inputs = Inputs(args, kwargs or {}, check_inputs, expected)
+    trainer = Trainer(recorded=recorded)
     report = reported(
-        workspace, lambda journal: export_model(model, inputs, options_for(**options), journal, {})
+        workspace,
+        lambda journal: export_model(model, inputs, options_for(**options), journal, trainer),
     )
     return Outcome(workspace, report)
 

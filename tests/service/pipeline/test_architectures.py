@@ -113,7 +113,6 @@ def test_missing_and_surplus_keys_are_named_with_another_torch_version(tmp_path)
 
     assert "lack 'head.bias'; the model has no 'head.offset'" in outcome.message
     assert "trainer has torch 2.6.0" in outcome.message
-    assert "trainer has torch 2.6.0" in outcome.report.warnings[0]
 
 
 @pytest.mark.parametrize(

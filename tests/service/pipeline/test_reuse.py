@@ -1,10 +1,15 @@
 """A run converts once. Later jobs bind their weights into that graph, unless it could be stale."""
 
+import operator
+import shutil
 import sys
 import types
+from unittest import mock
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from offramp_service.pipeline import export as export_module
 from offramp_service.pipeline.formats.onnx import convert
@@ -121,17 +126,63 @@ def test_any_change_that_the_method_can_see_changes_the_key(
     assert second.report.graph_key not in (None, first.report.graph_key)
 
 
-def test_a_reused_graph_that_fails_validation_is_converted_afresh(tmp_path, build, quick):
+def test_a_weight_that_python_reads_turns_reuse_off(tmp_path, build, quick):
     source = SOURCE.replace("* self.gain", "* float(self.gain)").replace("x - self.centre", "x")
     first = export(tmp_path, build(source), X)
     model = build(source)
     model.gain += 1
     second = export(tmp_path, model, X, after=first)
 
+    assert (first.report.graph_key, second.report.graph_reused) == (None, False)
+    assert_matches(second.open(), model, X)
+
+
+def test_a_reused_graph_that_fails_validation_is_converted_afresh(tmp_path, build, quick):
+    source = SOURCE.replace("x - self.centre", "x")
+    first = export(tmp_path, build(source), X)
+    other = export(tmp_path, build(source.replace("+ SHIFT", "- SHIFT")), X)
+    for path in other.workspace.new_graph.iterdir():
+        shutil.copy(path, first.workspace.new_graph / f"{first.report.graph_key}{path.suffix}")
+    model = build(source)
+    second = export(tmp_path, model, X, after=first)
+
     assert not second.report.graph_reused
     assert [lost["route"] for lost in second.entry()["rejected_routes"]] == ["reuse"]
-    assert second.report.graph_key == first.report.graph_key
     assert_matches(second.open(), model, X)
+
+
+class Separators(torch.nn.Module):
+    """Reads a setting in each of the ways that Python has. No probe draws these tokens."""
+
+    def __init__(self, values):
+        super().__init__()
+        self.embed, self.language = torch.nn.Embedding(30000, 2), "en"
+        self.plain, self.computed_en, self.listed_en = values[:3]
+        self.config = types.SimpleNamespace(token_en=values[3], table={"en": [values[4]]})
+
+    def forward(self, x):
+        tokens = [self.plain, getattr(self, f"computed_{self.language}")]
+        tokens.append(operator.attrgetter("listed_" + self.language)(self))
+        tokens.append(vars(self.config)[f"token_{self.language}"])
+        tokens.append(self.config.table[self.language][0])
+        for token in tokens:
+            x = x * (x != token)
+        return self.embed(x)
+
+
+SETTINGS = st.lists(st.integers(100, 102), min_size=5, max_size=5)
+
+
+@settings(max_examples=12, derandomize=True, deadline=None, database=None)
+@given(before=SETTINGS, place=st.integers(0, 4), change=st.sampled_from([1, -1, 0.5]))
+def test_a_setting_changes_the_key_however_it_is_read(tmp_path_factory, before, place, change):
+    def key(values):
+        folder, tokens = tmp_path_factory.mktemp("key"), torch.full((2, 3), 2000)
+        with mock.patch.object(convert, "ROUTES", {"trace": convert.ROUTES["trace"]}):
+            return export(folder, Separators(values), tokens).report.graph_key
+
+    after = [value + change * (index == place) for index, value in enumerate(before)]
+    assert None is not key(before) == key(list(before)) != key(after)
 
 
 @pytest.mark.parametrize("suffix", [".onnx", ".json"])

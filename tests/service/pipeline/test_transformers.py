@@ -10,6 +10,8 @@ import pytest
 import torch
 import transformers
 
+from offramp.snapshot.weights.inventory import Inventory
+from offramp.submit.watching import Samples, Watch
 from tests.service.pipeline.harness import assert_matches, export
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -109,14 +111,17 @@ def tiny(name):
     return cls(cls.config_class(**MODELS[name].tiny))
 
 
-def check(apart, folder, name, model):
+def check(apart, folder, name, model, *, watched=False):
     torch.manual_seed(0)
     architecture = MODELS[name]
     example = architecture.inputs(model.config, 2, 8, padded=False)
     formats = ("onnx", "torchscript")
-    outcome = apart.export(
-        folder, model, kwargs=example, dynamic_axes=architecture.axes, formats=formats
-    )
+    if watched:
+        outcome = apart.export_watched(folder, model, lambda: model(**example), formats=None)
+        assert (outcome.report.failure, outcome.report.proof) == (None, "trainer")
+    else:
+        options = {"dynamic_axes": architecture.axes, "formats": formats}
+        outcome = apart.export(folder, model, kwargs=example, **options)
 
     assert outcome.names("inputs") == list(example)
     assert not outcome.report.warnings
@@ -130,12 +135,17 @@ def test_a_tiny_config_exports_with_dynamic_batch_and_length(apart, tmp_path, na
     check(apart, tmp_path, name, tiny(name))
 
 
+@pytest.mark.parametrize("name", ["google-t5/t5-small", "openai/whisper-tiny"])
+def test_a_tiny_config_exports_through_watch_alone(apart, tmp_path, name):
+    check(apart, tmp_path, name, tiny(name), watched=True)
+
+
 @pytest.mark.models
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("name", MODELS)
 def test_a_pretrained_model_exports_as_it_is_loaded(apart, tmp_path, name):
     model = getattr(transformers, MODELS[name].class_name).from_pretrained(name)
-    check(apart, tmp_path, name, model)
+    check(apart, tmp_path, name, model, watched=True)
 
 
 @pytest.fixture
@@ -169,7 +179,11 @@ def test_a_tiny_resnet_of_timms_kind_takes_any_image_size(tmp_path):
 @pytest.mark.models
 def test_a_timm_model_exports_as_it_is_loaded(tmp_path, timm):
     model = timm.create_model("resnet18.a1_in1k", pretrained=True)
-    axes = {"x": {0: "batch", 2: "height", 3: "width"}}
-    outcome = export(tmp_path, model, torch.randn(2, 3, 224, 224), dynamic_axes=axes)
+    samples = Samples("forward")
+    with Watch(model.eval(), samples), torch.no_grad():
+        model(torch.randn(2, 3, 224, 224))
+    calls, _ = samples.for_snapshot(Inventory.of(model), has_example=False)
+    outcome = export(tmp_path, model, recorded=calls, dynamic_axes="auto")
 
+    assert outcome.report.proof == "trainer"
     assert_matches(outcome.open(), model, torch.randn(3, 3, 160, 193))

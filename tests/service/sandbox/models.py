@@ -66,6 +66,8 @@ class Faulty(nn.Linear):
     def forward(self, x):
         if self.fault == "raise":
             raise ValueError("the model objects")
+        if self.fault == "file name":
+            raise ValueError("no such table: " + os.fsdecode(b"caf\xe9.csv"))
         if self.fault == "segfault":
             ctypes.string_at(0)
         if self.fault == "hang":
@@ -81,4 +83,11 @@ class Faulty(nn.Linear):
         if self.fault == "forged path":
             Path("../report.json").write_text('{"artifacts": ["../../../../offramp.db"]}')
             os._exit(0)
+        return super().forward(x)
+
+
+class CrashesInTorchScript(nn.Linear):
+    def forward(self, x):
+        if torch.jit.is_tracing() and not torch.onnx.is_in_onnx_export():
+            ctypes.string_at(0)
         return super().forward(x)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from offramp import Exporter, JobState
-from tests.service.sandbox.models import Faulty, Prober
+from tests.service.sandbox.models import CrashesInTorchScript, Faulty, Prober
 from tests.service.sandbox.scripts import needs_confinement
 from tests.support import Server
 
@@ -24,9 +24,9 @@ def strict_server(tmp_path_factory):
 
 @pytest.fixture
 def export(strict_server, run_name):
-    def export(model):
+    def export(model, formats=("torchscript",)):
         with Exporter(strict_server.address, token=strict_server.token, run=run_name) as exporter:
-            job = exporter.submit(model, (torch.ones(2, 4),), formats=["torchscript"])
+            job = exporter.submit(model, (torch.ones(2, 4),), formats=formats)
         job.wait(240)
         return job
 
@@ -51,6 +51,7 @@ def test_forward_gets_no_credentials_no_network_and_no_files(export, strict_serv
     ("fault", "cause", "line"),
     [
         ("raise", "the model objects", "raise ValueError("),
+        ("file name", "no such table: caf\\udce9.csv", "raise ValueError("),
         ("segfault", "SIGSEGV", "ctypes.string_at(0)"),
         ("hang", "more than 20 s", "time.sleep(120)"),
         ("memory", "memory limit of 1 GiB", "torch.ones("),
@@ -66,6 +67,13 @@ def test_a_faulty_forward_fails_with_its_cause_and_its_line(export, fault, cause
     assert line in status.error.traceback
     assert "site-packages" not in status.error.traceback
     assert "weights.safetensors" in status.artifacts
+
+
+def test_a_crash_in_an_optional_format_keeps_the_validated_onnx_file(export):
+    status = export(CrashesInTorchScript(4, 2), formats=None).status()
+    assert status.state is JobState.SUCCEEDED
+    assert {"model.onnx", "model.pt"} & set(status.artifacts) == {"model.onnx"}
+    assert "SIGSEGV" in status.warnings[-1]
 
 
 def test_a_huge_log_is_cut_and_the_server_is_well_after_all_those_faults(export):

@@ -7,6 +7,7 @@ only ever read.
 
 from __future__ import annotations
 
+import logging
 import pickle
 from dataclasses import dataclass
 
@@ -20,6 +21,8 @@ from offramp.snapshot.format.inputs import Inputs
 from offramp.snapshot.weights.collecting import Weights
 from offramp.snapshot.weights.inventory import Inventory
 
+log = logging.getLogger("offramp")
+
 
 @dataclass(frozen=True)
 class Capture:
@@ -28,7 +31,7 @@ class Capture:
     extras: dict[str, torch.Tensor]
     source_files: tuple[str, ...]
     versions: dict[str, str]
-    """Of the libraries whose classes the model is made of."""
+    """Of the libraries that the model's code and objects come from."""
 
 
 class Capturer:
@@ -37,17 +40,18 @@ class Capturer:
     def __init__(self) -> None:
         self._reaches: dict[tuple[type, str], Reach] = {}
         self._sources = Sources()
+        self._warned: set[str] = set()
 
     def capture(
         self, inventory: Inventory, weights: Weights, inputs: Inputs, method: str
     ) -> Capture:
-        model, shards = inventory.model, inventory.shards
+        model = inventory.model
         reach = self._reaches.setdefault((type(model), method), Reach(method))
         # What travels depends on the names that travelling code mentions, and those are found on
         # the way. So pickle until nothing was left out in error: once, after the first capture.
         while True:
             reach.begin()
-            pickler = ModelPickler(reach, self._sources, weights, shards)
+            pickler = ModelPickler(reach, self._sources, weights, inventory)
             try:
                 body = pickler.dump_model(model, inputs)
             except (pickle.PicklingError, RecursionError) as error:
@@ -57,6 +61,14 @@ class Capturer:
                 ) from error
             if reach.is_settled():
                 break
+        for name in pickler.doubtful.keys() - self._warned:
+            self._warned.add(name)
+            log.warning(
+                "Offramp: %s (%s bytes) is sent with every snapshot, because the exported method "
+                "may read it. If only training does, keep it outside the model or rename it.",
+                name,
+                f"{pickler.doubtful[name]:,}",
+            )
         code = pickler.code
         header = pickle.dumps((code.texts, code.unimported), protocol=5)
         files = tuple(sorted(name for name, text in code.texts.items() if text))

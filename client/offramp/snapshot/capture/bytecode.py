@@ -6,7 +6,12 @@ import dis
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import PurePath
 from types import CodeType
+
+_TENSORS = ("weight", "bias", "grad")
+"""After one of these, `.data` is the tensor's, and no reason to send a model's `data`."""
+_LONGEST = 1024
 
 
 @dataclass(frozen=True)
@@ -23,6 +28,10 @@ class Mentions:
     """Those that it reads. Setting one does not need the old value."""
     strings: frozenset[str]
     imports: tuple[Import, ...]
+    own_attributes: frozenset[str]
+    """Those that it reads from `self`."""
+    defaults: frozenset[tuple[str, str]]
+    """The constant arguments of calls like `os.environ.get("NAME", "default")`."""
 
 
 @functools.lru_cache(maxsize=2**14)
@@ -30,6 +39,8 @@ def mentions(code: CodeType) -> Mentions:
     names: set[str] = set()
     attributes: set[str] = set()
     strings: set[str] = set()
+    own: set[str] = set()
+    defaults: set[tuple[str, str]] = set()
     imports = []
     for block in blocks(code):
         steps = [step for step in dis.get_instructions(block) if step.opname != "EXTENDED_ARG"]
@@ -37,12 +48,31 @@ def mentions(code: CodeType) -> Mentions:
             if step.opname in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"):
                 names.add(step.argval)
             elif step.opname in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"):
-                attributes.add(step.argval)
+                owner = steps[index - 1].argval
+                if not (owner in _TENSORS and step.argval == "data"):
+                    attributes.add(step.argval)
+                if owner == "self":
+                    own.add(step.argval)
             elif step.opname == "IMPORT_NAME":
                 level, wanted = steps[index - 2].argval, steps[index - 1].argval
                 imports.append(Import(step.argval, level, wanted or ()))
+            if step.argval in ("get", "getenv"):
+                defaults.update(_two_strings(steps[index + 1 : index + 4]))
         strings.update(strings_in(block.co_consts))
-    return Mentions(frozenset(names), frozenset(attributes), frozenset(strings), tuple(imports))
+    return Mentions(
+        frozenset(names),
+        frozenset(attributes),
+        frozenset(strings),
+        tuple(imports),
+        frozenset(own),
+        frozenset(defaults),
+    )
+
+
+def _two_strings(steps: list[dis.Instruction]) -> Iterator[tuple[str, str]]:
+    match [(step.opname, step.argval) for step in steps if step.opname != "PUSH_NULL"]:
+        case [("LOAD_CONST", str(first)), ("LOAD_CONST", str(second)), *_]:
+            yield first, second
 
 
 def blocks(code: CodeType) -> Iterator[CodeType]:
@@ -54,10 +84,12 @@ def blocks(code: CodeType) -> Iterator[CodeType]:
 
 
 def strings_in(value: object, depth: int = 3) -> Iterator[str]:
-    """The short strings in a small container: any of them may name an attribute."""
+    """The one-line strings in a small container: any may name an attribute or a file."""
     if type(value) is str:
-        if len(value) <= 100:
+        if len(value) <= _LONGEST and "\n" not in value:
             yield value
+    elif issubclass(type(value), PurePath):
+        yield str(value)
     elif depth and issubclass(type(value), (tuple, list, set, frozenset, dict)):
         assert isinstance(value, tuple | list | set | frozenset | dict)
         if len(value) <= 1000:

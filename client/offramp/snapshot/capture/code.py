@@ -27,6 +27,7 @@ from offramp.snapshot.origin import (
     is_user_globals,
     is_user_module,
     package_of,
+    version_of,
 )
 from offramp.snapshot.rebuild import makers
 
@@ -58,7 +59,8 @@ class CodeReducer:
         self._reach = selector.reach
         self._sources = sources
         self._namespaces: dict[int, Reduction] = {}
-        self._library_classes: dict[type, None] = {}
+        self.library_classes: dict[type, None] = {}
+        self._libraries: set[str] = set()
         self.texts: dict[str, str] = {}
         """By file name. Empty for a file that no longer says what the trainer runs."""
         self.unimported: dict[str, tuple[str | None, bool]] = {}
@@ -87,6 +89,7 @@ class CodeReducer:
 
     def module(self, module: types.ModuleType) -> Reduced:
         if not is_user_module(module.__name__):
+            self.note_library(module.__name__)
             return makers.library_module, (module.__name__,)
         namespace, values = self._contents(vars(module))
         return makers.same, (namespace,), values, None, None, makers.fill_module
@@ -127,33 +130,19 @@ class CodeReducer:
 
     def note_class(self, cls: type) -> None:
         for base in cls.__mro__:
-            if base in self._library_classes or is_user_module(base.__module__):
+            if base in self.library_classes or is_user_module(base.__module__):
                 continue
-            self._library_classes[base] = None
+            self.library_classes[base] = None
             if base not in (nn.Module, object) and not lightning.is_base(base):
                 self._reach.read_library_class(base)
 
-    def patches(self) -> list[tuple[Any, str, Any]]:
-        """Where the user has put code of their own into the libraries that the model is made of."""
-        classes = [
-            cls
-            for cls in self._library_classes
-            if issubclass(cls, nn.Module) and is_importable(cls) and not lightning.is_base(cls)
-        ]
-        homes = dict.fromkeys(sys.modules[cls.__module__] for cls in classes)
-        return [
-            (owner, name, value)
-            for owner in (*classes, *homes, nn.functional)
-            for name, value in vars(owner).items()
-            if type(value) is types.FunctionType
-            and is_user_module(value.__globals__.get("__name__"))
-            and is_imported(value.__globals__)
-        ]
+    def note_library(self, module: object) -> None:
+        self._libraries.add(str(module).partition(".")[0])
 
     def library_versions(self) -> dict[str, str]:
-        packages = sorted({package_of(cls) for cls in self._library_classes})
-        found = {name: getattr(sys.modules.get(name), "__version__", None) for name in packages}
-        return {name: str(version) for name, version in found.items() if isinstance(version, str)}
+        packages = self._libraries | set(map(package_of, self.library_classes))
+        found = {name: version_of(name) for name in sorted(packages - sys.stdlib_module_names)}
+        return {name: version for name, version in found.items() if version}
 
     def _member(self, cls: type, name: str, value: Any) -> Any:
         if is_small_and_numeric(value) or name in _DECLARATIONS:
@@ -218,6 +207,8 @@ class CodeReducer:
                 if name in sys.modules:
                     if is_user_module(name):
                         yield sys.modules[name]
+                    else:
+                        self.note_library(name)
                 elif name not in self.unimported:
                     yield from self._add_unimported(name)
 

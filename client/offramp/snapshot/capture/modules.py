@@ -11,6 +11,7 @@ from torch import nn
 from offramp.snapshot.capture import lightning
 from offramp.snapshot.capture.code import CodeReducer, Reduced
 from offramp.snapshot.capture.selection import Selector
+from offramp.snapshot.interception import original, without_interceptions
 from offramp.snapshot.memo import per_class
 from offramp.snapshot.origin import is_user_module
 from offramp.snapshot.rebuild import makers
@@ -70,7 +71,7 @@ class ModuleReducer:
             return None
         state = _state_of(module, cls)
         if isinstance(state, dict):
-            state = self._filter(module, cls, state)
+            state = self._filter(module, cls, without_interceptions(state))
         return makers.module, (cls,), state
 
     def _filter(self, module: nn.Module, cls: type, state: dict[str, Any]) -> dict[str, Any]:
@@ -87,10 +88,11 @@ class ModuleReducer:
         for name in _SAVED_FORWARDS:
             if name in own:
                 own["forward"] = own.pop(name)
-                if getattr(own["forward"], "__func__", None) is getattr(cls, "forward", cls):
+                if _function_of(own["forward"]) is getattr(cls, "forward", cls):
                     del own["forward"]
 
         kept = lightning.take_state(module, own, self._selector) if _is_lightning(cls) else {}
+        own = self._selector.without_data(cls, own)
         if _is_users(cls):
             kept |= self._selector.select(cls.__name__, own)
         elif self._selector.on_accelerator:
@@ -106,7 +108,7 @@ class ModuleReducer:
         for name, flags in _FORWARD_HOOKS.items():
             if state.get(name):
                 kept[name] = OrderedDict(
-                    (key, hook) for key, hook in state[name].items() if not _is_training_hook(hook)
+                    (key, hook) for key, hook in state[name].items() if not is_training_hook(hook)
                 )
                 kept |= {flag: state[flag] for flag in flags if state.get(flag)}
         return kept
@@ -120,7 +122,14 @@ def _state_of(module: nn.Module, cls: type[nn.Module]) -> Any:
     return getstate(module)
 
 
-def _is_training_hook(hook: Any) -> bool:
+def _function_of(method: Any) -> Any:
+    function = getattr(method, "__func__", None)
+    while function is not None and (inner := original(function)):
+        function = inner
+    return function
+
+
+def is_training_hook(hook: Any) -> bool:
     function = hook.func if isinstance(hook, functools.partial) else hook
     return str(getattr(function, "__module__", "")).startswith(_TRAINING_HOOKS)
 

@@ -8,6 +8,7 @@ import enum
 import functools
 import io
 import marshal
+import os
 import sys
 import types
 import weakref
@@ -15,22 +16,25 @@ from collections import OrderedDict
 from typing import Any
 
 import cloudpickle
+import msgspec
 import torch
 from torch import nn
 
 from offramp.errors import CaptureError
-from offramp.snapshot.capture import selection
+from offramp.snapshot import interception
+from offramp.snapshot.capture import patches, selection, surroundings
 from offramp.snapshot.capture.code import CodeReducer, Reduced, cell_contents
-from offramp.snapshot.capture.modules import ModuleReducer
+from offramp.snapshot.capture.modules import ModuleReducer, is_training_hook
 from offramp.snapshot.capture.reach import Reach
 from offramp.snapshot.capture.sources import Sources
 from offramp.snapshot.format import tree
 from offramp.snapshot.format.inputs import Inputs
 from offramp.snapshot.memo import per_class
-from offramp.snapshot.origin import is_importable, is_user_globals, is_user_module
+from offramp.snapshot.origin import import_path, is_importable, is_user_globals, is_user_module
 from offramp.snapshot.rebuild import absent, makers
 from offramp.snapshot.weights.collecting import Weights, check_copyable, is_dense
-from offramp.snapshot.weights.sharding import Shard, Shards
+from offramp.snapshot.weights.inventory import Inventory
+from offramp.snapshot.weights.sharding import Shard
 
 _PROTOCOL = 5
 _PLAIN = frozenset({selection.Reduction, OrderedDict, torch.Size, torch.dtype, torch.device})
@@ -41,6 +45,8 @@ _SINGLETONS = {
     for module, name in (
         (dataclasses, "MISSING"),
         (dataclasses, "KW_ONLY"),
+        (os, "environ"),  # By value, it would take every secret of the process along.
+        (os, "environb"),
         (sys, "stdout"),
         (sys, "stderr"),
     )
@@ -50,10 +56,15 @@ _SINGLETONS = {
 class ModelPickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Good for one model, once. cloudpickle supplies the interpreter's odd types."""
 
-    def __init__(self, reach: Reach, sources: Sources, weights: Weights, shards: Shards) -> None:
+    def __init__(
+        self, reach: Reach, sources: Sources, weights: Weights, inventory: Inventory
+    ) -> None:
         self._file = io.BytesIO()
         super().__init__(self._file, protocol=_PROTOCOL)
-        on_accelerator = not all(tensor.is_cpu for tensor in weights.tensors.values())
+        shards = inventory.shards
+        own = (v.data if isinstance(v, Shard) else v for v in inventory.state.values())
+        tensors = (*weights.tensors.values(), *filter(is_dense, own))
+        on_accelerator = not all(tensor.is_cpu or tensor.is_meta for tensor in tensors)
         self._selector = selection.Selector(reach, on_accelerator=on_accelerator)
         self._weights = weights
         self._shards = shards
@@ -62,10 +73,18 @@ class ModelPickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.extras: dict[str, torch.Tensor] = {}
 
     def dump_model(self, model: nn.Module, inputs: Inputs) -> bytes:
-        """Two pickles that share their memo, in the order in which `rebuild` reads them."""
-        self.dump((model, vars(inputs), self._weights.extra_states, torch.get_default_dtype()))
-        self.dump(self.code.patches())
+        """Pickles that share their memo, in the order in which `rebuild` reads them."""
+        extra_states = self._weights.extra_states
+        self.dump((model, inputs.to_fields(), extra_states, torch.get_default_dtype()))
+        reach = self._selector.reach
+        self.dump(patches.patches(self.code.library_classes, reach))
+        self.dump([entry for entry in patches.global_hooks() if not is_training_hook(entry[-1])])
+        self.dump(msgspec.json.encode(surroundings.describe(reach, self.code.texts)))
         return self._file.getvalue()
+
+    @property
+    def doubtful(self) -> dict[str, int]:
+        return self._selector.doubtful
 
     def reducer_override(self, value: Any) -> Any:
         cls = type(value)
@@ -94,10 +113,18 @@ class ModelPickler(cloudpickle.Pickler):  # type: ignore[misc]
         if cls.__module__ == "builtins":
             return super().reducer_override(cls)
         is_native = not cls.__flags__ & (1 << 9)  # Py_TPFLAGS_HEAPTYPE
-        return NotImplemented if is_native or is_importable(cls) else self.code.cls(cls)
+        if is_native or is_importable(cls):
+            self.code.note_library(cls.__module__)
+            return NotImplemented
+        if path := import_path(cls):
+            return getattr, (sys.modules[path[0]], path[1])
+        return self.code.cls(cls)
 
     def _function(self, function: types.FunctionType) -> Any:
+        if intercepted := interception.original(function):
+            return makers.same, (intercepted,)
         if is_importable(function) and not is_user_module(function.__globals__.get("__name__")):
+            self.code.note_library(function.__module__)
             return NotImplemented
         compiled = vars(function).get("_torchdynamo_orig_callable")
         if compiled is not None and not is_user_globals(function.__globals__):

@@ -1,5 +1,7 @@
 """Decides, by name, which of the user's methods, attributes and globals an export may need.
 
+The trainer sends those, and the worker digests those for a graph's key.
+
 The exported method is needed, and so is anything whose name needed code mentions. That errs on the
 side of sending. Where it still leaves out too much, the worker holds a placeholder that raises on
 use, so the job fails by name and never computes with a wrong value.
@@ -25,7 +27,7 @@ _SMALL = 4096
 
 # Not needed on the worker: unpickling skips `__init__`, and the others have run in the trainer.
 _CONSTRUCTION = frozenset({"__init__", "__init_subclass__", "__set_name__"})
-_REFLECTION = frozenset({"vars", "__dict__", "dir", "eval", "exec"})
+_REFLECTION = frozenset({"vars", "__dict__", "dir", "eval", "exec", "__getattribute__"})
 _LOOKUP = frozenset({"getattr", "hasattr", "attrgetter", "methodcaller"})
 _MODULE_METHODS = frozenset(name for name, value in vars(nn.Module).items() if callable(value))
 
@@ -38,26 +40,34 @@ class Reach:
         self._library_names: set[str] = set()
         self._affixes: tuple[str, ...] = ()
         self._everything = False
-        self._read: set[Mentions] = set()
+        self.code: set[Mentions] = set()
+        """Of all the user's code that is needed."""
+        self.texts: set[str] = set()
+        """The strings in that code, and in the values that it can reach."""
         self._libraries: set[type] = set()
         self._constructed: set[type] = set()
         self._refused: set[str] = set()
+        self._unnamed: set[str] = set()
         self._unconstructed: set[type] = set()
 
     def begin(self) -> None:
         self._refused.clear()
+        self._unnamed.clear()
         self._unconstructed.clear()
 
     def is_settled(self) -> bool:
         """Whether everything refused since `begin` would be refused again."""
-        return not any(map(self._needs, self._refused)) and not (
-            self._unconstructed & self._constructed
+        return not (
+            any(map(self._needs, self._refused))
+            or any(map(self._may_name, self._unnamed))
+            or self._unconstructed & self._constructed
         )
 
     def read_code(self, code: Mentions) -> None:
-        if code in self._read:
+        if code in self.code:
             return
-        self._read.add(code)
+        self.code.add(code)
+        self.texts |= code.strings
         used = code.globals | code.attributes
         self._names |= code.attributes | code.strings
         self._names |= {part for text in code.strings for part in text.split(".")}
@@ -68,7 +78,9 @@ class Reach:
 
     def read_value(self, value: Any) -> None:
         """Note a value that needed code can reach: it may name an attribute, or be a class."""
-        self._names.update(strings_in(value))
+        texts = set(strings_in(value))
+        self._names |= texts
+        self.texts |= texts
         for cls in _classes_in(value):
             self._constructed.update(cls.__mro__)
 
@@ -76,7 +88,21 @@ class Reach:
         """A library's class may call a subclass's methods, or read a child's attributes."""
         if cls not in self._libraries:
             self._libraries.add(cls)
-            self._library_names |= _names_in(cls) - _CONSTRUCTION
+            self._library_names |= names_in(cls) - _CONSTRUCTION
+
+    def read_library_code(self, code: CodeType) -> None:
+        """The same for one function that is known to run."""
+        self._library_names.update(code.co_names, strings_in(code.co_consts))
+
+    def imports(self, module: str) -> bool:
+        """Whether needed code may import the module as it runs."""
+        last = module.rpartition(".")[2]
+        statements = (each for code in self.code for each in code.imports)
+        return last in self._names or any(last in each.module.split(".") for each in statements)
+
+    def reads_own(self, name: str) -> bool:
+        """Whether needed code of the user's reads `self.NAME`, and not only `other.NAME`."""
+        return any(name in code.own_attributes for code in self.code)
 
     def mentioned(self, name: str) -> bool:
         """Whether the user's own needed code mentions the name."""
@@ -91,6 +117,13 @@ class Reach:
             self._refused.add(name)
         return needed
 
+    def may_name(self, name: str) -> bool:
+        """Whether the user's own needed code mentions the name, or may compute it."""
+        found = self._may_name(name)
+        if not found:
+            self._unnamed.add(name)
+        return found
+
     def needs_member(self, cls: type, name: str) -> bool:
         if name == "__init__":
             if cls not in self._constructed and not _may_construct_itself(cls):
@@ -100,11 +133,13 @@ class Reach:
         return name not in _CONSTRUCTION and self.needs(name)
 
     def _needs(self, name: str) -> bool:
+        is_special = name.startswith("__") and name.endswith("__")
+        return is_special or name in self._library_names or self._may_name(name)
+
+    def _may_name(self, name: str) -> bool:
         return (
             self._everything
             or name in self._names
-            or name in self._library_names
-            or (name.startswith("__") and name.endswith("__"))
             or name.startswith(self._affixes)
             or name.endswith(self._affixes)
         )
@@ -141,12 +176,12 @@ def _may_construct_itself(cls: type) -> bool:
         return False
     if dataclasses.is_dataclass(cls) or cls.__mro__[1:] != (object,) or cls.__subclasses__():
         return True
-    mentioned = {"type", "__class__", "__reduce__", "__reduce_ex__"} & _names_in(cls)
+    mentioned = {"type", "__class__", "__reduce__", "__reduce_ex__"} & names_in(cls)
     return bool(mentioned) or any(type(member) is classmethod for member in vars(cls).values())
 
 
 @per_class
-def _names_in(cls: type) -> frozenset[str]:
+def names_in(cls: type) -> frozenset[str]:
     names = set(vars(cls))
     for member in vars(cls).values():
         if (code := _code_of(member)) is not None:

@@ -6,10 +6,14 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
+from torch import nn
+from torch.utils.data import Dataset
 
-from offramp.snapshot.capture.reach import Reach, is_small_and_numeric
+from offramp.snapshot.capture.reach import Reach, is_small_and_numeric, names_in
 from offramp.snapshot.memo import per_class
+from offramp.snapshot.origin import is_user_module
 from offramp.snapshot.rebuild import absent
 
 _TRAINING_ONLY = frozenset(
@@ -30,6 +34,7 @@ _TRAINING_ONLY = frozenset(
         "offramp.exporter.Exporter",
         "offramp.client.Client",
         "offramp.job.Job",
+        "offramp.submit.watching.Watch",
         *(
             f"{package}.{name}"
             for package in ("lightning.pytorch", "pytorch_lightning")
@@ -43,6 +48,8 @@ _TRAINING_ONLY = frozenset(
     }
 )
 
+_SCALARS = frozenset({type(None), bool, int, float, str})
+_BULK_BYTES = 2**20
 _ACCELERATOR = re.compile(r"(cuda|xpu|mps)(:\d+)?")
 
 
@@ -78,6 +85,8 @@ class Selector:
     def __init__(self, reach: Reach, *, on_accelerator: bool) -> None:
         self.reach = reach
         self.on_accelerator = on_accelerator
+        self.doubtful: dict[str, int] = {}
+        """The size of each large attribute that travels, though nothing clearly reads it."""
 
     def needed(self, name: str, value: Any) -> Any:
         self.reach.read_value(value)
@@ -92,6 +101,21 @@ class Selector:
                 return "cpu"
         return value
 
+    def without_data(self, cls: type, attributes: dict[str, Any]) -> dict[str, Any]:
+        """Leave behind a dataset on a module, unless the user's code or its class names it."""
+        left = {}
+        for name, value in attributes.items():
+            if type(value) in _SCALARS or (size := _size_of(value)) < _BULK_BYTES:
+                continue
+            libraries = (base for base in cls.__mro__ if not is_user_module(base.__module__))
+            if any(name in names_in(base) for base in libraries if base is not nn.Module):
+                continue
+            if not self.reach.may_name(name):
+                left[name] = unneeded(cls.__name__, name)
+            elif not self.reach.reads_own(name):
+                self.doubtful[f"{cls.__name__}.{name}"] = size
+        return attributes | left
+
     def select(self, owner: str, values: Mapping[Any, Any]) -> dict[Any, Any]:
         return {name: self._select(owner, name, value) for name, value in values.items()}
 
@@ -99,3 +123,28 @@ class Selector:
         if not isinstance(name, str) or is_small_and_numeric(value):
             return value
         return self.needed(name, value) if self.reach.needs(name) else unneeded(owner, name)
+
+
+def _size_of(value: Any, depth: int = 4) -> int:
+    """Roughly, the bytes of data in a value. A sequence is judged by its first item."""
+    kind = type(value)
+    if issubclass(kind, nn.Parameter) or not depth:
+        return 0
+    if issubclass(kind, torch.Tensor):
+        return int(value.numel() * value.element_size())
+    if issubclass(kind, np.ndarray):
+        return int(value.nbytes)
+    if kind in (str, bytes):
+        return len(value)
+    if kind in (list, tuple) and len(value) > 8:
+        return len(value) * (8 + _size_of(value[0], depth - 1))
+    if kind in (list, tuple):
+        return sum(_size_of(item, depth - 1) for item in value)
+    if kind is dict or issubclass(kind, Dataset):
+        items = getattr(value, "__dict__", {}) if issubclass(kind, Dataset) else value
+        return (
+            _size_of(list(items.values()), depth - 1)
+            if len(items) > 64
+            else sum(_size_of(item, depth - 1) for item in items.values())
+        )
+    return 0

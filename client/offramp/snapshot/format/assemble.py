@@ -26,6 +26,7 @@ from offramp.snapshot.format.description import (
     Captured,
     Description,
     Placement,
+    is_sample_file,
     is_weights_file,
 )
 from offramp.snapshot.format.tensorfile import Entry, Header, Structure, lay_out, read_header
@@ -65,11 +66,13 @@ class _Tensor:
 def assemble(parts: Sequence[Mapping[str, Source]], folder: Path) -> Description:
     """Write the snapshot whose files, by rank and name, are `parts`.
 
-    The folder gets `snapshot.json`, a `weights.safetensors` with every key whole, and the extras
-    and the code if there are any.
+    The folder gets `snapshot.json`, a `weights.safetensors` with every key whole, and the extras,
+    the samples and the code if there are any.
     """
     descriptions = [_describe(part, rank) for rank, part in enumerate(parts)]
-    description, first = msgspec.structs.replace(descriptions[0], shards={}), parts[0]
+    stale = any(each.samples_are_stale for each in descriptions)
+    description = msgspec.structs.replace(descriptions[0], shards={}, samples_are_stale=stale)
+    first = parts[0]
     if isinstance(description.architecture, Captured) and CODE not in first:
         raise SnapshotError(f"The snapshot describes a captured model, but has no {CODE}.")
 
@@ -83,9 +86,9 @@ def assemble(parts: Sequence[Mapping[str, Source]], folder: Path) -> Description
         _check_coverage(key, tensor)
     _write_weights(folder / WEIGHTS, _lay_out(tensors, description), pieces, description.ties)
 
-    if EXTRAS in first:
-        read_header(EXTRAS, first[EXTRAS].size, first[EXTRAS].read)
-    for name in first.keys() & {EXTRAS, CODE}:
+    for name in first.keys() & {EXTRAS, CODE, *filter(is_sample_file, first)}:
+        if name != CODE:
+            read_header(name, first[name].size, first[name].read)
         with (folder / name).open("wb") as file:
             _copy(first[name], 0, first[name].size, file.fileno(), 0)
     (folder / DESCRIPTION).write_bytes(description.encode())

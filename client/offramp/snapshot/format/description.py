@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import re
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from offramp.errors import SnapshotError
 from offramp.snapshot.format.tensorfile import Count, Shape
@@ -24,6 +24,7 @@ CODE = "model.pkl"
 
 MAX_DESCRIPTION_BYTES = 128 * 2**20
 
+_SAMPLE_FILE = re.compile(r"sample-[A-Za-z0-9_-]{1,64}\.safetensors")
 _WEIGHTS_FILE = re.compile(r"weights(-[A-Za-z0-9_-]{1,64})?\.safetensors")
 
 
@@ -31,8 +32,12 @@ def is_weights_file(name: str) -> bool:
     return _WEIGHTS_FILE.fullmatch(name) is not None
 
 
+def is_sample_file(name: str) -> bool:
+    return _SAMPLE_FILE.fullmatch(name) is not None
+
+
 def is_snapshot_file(name: str) -> bool:
-    return name in (DESCRIPTION, EXTRAS, CODE) or is_weights_file(name)
+    return name in (DESCRIPTION, EXTRAS, CODE) or is_weights_file(name) or is_sample_file(name)
 
 
 class Extent(Struct, frozen=True):
@@ -90,8 +95,32 @@ class Placement(Struct, frozen=True, omit_defaults=True):
     start: Count = 0
 
 
+class SampleOutput(Struct, frozen=True, array_like=True):
+    """One output of a recorded call. Of each row, only every `stride`th element is stored."""
+
+    path: str
+    """Its keys, fields and indices within the result, dotted."""
+    shape: Shape
+    stride: Annotated[int, Meta(ge=1)]
+
+
+class Sample(Struct, frozen=True, omit_defaults=True):
+    """A call that the trainer recorded. `samples` has the names and contents of its files."""
+
+    outputs: tuple[SampleOutput, ...] = ()
+    """Empty if they are not known for these weights."""
+    mantissa_bits: Annotated[int, Meta(ge=1, le=52)] = 23
+    """Of the coarsest dtype that the trainer may have computed in."""
+    is_shortened: bool = False
+    """Whether these are only the first rows of the batch."""
+    had_labels: bool = False
+    """Whether labels were taken out of the call, and so perhaps outputs that need them."""
+    changed_attributes: tuple[str, ...] = ()
+    """The names of modules' flags and numbers that changed between the call and the snapshot."""
+
+
 class Description(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
-    """One per rank. Of any rank but 0, only `shards` is read."""
+    """One per rank. Of any rank but 0, only `shards` and `samples_are_stale` are read."""
 
     format: int
     architecture: Architecture | None = None
@@ -107,6 +136,10 @@ class Description(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields
     """The keys of which this rank holds only a part."""
     versions: dict[str, str] = {}
     """Of the trainer's `python`, `torch` and `offramp`, and of libraries that the model uses."""
+    samples: tuple[Sample, ...] = ()
+    """One for each of the inputs' `recorded` calls."""
+    samples_are_stale: bool = False
+    """Whether some rank's shards have changed since the outputs were recorded."""
 
     def encode(self) -> bytes:
         return msgspec.json.encode(self)

@@ -22,6 +22,13 @@ class Inputs:
     """More calls to validate on."""
     expected_outputs: Any = None
     """What the trainer itself got for the example."""
+    recorded: tuple[Call, ...] = ()
+    """Calls that the trainer recorded, with blanks for their tensors, which have files of their
+    own. With no `args` and no `kwargs`, the first is the example."""
+
+    def to_fields(self) -> dict[str, Any]:
+        """Without `recorded` unless it is used, since an older worker does not know it."""
+        return {key: value for key, value in vars(self).items() if key != "recorded" or value}
 
 
 def read_inputs(folder: Path, description: Description) -> Inputs:
@@ -30,8 +37,11 @@ def read_inputs(folder: Path, description: Description) -> Inputs:
     given = tree.decode(description.inputs, extras.__getitem__)
     try:
         raw = Inputs(**given)
-        checks = tuple((tuple(args), dict(kwargs)) for args, kwargs in raw.check_inputs)
-        return Inputs(tuple(raw.args), dict(raw.kwargs), checks, raw.expected_outputs)
+        checks, recorded = (
+            tuple((tuple(args), dict(kwargs)) for args, kwargs in calls)
+            for calls in (raw.check_inputs, raw.recorded)
+        )
+        return Inputs(tuple(raw.args), dict(raw.kwargs), checks, raw.expected_outputs, recorded)
     except (TypeError, ValueError) as error:
         raise SnapshotError(
             "The snapshot's `inputs` must be an object with `args` (a list) or `kwargs` (an "

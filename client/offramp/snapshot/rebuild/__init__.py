@@ -7,19 +7,24 @@ and arguments are part of the snapshot format.
 
 from __future__ import annotations
 
+import functools
 import pickle
 import platform
 import sys
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import torch
 from torch import nn
 
 from offramp.errors import OfframpError, RebuildError
 from offramp.snapshot.format.description import CODE, EXTRAS, WEIGHTS, Description
 from offramp.snapshot.format.inputs import Inputs
+from offramp.snapshot.format.surroundings import Surroundings
 from offramp.snapshot.format.tensors import load_tensors
 from offramp.snapshot.rebuild import absent, makers, sources
 from offramp.snapshot.rebuild.absent import Absent
@@ -33,6 +38,11 @@ class Rebuilt:
     inputs: Inputs
     sources: dict[str, str]
     """The user's files by name. The text is empty where it was edited after training began."""
+    patches: Sequence[tuple[Any, str, Any]] = ()
+    """What the trainer had put into libraries, and this process now has too: owner, name, value."""
+    global_hooks: Sequence[tuple[bool, bool, Any]] = ()
+    """Not installed. Each comes after whether it runs before `forward` and takes keywords."""
+    surroundings: Surroundings | None = None
 
 
 def rebuild(folder: Path, description: Description) -> Rebuilt:
@@ -47,24 +57,27 @@ def rebuild(folder: Path, description: Description) -> Rebuilt:
             unpickler = _Unpickler(file)
             model, inputs, extra_states, default_dtype = unpickler.load()
             patches = unpickler.load()
+            hooks, surroundings = [], None
+            with suppress(EOFError):  # The first release wrote no more.
+                hooks = unpickler.load()
+                surroundings = msgspec.json.decode(unpickler.load(), type=Surroundings)
         except OfframpError:
             raise
         except Exception as error:
             raise RebuildError(
                 "rebuild_failed",
-                f"The model could not be rebuilt: {type(error).__name__}: {error}. Check that the "
-                "worker has the same versions of the model's libraries as the trainer "
-                f"({', '.join(f'{name} {v}' for name, v in description.versions.items())}).",
+                f"The model could not be rebuilt: {type(error).__name__}: {error}.",
             ) from error
     absent.require(model)
+    patches = [patch for patch in patches if _changes_something(*patch)]
     for owner, name, value in patches:
-        if not absent.is_absent(owner):
+        if not absent.is_absent(value):  # The caller reports those.
             setattr(owner, name, value)
     for prefix, state in extra_states.items():
         model.get_submodule(prefix.removesuffix(".")).set_extra_state(state)
     torch.set_default_dtype(default_dtype)
     _register_output_recorders(model)
-    return Rebuilt(model, Inputs(**inputs), texts)
+    return Rebuilt(model, Inputs(**inputs), texts, patches, hooks, surroundings)
 
 
 class _Unpickler(pickle.Unpickler):
@@ -87,11 +100,25 @@ def _check_python(theirs: str) -> None:
         )
 
 
+def _changes_something(owner: Any, name: str, value: Any) -> bool:
+    if absent.is_absent(owner):
+        return False
+    present = vars(owner).get(name)
+    if absent.is_absent(value):  # Unless it is the library's own alias, in another version.
+        return "the package 'torch'" not in value._absence[1]
+    return present is not value and not (_is_partial(value) and repr(present) == repr(value))
+
+
+def _is_partial(value: Any) -> bool:
+    return isinstance(value, functools.partial | functools.partialmethod)
+
+
 def _register_output_recorders(model: nn.Module) -> None:
     """Transformers does this in `__init__`. Without it, `hidden_states` come back as None."""
-    capturing = sys.modules.get("transformers.utils.output_capturing")
-    registry = getattr(capturing, "_CAN_RECORD_REGISTRY", None)
+    registry = getattr(sys.modules.get("transformers.modeling_utils"), "_CAN_RECORD_REGISTRY", None)
     if registry is not None:
         for module in model.modules():
             if hasattr(type(module), "_can_record_outputs"):
-                registry[module] = module._can_record_outputs
+                # Its older versions keep a plain dict, by class.
+                key = str(type(module)) if type(registry) is dict else module
+                registry[key] = module._can_record_outputs

@@ -210,6 +210,8 @@ def cls(
     made: type = builder.__new__(meta, name, bases, prepared)
     if not issubclass(builder, enum.EnumType):
         builder.__init__(made, name, bases, prepared)
+    if getattr(made, "__abstractmethods__", None):  # Its members come later, and may define them.
+        made.__abstractmethods__ = frozenset()  # type: ignore[attr-defined]
     if home is not None and made.__qualname__ == name:
         vars(home).setdefault(name, made)  # `inspect` and `torch.jit.script` look for it there.
     return made

@@ -40,7 +40,7 @@ class Weights:
             self._store(value, key)
             self.keys.setdefault(id(own), self.ties.get(key, key))
             self._alive.append(own)
-            if _is_frozen(own):
+            if is_frozen(own):
                 self.frozen.add(key)
         else:
             self.objects[key] = tree.encode(value, key, self._store)
@@ -89,6 +89,9 @@ def of_model(inventory: Inventory) -> Weights:
             # Extra state can be any object. It then reaches the worker with the captured model.
             if not key.endswith(EXTRA_STATE):
                 raise
+    for key, tensor in inventory.earlier.items():
+        if (stored := weights.keys.get(id(inventory.state.get(key)))) is not None:
+            weights.tensors[stored] = tensor
     return weights
 
 
@@ -129,7 +132,7 @@ def check_copyable(tensor: torch.Tensor, name: str) -> None:
         )
 
 
-def _is_frozen(value: Any) -> bool:
+def is_frozen(value: Any) -> bool:
     is_parameter = (
         value.is_parameter if isinstance(value, Shard) else isinstance(value, nn.Parameter)
     )

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -18,11 +19,15 @@ EXTRA_STATE = "_extra_state"
 class Inventory:
     model: nn.Module
     """As it was submitted, with its wrappers."""
+    modules: dict[str, nn.Module]
+    """All but the wrappers, by the prefix of their keys."""
     shards: Shards
     state: dict[str, Any]
     """The state dict as PyTorch makes it by default, with a `Shard` for each sharded tensor."""
     customizes_state: bool
     """Whether hooks or overrides may make the model's own `state_dict()` differ from `state`."""
+    earlier: Mapping[str, torch.Tensor] = field(default_factory=dict)
+    """By key, copies of this rank's tensors to export in place of their present values."""
 
     @staticmethod
     def of(model: nn.Module) -> Inventory:
@@ -40,7 +45,13 @@ class Inventory:
             if _has_extra_state(module):
                 state[prefix + EXTRA_STATE] = module.get_extra_state()
             customizes_state = customizes_state or _customizes_state(module)
-        return Inventory(model, shards, state, customizes_state)
+        modules = {prefix: layers[-1] for prefix, layers in found}
+        return Inventory(model, modules, shards, state, customizes_state)
+
+    @property
+    def has_shards(self) -> bool:
+        """Whether any tensor is held in another form than the snapshot's, even on one rank."""
+        return any(isinstance(value, Shard) for value in self.state.values())
 
     @property
     def is_sharded(self) -> bool:

@@ -52,10 +52,14 @@ class Shards:
         self._dtensor = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
         self._converted: dict[int, Shard] = {}
         self._held: dict[int, dict[str, Shard]] = {}
+        self.compute_dtypes: set[torch.dtype | None] = set()
+        """What FSDP's mixed precision converts parameters to for a forward pass."""
         if "torch.distributed.fsdp" in sys.modules:
             for module in dict.fromkeys((*modules, *_units_around(model))):
                 for owner, name, shard in (*_fsdp1(module), *self._fsdp2(module)):
                     self._held.setdefault(id(owner), {})[name] = shard
+                if is_unit(type(module)):
+                    self.compute_dtypes.add(_compute_dtype(module))
 
     def __bool__(self) -> bool:
         return bool(self._held or self._converted)
@@ -98,10 +102,10 @@ def _units_around(model: nn.Module) -> list[nn.Module]:
     Its parameters may belong to such a unit, and are then fragments, or missing, or stale copies.
     A module has no link to its parent, so the first call has to search the heap.
     """
-    if not vars(model).get("_is_fsdp_managed_module") or _is_unit(type(model)):
+    if not vars(model).get("_is_fsdp_managed_module") or is_unit(type(model)):
         return []
     if model not in _around:
-        units = (found for found in gc.get_objects() if _is_unit(type(found)))
+        units = (found for found in gc.get_objects() if is_unit(type(found)))
         around = [unit for unit in units if any(inner is model for inner in unit.modules())]
         if not around and gc.get_freeze_count():
             raise CaptureError(
@@ -113,9 +117,15 @@ def _units_around(model: nn.Module) -> list[nn.Module]:
 
 
 @per_class
-def _is_unit(cls: type) -> bool:
+def is_unit(cls: type) -> bool:
     names = {base.__name__ for base in cls.__mro__} if issubclass(cls, nn.Module) else set()
     return bool(names & {"FullyShardedDataParallel", "FSDPModule"})
+
+
+def _compute_dtype(unit: Any) -> torch.dtype | None:
+    is_fsdp2 = hasattr(type(unit), "_get_fsdp_state")
+    policy = unit._get_fsdp_state()._mp_policy if is_fsdp2 else unit.mixed_precision
+    return getattr(policy, "param_dtype", None)
 
 
 def original_class(cls: type[nn.Module]) -> type[nn.Module]:

@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
+from torch.nn import attention
 from torch.overrides import TorchFunctionMode
 
-from offramp.snapshot.weights.wrappers import inner_module
+from offramp.snapshot.weights.wrappers import inner_module, inner_name
 from offramp_service.pipeline.internals import (
     autocast_disabled,
     autograd_functions_inlined,
@@ -31,6 +33,8 @@ def inference() -> Iterator[None]:
             torch.compiler.set_stance("force_eager"),
             autograd_functions_inlined(),
             autocast_disabled(),
+            # GPU code may allow only attention kernels that a CPU lacks. All compute the same.
+            mock.patch.object(attention, "_sdpa_kernel", return_value=None),
             linear_in_weights(),
         ):
             yield
@@ -38,23 +42,33 @@ def inference() -> Iterator[None]:
         torch.backends.mha.set_fastpath_enabled(fast_path)
 
 
-def prepare(model: nn.Module, *, merge_lora: bool) -> nn.Module:
-    """Unwrap at every depth and switch to inference, in place."""
-    model = unwrapped(model)
-    model.eval()
+def steps(model: nn.Module, *, merge_lora: bool) -> dict[str, Callable[[nn.Module], nn.Module]]:
+    """The changes that this model needs before an export, by name. Each works in place."""
+    needed: dict[str, Callable[[nn.Module], nn.Module]] = {}
+    if any(inner_name(type(module)) for module in model.modules()):
+        needed["removing its wrappers"] = unwrapped
     if merge_lora:
-        model = _merged(model)
-    for module in model.modules():
-        # A Transformers cache is an object that no artifact can return.
-        config = vars(module).get("config")
-        if type(config).__module__.startswith("transformers") or hasattr(config, "model_type"):
-            _disable_cache(config)
-    return model
+        needed["merging its adapters"] = _merged
+    if _configs_with_cache(model):
+        needed["turning off its key-value cache"] = _without_cache
+    return needed
 
 
-def _disable_cache(config: Any) -> None:
-    if getattr(config, "use_cache", False):
+def _configs_with_cache(model: nn.Module) -> list[Any]:
+    configs = (vars(module).get("config") for module in model.modules())
+    return [
+        config
+        for config in configs
+        if type(config).__module__.startswith("transformers") or hasattr(config, "model_type")
+        if getattr(config, "use_cache", False)
+    ]
+
+
+def _without_cache(model: nn.Module) -> nn.Module:
+    """A Transformers cache is an object that no artifact can return."""
+    for config in _configs_with_cache(model):
         config.use_cache = False
+    return model
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
@@ -88,8 +102,6 @@ def _merged(model: nn.Module) -> nn.Module:
             return module.get_base_layer()
         return module
 
-    # Merging in bfloat16 would round a small update away.
-    upcast(model)
     model = _replace_all(model, merge)
     if not merged:
         raise Refusal(

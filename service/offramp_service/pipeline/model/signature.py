@@ -142,7 +142,6 @@ def _script_parameters(method: Any) -> inspect.Signature:
 def declare(call: BoundCall, dynamic_axes: Mapping[str, Mapping[int, Axis]] | str) -> Signature:
     """The signature of the artifacts, from the example and the `dynamic_axes` option."""
     tensors = call.tensors()
-    _check_example(call)
     if isinstance(dynamic_axes, str):
         dynamic_axes = {name: {0: Axis(dynamic_axes)} for name, t in tensors.items() if t.dim()}
     shapes: dict[str, list[int | str]] = {name: list(t.shape) for name, t in tensors.items()}
@@ -206,7 +205,7 @@ def _bad_axes(problem: str) -> Refusal:
     return Refusal("bad_options", f"dynamic_axes {problem}.")
 
 
-def _check_example(call: BoundCall) -> None:
+def check_example(call: BoundCall) -> None:
     for name, leaf in call.constants().items():
         if isinstance(leaf, np.ndarray) or type(leaf).__name__.endswith("Cache"):
             raise Refusal(

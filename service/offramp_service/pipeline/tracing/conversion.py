@@ -18,6 +18,7 @@ from offramp_service.pipeline.journal import Journal
 from offramp_service.pipeline.model.flat import FlatModel
 from offramp_service.pipeline.model.signature import Signature, Tensors
 from offramp_service.pipeline.refusal import place
+from offramp_service.pipeline.reuse.key import GraphKey
 from offramp_service.pipeline.tracing.exported import Exported, export, value_dependent
 from offramp_service.pipeline.tracing.taint import TaintTracker
 from offramp_service.pipeline.validation.reference import Reference, copies
@@ -28,7 +29,7 @@ from offramp_service.pipeline.validation.sizes import Boundary, find_boundaries
 class Conversion:
     reference: Reference
     options: Options
-    key: str | None
+    key: GraphKey | None
     """Equal for two jobs whose graphs can differ only in their weights."""
     journal: Journal
     _probed_boundaries: bool = False

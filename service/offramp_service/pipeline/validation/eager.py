@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, ExitStack, suppress
+from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from offramp.snapshot.format.inputs import Inputs
-from offramp.snapshot.nesting import leaves
+from offramp.snapshot.nesting import Steps
 from offramp.snapshot.options import Options
 from offramp_service.pipeline.journal import Journal
-from offramp_service.pipeline.model.flat import FlatModel, is_output
+from offramp_service.pipeline.model.flat import FlatModel
 from offramp_service.pipeline.model.prepare import widened
 from offramp_service.pipeline.model.signature import (
     BoundCall,
     Signature,
+    Tensors,
     check_axes_keys,
     misfit,
     name_outputs,
@@ -28,52 +30,77 @@ from offramp_service.pipeline.validation.compare import PRECISION, Tolerance
 from offramp_service.pipeline.validation.observe import Observation, address
 from offramp_service.pipeline.validation.reference import Probe, Reference, copies
 from offramp_service.pipeline.validation.sizes import LARGE, SizePlanner
-from offramp_service.pipeline.validation.values import classify
+from offramp_service.pipeline.validation.values import Template, classify
 
-_TRAINER_PRECISION = 5e-3  # GPUs convolve float32 as TF32, with a 10-bit mantissa.
 _MOST_REPEATS = 64
 _FAR_FUTURE = 10**7
 
 
-def build_reference(
-    flat: FlatModel,
-    signature: Signature,
-    inputs: Inputs,
-    options: Options,
-    coverage: Coverage,
-    journal: Journal,
-) -> Reference:
+@dataclass(frozen=True)
+class FirstCall:
+    """The model's first run of its example, and what could be seen of it."""
+
+    flat: FlatModel
+    inputs: Tensors
+    outputs: dict[Steps, Tensor]
+    templates: list[Template]
+    unread: set[int]
+    """The positions of the inputs that no operator took."""
+    seen: Observation
+    state_before: dict[str, health.Slot]
+    draws: str
+    """What it drew random numbers from, if it did."""
+
+
+def first_call(
+    flat: FlatModel, observers: Sequence[AbstractContextManager[object]], journal: Journal
+) -> FirstCall:
     given = copies(flat.call.tensors().values())
     state, generators = health.read_state(flat.model), health.random_states()
     arguments = copies(given)
     with (
         health.explaining_failures(flat.method, "the example"),
         Observation() as seen,
-        coverage.recording(),
+        ExitStack() as stack,
     ):
+        for observer in observers:
+            stack.enter_context(observer)
         by_path = flat.outputs_by_path(*arguments)
     drawn = [name for name, now in health.random_states().items() if now != generators[name]]
-
-    names = name_outputs(list(by_path), options.output_names, list(flat.call.tensors()))
-    example = Probe("the example", given, copies(by_path.values()), signature.sizes_of(given), True)
-    check_axes_keys(options.dynamic_axes, flat.call, names)
     health.check_weights(flat.model, seen.read, journal.warn)
+    templates = [
+        classify(name, tensor, seen.table_sizes.get(address(argument)))
+        for name, tensor, argument in zip(flat.call.tensors(), given, arguments, strict=True)
+    ]
+    unread = {index for index, tensor in enumerate(arguments) if address(tensor) not in seen.read}
+    outputs = dict(zip(by_path, copies(by_path.values()), strict=True))
+    draws = seen.first_draw or " and ".join(drawn)
+    return FirstCall(flat, given, outputs, templates, unread, seen, state, draws)
+
+
+def build_reference(
+    first: FirstCall,
+    signature: Signature,
+    inputs: Inputs,
+    options: Options,
+    coverage: Coverage,
+    journal: Journal,
+) -> Reference:
+    flat = first.flat
+    names = name_outputs(list(first.outputs), options.output_names, list(flat.call.tensors()))
+    sizes = signature.sizes_of(first.inputs)
+    example = Probe("the example", first.inputs, tuple(first.outputs.values()), sizes, given=True)
+    check_axes_keys(options.dynamic_axes, flat.call, names)
     health.check_outputs(names, example.outputs)
 
-    precision = max((PRECISION.get(dtype, 0) for dtype in seen.dtypes), default=0)
-    templates = [
-        classify(spec.name, tensor, seen.table_sizes.get(address(argument)))
-        for spec, tensor, argument in zip(signature.inputs, given, arguments, strict=True)
-    ]
-    planner = SizePlanner(signature, example.sizes, seen.work)
+    precision = max((PRECISION.get(dtype, 0) for dtype in first.seen.dtypes), default=0)
+    planner = SizePlanner(signature, example.sizes, first.seen.work)
     tolerance = Tolerance(precision, options.atol, options.rtol)
-    paths = dict(zip(names, by_path, strict=True))
-    reference = Reference(flat, planner, example, templates, paths, tolerance, journal)
+    paths = dict(zip(names, first.outputs, strict=True))
+    reference = Reference(flat, planner, example, first.templates, paths, tolerance, journal)
 
-    repeat = _Repeat(reference, state, seen.first_draw or " and ".join(drawn))
+    repeat = _Repeat(reference, first.state_before, first.draws)
     coverage.ignore(repeat.check_drift())
-    if inputs.expected_outputs is not None:
-        _check_expected(reference, inputs.expected_outputs, options)
     for number, (args, kwargs) in enumerate(inputs.check_inputs):
         reference.probes.append(_given_probe(reference, f"check_inputs[{number}]", args, kwargs))
     reference.add_routine_probes()
@@ -131,57 +158,33 @@ class _Repeat:
         return list(drifting.values())
 
 
+def tensors_like_example(flat: FlatModel, args: Any, kwargs: Any) -> Tensors | None:
+    """A call's tensors in the example's order. None unless it has the same ones and constants."""
+    with suppress(Refusal):
+        call = BoundCall.bind(flat.call.parameters, args, kwargs)
+        found, wanted = call.tensors(), flat.call.tensors()
+        if found.keys() == wanted.keys() and _constants(call) == _constants(flat.call):
+            return copies(widened(found[key]) for key in wanted)
+    return None
+
+
+def _constants(call: BoundCall) -> dict[str, str]:
+    """None is what an argument that is left out usually is."""
+    return {name: repr(value) for name, value in call.constants().items() if value is not None}
+
+
 def _given_probe(reference: Reference, name: str, args: Any, kwargs: Any) -> Probe:
     flat = reference.flat
     call = BoundCall.bind(flat.call.parameters, args, kwargs)
-    found, wanted = call.tensors(), flat.call.tensors()
-    if found.keys() != wanted.keys() or repr(call.constants()) != repr(flat.call.constants()):
+    if (tensors := tensors_like_example(flat, args, kwargs)) is None:
         raise Refusal(
             "bad_inputs",
-            f"{name} has the tensors {list(found)} and the constants {call.constants()}, and the "
-            f"example has {list(wanted)} and {flat.call.constants()}. An artifact takes one kind.",
+            f"{name} has the tensors {list(call.tensors())} and the constants {call.constants()}, "
+            f"and the example has {list(flat.call.tensors())} and {flat.call.constants()}. An "
+            "artifact takes one kind.",
         )
-    tensors = copies(widened(found[key]) for key in wanted)
     if problem := misfit(reference.signature, tensors):
         raise Refusal("bad_inputs", f"In {name}, {problem}. Declare that in dynamic_axes.")
     with health.explaining_failures(flat.method, name):
         outputs = reference.run(tensors)
     return Probe(name, tensors, outputs, reference.signature.sizes_of(tensors), given=True)
-
-
-def _check_expected(reference: Reference, given: Any, options: Options) -> None:
-    """Compare with what the trainer computed, which is the only check of the rebuild itself."""
-    expected = {
-        steps: torch.as_tensor(leaf)
-        for steps, leaf in leaves(given)
-        if is_output(leaf) and isinstance(leaf, Tensor | int | float)
-    }
-    paths, names = reference.output_paths, tuple((name,) for name in reference.output_names)
-    for keys in (paths, names):
-        if expected and expected.keys() <= set(keys):
-            indices = [keys.index(steps) for steps in expected]
-            break
-    else:
-        if len(expected) not in (1, len(paths)):
-            raise Refusal(
-                "bad_options",
-                f"expected_outputs holds {len(expected)} tensors, and the model returns "
-                f"{len(paths)}: {', '.join(reference.output_names)}.",
-            )
-        indices = list(range(len(expected)))
-    for index, theirs in zip(indices, expected.values(), strict=True):
-        ours = reference.example.outputs[index]
-        precision = max(
-            _TRAINER_PRECISION,
-            reference.tolerance.precision,
-            PRECISION.get(torch.bfloat16 if reference.flat.upcast else theirs.dtype, 0),
-        )
-        tolerance = Tolerance(precision, options.atol, options.rtol)
-        difference = tolerance.compare(ours, theirs.cpu().to(ours.dtype))
-        if not difference.passes:
-            raise Refusal(
-                "unexpected_outputs",
-                f"In expected_outputs, {reference.output_names[index]!r} {difference.detail} on "
-                "the worker. Compute them in eval mode, without autocast, and with the weights "
-                "that you submit. If you did, the model was not rebuilt as the trainer had it.",
-            )

@@ -2,6 +2,7 @@
 
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch.utils.checkpoint import checkpoint
 
@@ -120,3 +121,11 @@ class HardCodedCuda(Head):
 class CudaFactory(Head):
     def forward(self, x):
         return self.head(x + torch.ones(6, device="cuda:0"))
+
+
+@case(normal((2, 5, 6), (3, 5, 6)))
+class AttentionBackendChosen(Head):
+    def forward(self, x):
+        heads = self.head(x).unsqueeze(1)
+        with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]):
+            return nn.functional.scaled_dot_product_attention(heads, heads, heads, is_causal=True)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -10,6 +12,7 @@ from google.protobuf.message import DecodeError
 from msgspec import Struct, field
 
 from offramp_service.pipeline.formats.onnx.graph import Graph, Weight
+from offramp_service.pipeline.reuse.key import FoundAxes
 from offramp_service.pipeline.validation.sizes import Boundary
 
 FORMAT_VERSION = 1
@@ -21,6 +24,9 @@ class History(Struct, frozen=True):
     route: str
     rejected_routes: list[dict[str, str]]
     boundaries: list[Boundary] = field(name="edges")
+    constants: dict[str, str] = {}
+    """The digests of the model's tensors that the graph may hold by value, and not as inputs."""
+    axes: FoundAxes | None = None
 
 
 class _Record(Struct, frozen=True):
@@ -45,3 +51,11 @@ def load(folder: Path, key: str) -> tuple[Graph, History] | None:
     if record.format != FORMAT_VERSION:
         return None
     return Graph(model, record.weights), record.history
+
+
+def found_axes(folder: Path) -> Iterator[FoundAxes]:
+    """Of the run's graphs whose axes the worker found itself."""
+    for path in sorted(folder.glob("*.json")):
+        with suppress(msgspec.DecodeError):
+            if axes := msgspec.json.decode(path.read_bytes(), type=_Record).history.axes:
+                yield axes

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import hashlib
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
+import torch
 
 from offramp_service.pipeline.formats.base import Format, Route
 from offramp_service.pipeline.formats.onnx import cache, convert
@@ -15,6 +17,7 @@ from offramp_service.pipeline.formats.onnx.finish import finish
 from offramp_service.pipeline.formats.onnx.graph import Graph
 from offramp_service.pipeline.formats.onnx.runtime import open_session
 from offramp_service.pipeline.model.prepare import named_tensors
+from offramp_service.pipeline.reuse.digest import bytes_of
 from offramp_service.pipeline.tracing.conversion import Conversion
 from offramp_service.pipeline.validation.artifact import Runner
 
@@ -29,7 +32,10 @@ class Onnx(Format):
     def __init__(self, conversion: Conversion) -> None:
         super().__init__(conversion)
         graphs = conversion.journal.workspace.graphs
-        self._earlier = cache.load(graphs, conversion.key) if conversion.key else None
+        self._earlier = cache.load(graphs, conversion.key.digest) if conversion.key else None
+        if self._earlier and (held := self._earlier[1].constants) != self._digests(held):
+            conversion.journal.log("The run's graph holds tensors by value that have changed.")
+            self._earlier = None
         self._graph: Graph | None = None
 
     def routes(self) -> Mapping[str, Route]:
@@ -58,16 +64,26 @@ class Onnx(Format):
             history = self._earlier[1]
             entry.update(route=history.route, rejected_routes=history.rejected_routes)
             journal.graph_reused = True
-        elif conversion.key and (entry["route"] != "script" or self._binds_everything(self._graph)):
+        elif key := conversion.key:
             rejected = [lost for lost in entry["rejected_routes"] if lost["route"] != _REUSE]
-            history = cache.History(entry["route"], rejected, conversion.reference.boundaries)
-            cache.store(journal.workspace.new_graph, conversion.key, self._graph, history)
-            journal.graph_key = conversion.key
+            # A compiled graph has both sides of each branch, whatever the example used.
+            held = self._unbound(self._graph, None if entry["route"] == "script" else key.used)
+            boundaries, constants = conversion.reference.boundaries, self._digests(held)
+            history = cache.History(entry["route"], rejected, boundaries, constants, key.axes)
+            cache.store(journal.workspace.new_graph, key.digest, self._graph, history)
+            journal.graph_key = key.digest
 
-    def _binds_everything(self, graph: Graph) -> bool:
-        """A stale value in a branch that no probe takes would pass validation."""
+    def _unbound(self, graph: Graph, among: Collection[str] | None) -> list[str]:
+        """The tensors that are no inputs of the graph. A stale one could pass every probe."""
         tensors = named_tensors(self.conversion.flat.model)
         bound = {id(tensors[weight.source]) for weight in graph.weights.values()}
-        return all(
-            id(t) in bound or name.endswith("num_batches_tracked") for name, t in tensors.items()
-        )
+        return [
+            name
+            for name, tensor in tensors.items()
+            if id(tensor) not in bound and (among is None or name in among)
+            if tensor.layout == torch.strided and not name.endswith("num_batches_tracked")
+        ]
+
+    def _digests(self, names: Iterable[str]) -> dict[str, str]:
+        tensors = named_tensors(self.conversion.flat.model)
+        return {n: hashlib.sha256(bytes_of(tensors[n])).hexdigest() for n in names if n in tensors}

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
-import msgspec
 from torch import nn
 
 from offramp.errors import SnapshotError
+from offramp.snapshot.format import samples
 from offramp.snapshot.format.description import (
     WEIGHTS,
     Captured,
@@ -18,26 +20,37 @@ from offramp.snapshot.format.description import (
 from offramp.snapshot.format.inputs import Inputs, read_inputs
 from offramp.snapshot.format.tensors import load_state_dict
 from offramp.snapshot.rebuild import rebuild
+from offramp.snapshot.rebuild.rerun import rerun
 from offramp_service.pipeline.journal import Journal
 from offramp_service.pipeline.model.architectures.factory import from_factory
 from offramp_service.pipeline.model.architectures.library import from_transformers
-from offramp_service.workspace import JobConfig
+from offramp_service.pipeline.trainer import Trainer
+from offramp_service.workspace import JobConfig, to_json
 
 
 def build(
     folder: Path, description: Description, config: JobConfig, journal: Journal
-) -> tuple[nn.Module, Inputs]:
+) -> tuple[nn.Module, Inputs, Trainer]:
+    trainer = Trainer(description.versions)
     match description.architecture:
         case Captured():
             rebuilt = rebuild(folder, description)
             # Should this process crash, the worker quotes the user's lines from here.
-            sources = journal.workspace.output / "sources.json"
-            sources.write_bytes(msgspec.json.encode(rebuilt.sources))
-            return rebuilt.model, rebuilt.inputs
+            (journal.workspace.output / "sources.json").write_bytes(to_json(rebuilt.sources))
+            model, inputs = rebuilt.model, rebuilt.inputs
+            trainer = replace(
+                trainer,
+                patches=rebuilt.patches,
+                global_hooks=rebuilt.global_hooks,
+                surroundings=rebuilt.surroundings,
+                rerun=partial(rerun, folder, journal.workspace.scratch),
+            )
         case Factory() as factory:
             model = from_factory(factory, load_state_dict(folder / WEIGHTS), config)
+            inputs = read_inputs(folder, description)
         case Transformers() as named:
             model = from_transformers(named, load_state_dict(folder / WEIGHTS), journal)
+            inputs = read_inputs(folder, description)
         case None:
             raise SnapshotError("The snapshot holds weights alone, so there is nothing to export.")
-    return model, read_inputs(folder, description)
+    return model, inputs, replace(trainer, recorded=samples.read(folder, description, inputs))

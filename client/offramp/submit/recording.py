@@ -1,0 +1,202 @@
+"""Records one call of a live model. The copies stay on their devices, so nothing waits for one."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import itertools
+import math
+from collections.abc import Collection, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+import torch
+from torch import Tensor, nn
+
+from offramp.snapshot.format.description import Sample, SampleOutput
+from offramp.snapshot.format.inputs import Call
+from offramp.snapshot.format.samples import RecordedCall, batch_size, thinned
+from offramp.snapshot.nesting import children, dotted, leaves, map_tensors, rebuilt
+from offramp.snapshot.rebuild.absent import left_behind
+from offramp.snapshot.weights.checksum import Checksums
+from offramp.snapshot.weights.collecting import is_dense
+from offramp.snapshot.weights.inventory import Inventory
+from offramp.snapshot.weights.wrappers import inner_module
+from offramp.submit.labels import without_labels
+
+_MOST_OUTPUT_ELEMENTS = 2**17
+_NUMBERS = (type(None), bool, int, float)
+_FLAGS = (*_NUMBERS, str, torch.dtype)
+_FLAG_TYPES = frozenset(_FLAGS)
+_TF32_BITS = 10
+_TEXT = left_behind(
+    "text or an object inside a recorded batch, which stays on the training node. If the model "
+    "needs it, pass an example to submit()"
+)
+
+
+class Unrecordable(Exception):
+    """Its text completes the sentence "A call was not recorded because ..."."""
+
+
+@dataclass(frozen=True, eq=False)
+class Recording:
+    recorded: RecordedCall
+    checksums: Checksums | None = None
+    attributes: dict[tuple[str, str], Any] = dataclasses.field(default_factory=dict)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in (*self.recorded.tensors, *self.recorded.outputs))
+
+    def inputs_only(self) -> Recording:
+        return Recording(self.recorded.inputs_only())
+
+    def for_snapshot(self, attributes: dict[tuple[str, str], Any]) -> RecordedCall:
+        """`attributes` are the model's as they are now."""
+        if self.checksums is None:
+            return self.recorded
+        changed = {name for (_, name), _ in self.attributes.items() ^ attributes.items()}
+        sample = msgspec.structs.replace(
+            self.recorded.sample, changed_attributes=tuple(sorted(changed))
+        )
+        return dataclasses.replace(self.recorded, sample=sample, checksums=self.checksums.table())
+
+
+class Recorder:
+    """Copies the inputs before a call, which may change them, and the rest after it."""
+
+    def __init__(self, model: nn.Module, call: Call, max_bytes: int, aim_bytes: int) -> None:
+        """A batch past `aim_bytes` is shortened, and one row past `max_bytes` is refused."""
+        tensors = RecordedCall(call).tensors
+        self._model = model
+        self._autocast = _autocast_dtypes([*tensors, *itertools.islice(model.parameters(), 1)])
+        self._batch = batch_size(tensors)
+        size = sum(tensor.nbytes for tensor in tensors)
+        self._rows = min(self._batch, max(1, self._batch * aim_bytes // max(size, 1)))
+        args, kwargs = call
+        call = tuple(map(_without_text, args)), {k: _without_text(v) for k, v in kwargs.items()}
+        if self._rows < self._batch:
+            call = RecordedCall(call).first_rows(self._rows).call
+        self._room = max_bytes - sum(tensor.nbytes for tensor in RecordedCall(call).tensors)
+        if self._room < 0:
+            raise Unrecordable("one row of it is larger than what is left of `max_bytes`")
+        self._output_bytes = min(self._room, aim_bytes)
+        self._call: Call = map_tensors(call, self._copy)
+
+    def finish(self, method: str, result: Any, labels: Collection[str] = ()) -> Recording:
+        call, result = without_labels(inner_module(self._model), method, self._call, result, labels)
+        sample = Sample(is_shortened=self._rows < self._batch, had_labels=call is not self._call)
+        inventory = Inventory.of(self._model)
+        found = self._outputs(result)
+        if not found or any(module.training for module in inventory.modules.values()):
+            return Recording(RecordedCall(call, sample))
+        most = min(_MOST_OUTPUT_ELEMENTS, self._output_bytes // 8 // len(found))
+        described = tuple(
+            SampleOutput(path, tuple(output.shape), _stride(output, most))
+            for path, output in found.items()
+        )
+        outputs = [thinned(found[each.path], each.stride).clone() for each in described]
+        if sum(output.nbytes for output in outputs) > self._room:
+            return Recording(RecordedCall(call, sample))
+        bits = _mantissa_bits(inventory, outputs, self._autocast)
+        sample = msgspec.structs.replace(sample, outputs=described, mantissa_bits=bits)
+        recorded = RecordedCall(call, sample, outputs)
+        return Recording(recorded, Checksums.of(inventory), attributes_of(inventory))
+
+    def _copy(self, tensor: Tensor) -> Tensor:
+        # Under autocast, half precision may come from an earlier layer. The worker has none.
+        dtype = torch.float32 if tensor.dtype in self._autocast else tensor.dtype
+        return tensor.detach().to(dtype, copy=True)
+
+    def _outputs(self, result: Any) -> dict[str, Tensor]:
+        found = {dotted(steps): leaf.detach() for steps, leaf in leaves(result) if _is_plain(leaf)}
+        if self._rows == self._batch:
+            return found
+        return {path: t[: self._rows] for path, t in found.items() if t.shape[:1] == (self._batch,)}
+
+
+def kind_of(call: Call) -> Hashable:
+    """Equal for calls that one artifact can take, if its axes are dynamic."""
+    return tuple(
+        (steps, (leaf.dtype, leaf.dim()) if isinstance(leaf, Tensor) else repr(leaf))
+        for steps, leaf in leaves(call)
+    )
+
+
+def shapes_of(call: Call) -> Hashable:
+    return tuple((steps, leaf.shape) for steps, leaf in leaves(call) if isinstance(leaf, Tensor))
+
+
+def attributes_of(inventory: Inventory) -> dict[tuple[str, str], Any]:
+    """The flags and numbers on the model's modules, such as a temperature."""
+    return {
+        (prefix, name): value
+        for prefix, module in inventory.modules.items()
+        for name, value in vars(module).items()
+        if type(value) in _FLAG_TYPES and name != "training"
+    }
+
+
+def check_recordable(call: Call) -> None:
+    tensors = RecordedCall(call).tensors
+    if not tensors:
+        raise Unrecordable("it has no tensor")
+    if not all(map(_is_plain, tensors)):
+        raise Unrecordable("one of its tensors is sparse, sharded or of a special class")
+    for value in (*call[0], *call[1].values()):
+        if not isinstance(value, (Tensor, *_FLAGS, enum.Enum)) and children(value) is None:
+            raise Unrecordable(f"one of its arguments is a {type(value).__name__}")
+
+
+def _is_plain(value: Any) -> bool:
+    if not is_dense(value) or value.is_nested or value.is_meta:
+        return False
+    return type(value).__torch_dispatch__ is Tensor.__torch_dispatch__
+
+
+def _without_text(argument: Any) -> Any:
+    """An argument that is a string is a flag. Text inside a batch is data: captions, file names."""
+    inside = children(argument)
+    if inside is None:
+        return argument
+
+    def kept(node: Any) -> Any:
+        found = [leaf for _, leaf in leaves(node)]
+        if found and not any(isinstance(leaf, (Tensor, *_NUMBERS)) for leaf in found):
+            return _TEXT
+        return _without_text(node)
+
+    return rebuilt(argument, {step: kept(child) for step, child in inside})
+
+
+def _stride(output: Tensor, most: int) -> int:
+    """Odd, so that it visits every column of an output whose last axis is even."""
+    return math.ceil(output.numel() / max(most, 1)) | 1
+
+
+def _autocast_dtypes(tensors: list[Tensor]) -> set[torch.dtype]:
+    kinds = filter(torch.amp.is_autocast_available, {tensor.device.type for tensor in tensors})
+    return {torch.get_autocast_dtype(kind) for kind in kinds if torch.is_autocast_enabled(kind)}
+
+
+def _mantissa_bits(inventory: Inventory, outputs: list[Tensor], autocast: set[torch.dtype]) -> int:
+    tensors = (*outputs, *(v for v in inventory.state.values() if hasattr(v, "dtype")))
+    dtypes = {
+        torch.float32,
+        *autocast,
+        *inventory.shards.compute_dtypes,
+        *(t.dtype for t in tensors),
+    }
+    # Accelerate's autocast is inside `forward`, and converts the outputs back to float32.
+    if any("_original_forward" in vars(module) for module in inventory.modules.values()):
+        dtypes.add(torch.bfloat16)
+    epsilon = max(
+        torch.finfo(dtype).eps
+        for dtype in dtypes
+        if isinstance(dtype, torch.dtype) and dtype.is_floating_point and dtype.itemsize > 1
+    )
+    bits = round(-math.log2(epsilon))
+    # A GPU convolves float32 as TF32 by default.
+    return bits if all(output.is_cpu for output in outputs) else min(bits, _TF32_BITS)

@@ -1,0 +1,43 @@
+"""What a snapshot tells of the trainer, beyond the model itself."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from offramp.snapshot.format.samples import RecordedCall
+from offramp.snapshot.format.surroundings import Surroundings
+from offramp.snapshot.origin import version_of
+
+_NOT_THE_MODELS = ("python", "offramp")
+
+
+@dataclass(frozen=True)
+class Trainer:
+    versions: Mapping[str, str] = field(default_factory=dict)
+    recorded: Sequence[RecordedCall] = ()
+    patches: Sequence[tuple[Any, str, Any]] = ()
+    global_hooks: Sequence[tuple[bool, bool, Any]] = ()
+    surroundings: Surroundings | None = None
+    """None if the model was not captured, or was by the first release."""
+    rerun: Callable[[int], Sequence[Tensor] | None] | None = None
+    """Gives the example's outputs from a new process with this hash seed, if that works."""
+
+    def worker_versions(self) -> dict[str, str]:
+        """Of those of the trainer's libraries that the model has loaded here."""
+        found = {name: version_of(name) for name in self.versions if name not in _NOT_THE_MODELS}
+        return {name: version for name, version in found.items() if version}
+
+    def differing_libraries(self) -> dict[str, str]:
+        """A sentence for each. `2.13.0+cpu` and `2.13.0+cu130` are builds of one release."""
+        return {
+            name: f"The trainer has {name} {self.versions[name]} and the worker has {ours}."
+            for name, ours in self.worker_versions().items()
+            if ours.partition("+")[0] != self.versions[name].partition("+")[0]
+        }
+
+    def patch_names(self) -> list[str]:
+        return [f"{owner.__name__}.{name}" for owner, name, _ in self.patches]
