@@ -18,6 +18,7 @@ from benchmarks import bench, exports, models, results, scaling, uploads
 
 BENCHMARKS: dict[str, Callable[[bench.Bench], Iterator[results.Row]]] = {
     **{name: partial(exports.one_model, name=name) for name in models.NAMES},
+    "samples": exports.with_samples,
     "tiny": exports.tiny_model,
     "cuda": exports.on_cuda,
     "steps": uploads.disturbance,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import subprocess
 import sys
+import time
 from collections.abc import Iterator
 from concurrent.futures import Future
 from functools import partial
@@ -20,6 +21,7 @@ from benchmarks.results import Row, seconds
 from offramp import Client, Exporter
 
 _INFERENCES = 30
+_SPOOLING_SECONDS = 2
 
 
 def one_model(bench: Bench, name: str) -> Iterator[Row]:
@@ -72,6 +74,34 @@ def one_model(bench: Bench, name: str) -> Iterator[Row]:
     reused = Client().latest(run).download(bench.folder / "reused") / "model.onnx"
     ours, theirs = _inference([reused, stock], subject.inputs)
     yield Row(f"{name}: inference, reused graph", ours, "stock export", theirs, 1.05)
+
+
+def with_samples(bench: Bench) -> Iterator[Row]:
+    """Two exporters take turns with one model. One has a written example, and one watches.
+
+    The snapshots stay on the node, which costs the same stall and keeps the cores free.
+    """
+    subject = models.build("BERT-base")
+    written: list[float] = []
+    recorded: list[float] = []
+    model, shapes = subject.model, [(8, 128), (8, 96), (8, 64), (3, 64)]
+    batches = [torch.randint(1, 30_000, shape) for shape in shapes]
+    with (
+        Exporter(run=bench.new_run(), keep_local=1) as plain,
+        Exporter(run=bench.new_run(), keep_local=1) as watching,
+    ):
+        with watching.watch(model), torch.no_grad():
+            for ids in batches:
+                model(input_ids=ids, attention_mask=torch.ones_like(ids))
+        for _ in range(2 + 5 * bench.repeats):
+            for stalls, submit in (
+                (written, partial(plain.submit, **subject.options)),
+                (recorded, watching.submit),
+            ):
+                stalls.append(seconds(partial(submit, model, local_only=True)))
+                time.sleep(_SPOOLING_SECONDS)
+                settle()
+    yield Row("BERT-base: submit() with samples", recorded[2:], "without", written[2:], 1.1)
 
 
 def tiny_model(bench: Bench) -> Iterator[Row]:

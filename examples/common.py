@@ -28,12 +28,18 @@ def network() -> nn.Module:
     return nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 2))
 
 
-def train_epoch(model: nn.Module, optimizer: torch.optim.Optimizer, rank: int, ranks: int) -> float:
+def train_epoch(model: nn.Module, optimizer: torch.optim.Optimizer, rank: int, ranks: int) -> None:
+    model.train()
     for x, y in loader():
         optimizer.zero_grad()
         loss = nn.functional.cross_entropy(model(x[rank::ranks]), y[rank::ranks])
         loss.backward()
         optimizer.step()
+
+
+@torch.no_grad()
+def validate(model: nn.Module) -> float:
+    loss = nn.functional.cross_entropy(model.eval()(POINTS), LABELS)
     return loss.item()
 
 
@@ -43,4 +49,5 @@ def compare(job: Job, inputs: Mapping[str, torch.Tensor], expected: torch.Tensor
     actual = session.run(None, {name: tensor.numpy() for name, tensor in inputs.items()})[0]
     torch.testing.assert_close(torch.from_numpy(actual), expected.detach(), atol=1e-4, rtol=1e-4)
     status = job.status()
+    assert status.proof == "trainer"
     print(f"The export of step {status.step} matches the trained model. {status.name}")

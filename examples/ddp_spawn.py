@@ -9,7 +9,7 @@ import tempfile
 
 import torch
 import torch.distributed as dist
-from common import POINTS, compare, network, train_epoch
+from common import POINTS, compare, network, train_epoch, validate
 from torch.multiprocessing.spawn import spawn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -22,9 +22,10 @@ def train(rank: int, rendezvous: str, exporter: Exporter, answers: torch.Tensor)
     dist.init_process_group("gloo", f"file://{rendezvous}/store", rank=rank, world_size=RANKS)
     model = DistributedDataParallel(network())
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+    exporter.watch(model)
     for epoch in range(3):
         train_epoch(model, optimizer, rank, RANKS)
-        exporter.submit(model, POINTS[:2], step=epoch, dynamic_axes="batch")  # On every rank.
+        exporter.submit(model, step=epoch, metrics={"loss": validate(model)})  # On every rank.
     answers[rank] = model.module(POINTS).detach()
     dist.destroy_process_group()  # Nobody calls exporter.close(), and nothing is lost.
 

@@ -62,6 +62,7 @@ def main(folder: Path) -> None:
     board, held_up = Board(), []
 
     with Exporter(run="demo", monitor="accuracy", mode="max") as exporter:
+        exporter.watch(model)
         for epoch in range(EPOCHS):
             model.train()
             for batch in torch.randperm(len(images)).split(64):
@@ -77,13 +78,7 @@ def main(folder: Path) -> None:
             accuracy = (expected.argmax(1) == val_labels).float().mean().item()
 
             began = time.perf_counter()
-            job = exporter.submit(
-                model,
-                val_images[:4],
-                step=epoch,
-                metrics={"accuracy": accuracy},
-                dynamic_axes="batch",
-            )
+            job = exporter.submit(model, step=epoch, metrics={"accuracy": accuracy})
             held_up.append(time.perf_counter() - began)
             print(f"epoch {epoch}: accuracy {accuracy:.1%}, submit() {held_up[-1] * 1000:.0f} ms")
             board.follow(job)
@@ -106,6 +101,8 @@ def main(folder: Path) -> None:
     for status, seconds in zip(statuses, held_up, strict=True):
         print(f"{status.step:5} {seconds * 1000:15.1f} ms {sum(status.timings.values()):11.2f} s")
     print("The first call also starts the uploader. Later exports reuse the first one's graph.")
+    assert all(status.proof == "trainer" for status in statuses)
+    print("Proof: trainer. Every file matched what the model computed in this process.")
 
 
 class Board:

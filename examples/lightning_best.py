@@ -18,7 +18,6 @@ class Classifier(lightning.LightningModule):
     def __init__(self) -> None:
         super().__init__()
         self.network = network()
-        self.example_input_array = POINTS[:2]
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         logits: torch.Tensor = self.network(x)
@@ -43,7 +42,6 @@ if __name__ == "__main__":
         only_improved=True,
         name="epoch={epoch}-loss={loss/val:.3f}-acc={acc/val:.2f}",
         formats=("onnx", "torchscript"),
-        dynamic_axes="batch",
     )
     model = Classifier()
     trainer = lightning.Trainer(

@@ -37,27 +37,22 @@ class Translator(lightning.LightningModule):
         loss: torch.Tensor = self.model(input_ids=batch[0], labels=batch[0].flip(1)).loss
         return loss
 
+    def validation_step(self, batch: list[torch.Tensor]) -> None:
+        self.log("val_loss", self.training_step(batch), sync_dist=True)
+
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.Adam(self.parameters(), lr=0.01)
 
 
 if __name__ == "__main__":
-    export = ExportCallback(
-        run="t5-fsdp",
-        submodule="model",
-        example_inputs={"input_ids": TOKENS[:2], "decoder_input_ids": TOKENS[:2, :3]},
-        dynamic_axes={
-            "input_ids": {0: "batch", 1: "source"},
-            "decoder_input_ids": {0: "batch", 1: "target"},
-        },
-        formats=("onnx",),
-    )
+    export = ExportCallback(run="t5-fsdp", formats=("onnx",))
     module = Translator()
     strategy = ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1)
     trainer = lightning.Trainer(
         accelerator="cpu", devices=2, strategy=strategy, max_epochs=1, callbacks=[export]
     )
-    trainer.fit(module, DataLoader(TensorDataset(TOKENS), batch_size=4))
+    batches = DataLoader(TensorDataset(TOKENS), batch_size=4)
+    trainer.fit(module, batches, batches)
 
     inputs = {"input_ids": TOKENS[:5], "decoder_input_ids": TOKENS[5:10, :4]}
     with torch.no_grad():

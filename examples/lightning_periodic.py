@@ -19,7 +19,6 @@ if __name__ == "__main__":
         run="lightning-periodic",
         every_n_train_steps=5,
         train_time_interval=timedelta(minutes=10),
-        dynamic_axes="batch",
     )
     model = Classifier()
     trainer = lightning.Trainer(

@@ -9,7 +9,7 @@ import os
 
 import torch
 import torch.distributed as dist
-from common import POINTS, compare, network, train_epoch
+from common import POINTS, compare, network, train_epoch, validate
 from torch.nn.parallel import DistributedDataParallel
 
 from offramp import Client, Exporter
@@ -23,9 +23,10 @@ dist.init_process_group("gloo", rank=rank, world_size=ranks)
 model = DistributedDataParallel(network())
 optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
 with Exporter(run="mpi") as exporter:
+    exporter.watch(model)
     for epoch in range(3):
-        loss = train_epoch(model, optimizer, rank, ranks)
-        exporter.submit(model, POINTS[:2], step=epoch, metrics={"loss": loss}, dynamic_axes="batch")
+        train_epoch(model, optimizer, rank, ranks)
+        exporter.submit(model, step=epoch, metrics={"loss": validate(model)})
 
 dist.destroy_process_group()
 

@@ -23,14 +23,7 @@ config = BertConfig(
 )
 model = get_peft_model(BertForSequenceClassification(config), LoraConfig(task_type="SEQ_CLS"))
 
-export = ExportCallback(
-    run="trainer-lora",
-    example_inputs={"input_ids": tokens[:2]},
-    dynamic_axes={"input_ids": {0: "batch", 1: "length"}},
-    monitor="eval_loss",
-    merge_lora=True,
-    formats=("onnx",),
-)
+export = ExportCallback(run="trainer-lora", monitor="eval_loss", merge_lora=True, formats=("onnx",))
 with tempfile.TemporaryDirectory() as folder:
     arguments = TrainingArguments(
         folder, num_train_epochs=2, eval_strategy="epoch", learning_rate=0.05, use_cpu=True

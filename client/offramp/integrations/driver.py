@@ -7,21 +7,25 @@ submit together however their clocks and metrics differ.
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
 import logging
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
+from types import MappingProxyType
 from typing import Any, cast
 
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 
 from offramp.config import names
 from offramp.errors import ExportFailed, JobNotFound, OfframpError, ServerUnavailable, UsageError
 from offramp.exporter import Exporter
+from offramp.integrations import averaging
 from offramp.integrations.naming import NameTemplate
+from offramp.integrations.source import Source
 from offramp.job import Job
 from offramp.remote.status import JobState
 from offramp.snapshot.weights import wrappers
@@ -56,12 +60,26 @@ def from_rank_zero(value: Any) -> Any:
 
 
 class _Exporter(Exporter):
+    validated: Mapping[str, Tensor] = MappingProxyType({})
+    """Copies of tensors to export in place of the model's present ones."""
+
+    def _take_stock(self, model: nn.Module) -> Inventory:
+        return dataclasses.replace(Inventory.of(model), earlier=self.validated)
+
     def _why_not_improved(self, metrics: Mapping[str, float]) -> None:
         """The driver applies `only_improved` itself, since a periodic save has no metric."""
 
 
 class Driver:
     """Decides when to export and does so, for any framework's callback."""
+
+    # Defaults for a callback that an earlier release pickled.
+    _run_example = True
+    _source: Source | None = None
+    _optimizers: Callable[[], Sequence[Any]] = tuple
+    _unchecked = False
+    _exported: tuple[int, dict[str, int] | None] | None = None
+    """The step of the latest export, and the fingerprint of its weights if it was validated."""
 
     def __init__(
         self,
@@ -74,6 +92,7 @@ class Driver:
         train_time_interval: timedelta | float | None = None,
         check: bool = False,
         raise_on_error: bool = False,
+        run_example: bool = True,
         **options: Any,
     ) -> None:
         own = {key: options.pop(key) for key in options.keys() & _EXPORTER_OPTIONS}
@@ -92,6 +111,7 @@ class Driver:
         if self._epochs is None and (self.monitor or not self.is_periodic):
             self._epochs = 1
         self._check = check
+        self._run_example = run_example
         self._raise_on_error = raise_on_error
         self._example: Any = None
         self._sharded = False
@@ -116,26 +136,67 @@ class Driver:
                 )
         return model
 
-    def begin(self, root: nn.Module, example: Any, step: int) -> None:
+    def __getstate__(self) -> dict[str, Any]:
+        return {k: v for k, v in vars(self).items() if k not in ("_source", "_optimizers")}
+
+    @property
+    def source(self) -> Source:
+        assert self._source is not None
+        return self._source
+
+    def begin(
+        self,
+        root: nn.Module,
+        example: Any,
+        step: int,
+        optimizers: Callable[[], Sequence[Any]],
+        *,
+        may_choose_child: bool = False,
+        labels: Collection[str] = (),
+    ) -> None:
         """Raise, on every rank alike, for a mistake in the set-up."""
-        model = self.model_in(root)
-        if example is None and arguments.parse_options(self._options).formats != ():
-            raise UsageError(
-                "ExportCallback needs an example input to convert the model. Pass "
-                "`example_inputs=`, or formats=() to store the weights alone."
-            )
+        self.stop_observing()
+        model, options = self.model_in(root), arguments.parse_options(self._options)
+        converts = options.formats != ()
         self._example = tuple(example) if type(example) is list else example
-        arguments.parse(model, self._example, None, self._options)
+        if example is not None or not converts:
+            arguments.parse(model, self._example, None, self._options)
         self._sharded = Inventory.of(model).is_sharded
+        self._optimizers, self._unchecked, self._exported = optimizers, self._check, None
+        self._source = Source(
+            model,
+            lambda module: self.exporter._samples_of(module, options.method),
+            example=None if example is None else arguments.parse_call(self._example, None),
+            converts=converts,
+            runs_example=self._run_example and (self._sharded or self.exporter.is_rank_zero),
+            is_sharded=self._sharded,
+            may_choose_child=may_choose_child and not self._submodule,
+            labels=labels,
+        )
         self.resume_at(step)
-        if self._check:
+        if self.source.has_inputs:
+            self.check_set_up()
+
+    def check_set_up(self) -> None:
+        """Once there is an example: raise on every rank if the model could not be exported."""
+        model = self.source.model()
+        if self._unchecked:
+            self._unchecked = False
             self._raise_together(lambda: self.exporter.check(model, self._example, **self._options))
+
+    def stop_observing(self) -> None:
+        if self._source is not None:
+            self._source.close()
+            self._source = None
+
+    def exports_epoch(self, epoch: int) -> bool:
+        return self._epochs is not None and (epoch + 1) % self._epochs == 0
 
     def resume_at(self, step: int) -> None:
         self._last_step = self._last_epoch_step = step
         self._last_time = time.monotonic()
 
-    def after_step(self, root: nn.Module, progress: Progress) -> None:
+    def after_step(self, progress: Progress) -> None:
         if not self.is_periodic or progress.step == self._last_step:  # Gradients are accumulating.
             return
         self._last_step = progress.step
@@ -145,16 +206,16 @@ class Driver:
             due |= from_rank_zero(late) if self._sharded or self._raise_on_error else late
         if due:
             self._last_time = time.monotonic()
-            self._export(root, progress)
+            self._export(progress)
 
-    def after_validation(self, root: nn.Module, progress: Progress) -> None:
+    def after_validation(self, progress: Progress) -> None:
         """If the monitored metric is not there yet, the export waits for `after_epoch`."""
-        self._consider(root, progress, last_chance=False)
+        self._consider(progress, last_chance=False)
 
-    def after_epoch(self, root: nn.Module, progress: Progress, *, validates: bool) -> None:
+    def after_epoch(self, progress: Progress, *, validates: bool) -> None:
         """`validates` says whether this training has validations at all."""
         if self._awaiting_monitor or not validates:
-            self._consider(root, progress, last_chance=True)
+            self._consider(progress, last_chance=True)
 
     def expect(self, available: Mapping[str, Any], when: str) -> None:
         """Say once which of the metrics that the user named are not among these."""
@@ -168,15 +229,25 @@ class Driver:
                     ", ".join(available) or "none",
                 )
 
+    def after_training(self, progress: Progress, *, is_averaged: bool) -> None:
+        """Export the final weights if they are an average that no export has had."""
+        step, validated = self._exported or (None, None)
+        if any(map(averaging.is_schedule_free, self._optimizers())):
+            is_due = step != progress.step
+        else:
+            is_due = is_averaged and validated != self.source.weights.fingerprint()
+        if from_rank_zero(is_due) if self._sharded or self._raise_on_error else is_due:
+            self.source.after_step()
+            self._export(progress)
+
     def end(self) -> None:
+        self.stop_observing()
         self.exporter.close()
         if self._raise_on_error:
             self._raise_together(lambda: self._verify(wait=True))
 
-    def _consider(self, root: nn.Module, progress: Progress, *, last_chance: bool) -> None:
-        if self._epochs is None or (progress.epoch + 1) % self._epochs:
-            return
-        if progress.step == self._last_epoch_step:
+    def _consider(self, progress: Progress, *, last_chance: bool) -> None:
+        if not self.exports_epoch(progress.epoch) or progress.step == self._last_epoch_step:
             return
         has_monitor = self.monitor is None or self.monitor in progress.metrics
         if self._sharded or self._raise_on_error:
@@ -185,10 +256,21 @@ class Driver:
         if not self._awaiting_monitor:
             self._last_epoch_step = progress.step
             self.expect(progress.metrics, "for this epoch")
-            self._export(root, progress)
+            self._export(progress)
 
-    def _export(self, root: nn.Module, progress: Progress) -> None:
+    def _export(self, progress: Progress) -> None:
+        if self._unchecked:
+            self.check_set_up()
         metrics = _numbers(progress.metrics) if self.exporter.is_rank_zero else {}
+        tensors = self.source.weights.for_export()
+        if tensors is None and self.exporter.is_rank_zero:
+            metrics = {}
+            log.warning(
+                "Offramp: the weights that were validated at step %d had been swapped out before "
+                "they could be copied, so that export has the present ones, and no metrics. Later "
+                "validations are copied in time.",
+                progress.step,
+            )
         judged = self._only_improved and self.monitor in metrics
         wanted = not judged or self.exporter.improves(metrics)
         if self._sharded:
@@ -196,14 +278,7 @@ class Driver:
 
         def submit() -> None:
             if wanted:
-                name = self._name.render(
-                    {**metrics, "epoch": progress.epoch, "step": progress.step}
-                )
-                labels: Any = {"step": progress.step, "metrics": metrics, "name": name}
-                model = self.model_in(root)
-                self.jobs.append(
-                    self.exporter.submit(model, self._example, **labels, **self._options)
-                )
+                self._submit(dataclasses.replace(progress, metrics=metrics), tensors or {})
             if self._raise_on_error:
                 self._verify(wait=False)
 
@@ -214,6 +289,22 @@ class Driver:
             submit()
         except Exception:
             log.exception("Offramp: the export at step %d failed. Training goes on.", progress.step)
+
+    def _submit(self, progress: Progress, tensors: Mapping[str, Tensor]) -> None:
+        source, exporter, step = self.source, self.exporter, progress.step
+        name = self._name.render({**progress.metrics, "epoch": progress.epoch, "step": step})
+        labels: Any = {"step": step, "metrics": progress.metrics, "name": name}
+        validated = source.weights.validated
+        # A validation has chosen its weights already. Without one, an optimizer's average is best.
+        with averaging.averaged_weights(() if validated else self._optimizers()):
+            source.ensure_result()
+            exporter.validated = source.of_model(tensors)
+            try:
+                job = exporter.submit(source.model(), self._example, **labels, **self._options)
+            finally:
+                del exporter.validated
+        self.jobs.append(job)
+        self._exported = step, validated
 
     def _verify(self, *, wait: bool) -> None:
         for job in self.jobs[self._verified :]:

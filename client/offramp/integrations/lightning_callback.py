@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +20,7 @@ class ExportCallback(CallbackBase, Callback):
         address: The server, as for `Exporter`.
         run: The run's name, as for `Exporter`.
         example_inputs: Like `args` of `submit`. The default is the module's `example_input_array`.
+            With neither, a few batches are recorded from `validation_step`, and sent along.
         submodule: Export this attribute of the model, such as `"model"`, and not the whole.
         name: A template for each job's name, with `{epoch}`, `{step}` and any metric's name.
         every_n_epochs: Export after the validations of every Nth epoch, or at its end if there are
@@ -27,6 +28,8 @@ class ExportCallback(CallbackBase, Callback):
         every_n_train_steps: Export every N optimizer steps.
         train_time_interval: Export whenever this `timedelta` has passed.
         check: Run `Exporter.check` when training starts.
+        run_example: Where no validation gives the model's own outputs for the weights that are
+            exported, run the example once to get them. The random state is left as it was.
         raise_on_error: Stop training on all ranks after a failed export. By default it is logged.
         **options: Any option of `Exporter` or of `Exporter.submit`, such as `monitor`.
 
@@ -36,6 +39,8 @@ class ExportCallback(CallbackBase, Callback):
 
     _before: Mapping[str, Any] = MappingProxyType({})
     """The metrics as they were before the work that has just ended."""
+    _trained: dict[str, int] | None = None
+    """The fingerprint of the weights at the end of the latest epoch."""
 
     @property
     def state_key(self) -> str:
@@ -52,7 +57,21 @@ class ExportCallback(CallbackBase, Callback):
         example = pl_module.example_input_array if self._example is None else self._example
         if trainer.precision.endswith("-true"):  # The weights themselves have been converted.
             example = trainer.precision_plugin.convert_input(example)
-        self._driver.begin(pl_module, example, trainer.global_step)
+        self._driver.begin(
+            pl_module,
+            example,
+            trainer.global_step,
+            lambda: trainer.optimizers,
+            may_choose_child=True,
+        )
+        self._trained = None
+
+        def after_train_end(hook: Callable[..., Any], args: Any, kwargs: Any) -> None:
+            hook(*args, **kwargs)
+            self._export_final_average(trainer)
+
+        # The module's hook comes after those of all callbacks, in which averages are put in place.
+        self._driver.source.intercept(pl_module, "on_train_end", after_train_end)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._driver.resume_at(trainer.global_step)  # Only now is a checkpoint's step restored.
@@ -69,22 +88,59 @@ class ExportCallback(CallbackBase, Callback):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, *args: Any, **kwargs: Any
     ) -> None:
+        self._driver.source.after_step()
         if self._driver.is_periodic:
-            self._driver.after_step(pl_module, self._progress(trainer))
+            self._driver.after_step(self._progress(trainer))
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.state.fn != "fit":
+            return
         self._before = dict(trainer.callback_metrics)
+        is_exported = self._is_exported(trainer)
+        self._driver.source.begin_validation(is_exported=is_exported)
+        if is_exported:
+            self._driver.source.weights.before_validation()
+
+    def on_validation_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, *args: Any, **kwargs: Any
+    ) -> None:
+        if self._is_exported(trainer) and self._driver.source.weights.validated is None:
+            self._driver.source.weights.look()  # The step need not call any module that we observe.
+
+    def on_sanity_check_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._driver.check_set_up()
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.state.fn == "fit" and not trainer.sanity_checking:
-            self._driver.after_validation(pl_module, self._progress(trainer))
+        if trainer.state.fn != "fit":
+            return
+        self._driver.source.is_validating = False
+        if not trainer.sanity_checking:
+            self._driver.after_validation(self._progress(trainer))
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         validates = trainer.enable_validation
-        self._driver.after_epoch(pl_module, self._progress(trainer), validates=validates)
+        self._driver.after_epoch(self._progress(trainer), validates=validates)
+        self._trained = self._driver.source.weights.fingerprint()
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._driver.end()
+
+    def on_exception(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
+        self._driver.stop_observing()
+
+    def _is_exported(self, trainer: Trainer) -> bool:
+        is_real = trainer.state.fn == "fit" and not trainer.sanity_checking
+        return is_real and self._driver.exports_epoch(trainer.current_epoch)
+
+    def _export_final_average(self, trainer: Trainer) -> None:
+        # With batch norm, SWA puts its average in place a whole epoch before the end.
+        kinds = {base.__name__ for each in trainer.callbacks for base in type(each).__mro__}  # type: ignore[attr-defined]
+        is_averaged = "StochasticWeightAveraging" in kinds or self._trained not in (
+            None,
+            self._driver.source.weights.fingerprint(),
+        )
+        progress = Progress(trainer.global_step, max(0, trainer.current_epoch - 1), {})
+        self._driver.after_training(progress, is_averaged=is_averaged)
 
     def _progress(self, trainer: Trainer) -> Progress:
         metrics, monitor = dict(trainer.callback_metrics), self._driver.monitor

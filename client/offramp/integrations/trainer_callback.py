@@ -18,7 +18,8 @@ class ExportCallback(CallbackBase, TrainerCallback):
     Args:
         address: The server, as for `Exporter`.
         run: The run's name, as for `Exporter`.
-        example_inputs: Like `args` of `submit`, usually a dict of tensors.
+        example_inputs: Like `args` of `submit`, usually a dict of tensors. By default a few
+            batches are recorded from the evaluations, without their labels, and sent along.
         submodule: Export this attribute of the model, such as `"model"`, and not the whole.
         name: A template for each job's name, with `{epoch}`, `{step}` and any metric's name.
         every_n_epochs: Export after the validations of every Nth epoch, or at its end if there are
@@ -26,6 +27,8 @@ class ExportCallback(CallbackBase, TrainerCallback):
         every_n_train_steps: Export every N optimizer steps.
         train_time_interval: Export whenever this `timedelta` has passed.
         check: Run `Exporter.check` when training starts.
+        run_example: Where no validation gives the model's own outputs for the weights that are
+            exported, run the example once to get them. The random state is left as it was.
         raise_on_error: Stop training on all ranks after a failed export. By default it is logged.
         **options: Any option of `Exporter` or of `Exporter.submit`, such as `monitor`.
 
@@ -40,7 +43,15 @@ class ExportCallback(CallbackBase, TrainerCallback):
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        self._driver.begin(kwargs["model"], self._example, state.global_step)
+        optimizers = [kwargs.get("optimizer")]
+        self._driver.begin(
+            kwargs["model"],
+            self._example,
+            state.global_step,
+            lambda: optimizers,
+            labels=args.label_names or (),
+        )
+        self._driver.source.begin_validation(is_exported=False)
         self._training = True
         exporter, monitor = self._driver.exporter, self._driver.monitor
         for logged in state.log_history:  # After a resume, it has the earlier evaluations.
@@ -50,12 +61,17 @@ class ExportCallback(CallbackBase, TrainerCallback):
     def on_step_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        self._before_weights_change(state, kwargs["model"])
+        self._before_weights_change(state)
+        self._driver.source.is_validating = False
 
     def on_step_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        self._driver.after_step(kwargs["model"], _progress(state, {}))
+        progress = _progress(state, {})
+        self._driver.source.after_step()
+        self._driver.after_step(progress)
+        # No hook announces an evaluation, so any call in eval mode before the next step is one.
+        self._driver.source.begin_validation(is_exported=self._driver.exports_epoch(progress.epoch))
 
     def on_evaluate(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
@@ -63,7 +79,7 @@ class ExportCallback(CallbackBase, TrainerCallback):
         if self._training:
             # It is called once for each evaluation set.
             self._evaluated = {**self._evaluated, **kwargs["metrics"]}
-            self._driver.after_validation(kwargs["model"], _progress(state, self._evaluated))
+            self._driver.after_validation(_progress(state, self._evaluated))
 
     def on_epoch_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
@@ -71,20 +87,21 @@ class ExportCallback(CallbackBase, TrainerCallback):
         if args.eval_strategy == "no":
             logged = [entry for entry in state.log_history if entry["step"] == state.global_step]
             progress = _progress(state, logged[-1] if logged else {})
-            self._driver.after_epoch(kwargs["model"], progress, validates=False)
+            self._driver.after_epoch(progress, validates=False)
 
     def on_train_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         if not args.load_best_model_at_end:  # That has put other weights in place by now.
-            self._before_weights_change(state, kwargs["model"])
+            self._before_weights_change(state)
+            self._driver.after_training(_progress(state, {}), is_averaged=False)
         self._training = False
         self._driver.end()
 
-    def _before_weights_change(self, state: TrainerState, model: Any) -> None:
+    def _before_weights_change(self, state: TrainerState) -> None:
         evaluated, self._evaluated = self._evaluated, {}
         if evaluated:
-            self._driver.after_epoch(model, _progress(state, evaluated), validates=True)
+            self._driver.after_epoch(_progress(state, evaluated), validates=True)
 
 
 def _progress(state: TrainerState, metrics: Mapping[str, Any]) -> Progress:

@@ -57,7 +57,7 @@ def test_the_worker_makes_the_shards_whole(trained, client, layout):
     torch.testing.assert_close(weights, expected, rtol=0, atol=0)
     assert weights["head.weight"] is weights["embed.weight"]
     assert weights["shift"][0] == 1, "buffers come from rank 0"
-    assert job.status().metrics == {"rank": 0}
+    assert (job.status().metrics, job.status().proof) == ({"rank": 0}, "trainer")
     assert_onnx_computes(job, expected)
 
 

@@ -4,7 +4,7 @@ from accelerate import Accelerator
 from accelerate.state import AcceleratorState
 from transformers import Trainer, TrainingArguments
 
-from offramp import Exporter, OfframpError
+from offramp import Exporter
 from offramp.transformers import ExportCallback
 from tests.client.models import run_onnx, succeeded, tiny
 
@@ -77,11 +77,6 @@ def test_with_several_evaluation_sets_it_waits_for_the_monitored_one(client, run
     sets = {"a": ROWS, "b": ROWS, "c": ROWS}
     train(tmp_path, callback, scores=range(9), evaluation=sets, num_train_epochs=2)
     assert [s.metrics["eval_b_score"] for s in client.statuses(run_name)] == [1, 4]
-
-
-def test_a_missing_example_shows_when_training_starts(run_name, tmp_path):
-    with pytest.raises(OfframpError, match="example_inputs"):
-        train(tmp_path, ExportCallback(run=run_name))
 
 
 def test_a_model_that_accelerate_prepared_needs_no_unwrapping(run_name):

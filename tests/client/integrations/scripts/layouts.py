@@ -84,7 +84,11 @@ def main(prefix, out):
             model(tokens).float().square().mean().backward()
             torch.optim.SGD(model.parameters(), lr=0.05, foreach=False).step()
             with torch.no_grad():
-                model(tokens)  # Leaves gathered copies in the root.
+                model.eval()(tokens)
+                _, unwatched = collectives_in(lambda: model(tokens))  # noqa: B023
+                with exporter.watch(model):  # The call leaves gathered copies in the root.
+                    _, watched = collectives_in(lambda: model(tokens))  # noqa: B023
+            assert sorted(watched) == sorted(unwatched)
 
             options = {"formats": ["onnx"], "step": step, "name": name, "metrics": {"rank": rank}}
             job, calls = collectives_in(lambda: exporter.submit(model, tokens, **options))  # noqa: B023
