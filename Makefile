@@ -8,10 +8,15 @@ export PYTHON
 export ORT_DISABLE_TELEMETRY := 1
 export PATH := $(PATH):$(TOOLS)/bin
 
-.PHONY: demo test lint format test-models test-compose chaos bench stubs constraints tools
+.PHONY: demo quick test lint format test-models test-compose chaos bench stubs constraints tools
 
 demo: $(VENV)/.server
 	$(BIN)/python examples/demo.py
+
+QUICK := tests/client/snapshot tests/client/submit/test_mistakes.py tests/service/api/test_jobs.py \
+	$(addprefix tests/service/pipeline/test_,reuse.py validation.py)
+quick: $(VENV)/.dev
+	$(BIN)/pytest --quiet --numprocesses 2 --dist loadgroup -k 'not postgresql' $(QUICK)
 
 test: lint tools
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup
