@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from functools import partial
 
 import torch
 
@@ -22,7 +23,7 @@ def pin(buffer: Buffer) -> None:
     error = runtime.cudaHostRegister(address, buffer.capacity, _PORTABLE)
     if int(error) == 0:
         buffer.resident = buffer.capacity
-        buffer.unpin = lambda: runtime.cudaHostUnregister(address)
+        buffer.unpin = partial(_unpin, address, torch.cuda.current_device())
         return
     buffer.unpin = lambda: None
     log.warning("Offramp: %d bytes could not be page-locked (%s).", buffer.capacity, error)
@@ -31,3 +32,10 @@ def pin(buffer: Buffer) -> None:
     except RuntimeError:
         # CUDA reports the failure again at the next kernel launch. Better here than in training.
         return
+
+
+def _unpin(address: int, device: int) -> None:
+    # This runs on a background thread, whose current device is 0. Every rank would otherwise get a
+    # CUDA context there.
+    with torch.cuda.device(device):
+        torch.cuda.cudart().cudaHostUnregister(address)

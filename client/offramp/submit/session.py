@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import multiprocessing.util
 import os
+import shlex
 import sys
 import threading
 
@@ -17,12 +18,14 @@ from offramp.upload import messages
 from offramp.upload.buffers import Buffer
 from offramp.upload.spool.record import in_memory
 from offramp.upload.submission import Submission
-from offramp.upload.trainer.handoff import Handoff
+from offramp.upload.trainer.handoff import Handoff, Patience
 
 log = logging.getLogger("offramp")
 
 CLOSE_PATIENCE_SECONDS = 30.0
-_EXIT_PATIENCE_SECONDS = 5.0
+# The end of the process may be the end of its container, and so of what is only in memory.
+_AT_EXIT = Patience(in_spool=5.0, in_memory=CLOSE_PATIENCE_SECONDS)
+_AFTER_INTERRUPT = _AT_EXIT._replace(through_outage=False)
 
 _open: set[Session] = set()
 
@@ -33,9 +36,9 @@ class Session:
             raise UsageError(f"An Exporter needs Linux, and this is {sys.platform}.")
         self._setup = setup
         self.handoff = Handoff(setup, buffer_bytes)
-        _open.add(self)
         # Unlike atexit, this also runs when a process that multiprocessing forked returns.
         self._at_exit = multiprocessing.util.Finalize(None, self._exit, exitpriority=0)
+        _open.add(self)
 
     @property
     def is_open(self) -> bool:
@@ -50,13 +53,11 @@ class Session:
         self.handoff.offer(msgspec.structs.replace(submission, files=plan.extents), write)
 
     def close(self, patience: float) -> None:
-        if unsent := self._end(patience, linger=False):
-            log.warning(
-                "Offramp: %d snapshot(s) did not reach the server, and stay in the spool. To send "
-                "them: %s",
-                unsent,
-                self._flush_command(),
-            )
+        # Inside `__exit__`, `except` or `finally`, this is the error that is on its way out.
+        if patience == CLOSE_PATIENCE_SECONDS and _is_interrupt(sys.exception()):
+            self._end(_AFTER_INTERRUPT, linger=True)
+        else:
+            self._end(Patience(patience, patience), linger=False)
 
     def close_in_background(self) -> None:
         """For an exporter that was dropped unclosed, whose uploader and buffers would pile up."""
@@ -64,29 +65,54 @@ class Session:
             threading.Thread(target=self.close, args=(CLOSE_PATIENCE_SECONDS,), daemon=True).start()
 
     def _exit(self) -> None:
-        if unsent := self._end(_EXIT_PATIENCE_SECONDS, linger=True):
-            log.warning(
-                "Offramp: %d snapshot(s) have yet to reach the server. The uploader keeps trying "
-                "for %g s after this process ends. After that: %s",
-                unsent,
-                self._setup.linger_seconds,
-                self._flush_command(),
-            )
+        was_interrupted = _is_interrupt(getattr(sys, "last_value", None))
+        self._end(_AFTER_INTERRUPT if was_interrupted else _AT_EXIT, linger=True)
 
-    def _end(self, patience: float, *, linger: bool) -> int:
+    def _end(self, patience: Patience, *, linger: bool) -> None:
         if not self.is_open:
-            return 0
-        unsent = self.handoff.drain(patience)
+            return
+        try:
+            self.handoff.drain(patience)
+        except BaseException:  # A Ctrl-C. The exit that follows must not wait all over again.
+            self._leave(linger=True)
+            raise
+        self._leave(linger=linger)
+
+    def _leave(self, *, linger: bool) -> None:
         try:
             _open.remove(self)
         except KeyError:  # Another thread was quicker.
-            return 0
+            return
         self._at_exit.cancel()
-        self.handoff.close(linger=linger and unsent > 0)
-        return unsent
+        unsent, setup = self.handoff.close(linger=linger), self._setup
+        goes_on = (
+            f"The uploader keeps trying, until nothing has moved for {setup.linger_seconds:g} s"
+        )
+        if unsent.in_spool:
+            log.warning(
+                "Offramp: %d snapshot(s) did not reach the server, and stay in the spool. %s: "
+                "offramp flush --address %s --spool-dir %s",
+                len(unsent.in_spool),
+                f"{goes_on}. After that" if linger else "To send them",
+                shlex.quote(setup.address),
+                shlex.quote(setup.spool_dir),
+            )
+        if unsent.in_memory:
+            log.error(
+                "Offramp: %d snapshot(s) are only in memory, since neither the disk nor the server "
+                "has taken them. The newest is %s. %s. They are LOST if it gives up or is killed, "
+                "as it is at the end of a container or a scheduler's job.",
+                len(unsent.in_memory),
+                unsent.in_memory[-1].label,
+                goes_on,
+            )
 
-    def _flush_command(self) -> str:
-        return f"offramp flush --address {self._setup.address} --spool-dir {self._setup.spool_dir}"
+
+def _is_interrupt(error: BaseException | None) -> bool:
+    """Whether this is a Ctrl-C, or the `sys.exit` with which a framework answered one."""
+    if isinstance(error, SystemExit):
+        error = error.__context__
+    return isinstance(error, KeyboardInterrupt)
 
 
 def _after_fork() -> None:

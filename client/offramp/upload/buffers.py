@@ -11,6 +11,7 @@ whole snapshot, and one that does not discards what it read.
 
 from __future__ import annotations
 
+import ctypes
 import mmap
 import os
 from collections.abc import Callable
@@ -20,6 +21,22 @@ from dataclasses import dataclass
 _HEADER = mmap.ALLOCATIONGRANULARITY
 _STAMP_BYTES = 8
 _SPARE_BUFFERS = 2
+_MFD_CLOEXEC = 1
+_MEMFD_CREATE = {"x86_64": 319, "aarch64": 279, "ppc64le": 360}
+
+
+def memory_file(name: str) -> int:
+    """A new memfd's descriptor, also on Pythons built without `os.memfd_create` (conda-forge's)."""
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create(name)
+    libc = ctypes.CDLL(None, use_errno=True)
+    if hasattr(libc, "memfd_create"):
+        descriptor: int = libc.memfd_create(name.encode(), _MFD_CLOEXEC)
+    else:  # Before glibc 2.27.
+        descriptor = libc.syscall(_MEMFD_CREATE[os.uname().machine], name.encode(), _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 @dataclass(eq=False)
@@ -51,7 +68,7 @@ class Arena:
     """The trainer's side."""
 
     def __init__(self) -> None:
-        self.descriptor = os.memfd_create("offramp")
+        self.descriptor = memory_file("offramp")
         os.ftruncate(self.descriptor, _HEADER)  # An offer with no snapshot still has a stamp.
         self._mapping: mmap.mmap | None = None
         self._end = 0
@@ -86,9 +103,7 @@ class Arena:
     def free(self, buffer: Buffer) -> None:
         if buffer.unpin is not None:
             buffer.unpin()
-        with suppress(
-            OSError
-        ):  # Some sandboxed kernels cannot; the memory then goes with the file.
+        with suppress(OSError):  # Some sandboxed kernels cannot. It then goes with the file.
             buffer.mapping.madvise(mmap.MADV_REMOVE, buffer.offset, _HEADER + buffer.capacity)
 
     def free_spares(self) -> None:

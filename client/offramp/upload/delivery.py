@@ -14,7 +14,7 @@ from offramp.remote.connection import Connection
 from offramp.remote.status import JobState
 from offramp.transport import chunk_messages
 from offramp.upload import requests
-from offramp.upload.spool import Entry, Spool, budget
+from offramp.upload.spool import Entry
 from offramp.upload.spool.record import Chunk, Outcome, Phase, Record
 from offramp.v1 import export_pb2 as pb
 
@@ -30,7 +30,12 @@ _CHUNK_SECONDS = 900.0
 _ROUNDS = 5
 
 
-def send_entry(connection: Connection, spool: Spool, entry: Entry, progress: Progress) -> None:
+def send_entry(
+    connection: Connection,
+    entry: Entry,
+    progress: Progress,
+    on_stored: Callable[[], None] = lambda: None,
+) -> None:
     """Deliver a claimed entry and settle it: removed, kept, or marked as rejected.
 
     Where trying again may help, this raises and leaves the entry as it was.
@@ -43,8 +48,8 @@ def send_entry(connection: Connection, spool: Spool, entry: Entry, progress: Pro
 
     try:
         with (entry.data if record.chunks else Path(os.devnull)).open("rb") as file:
-            descriptor = file.fileno()
-            deliver(connection, record, lambda at, size: os.pread(descriptor, size, at), moved)
+            read = partial(_read, file.fileno())
+            deliver(connection, record, read, moved, on_stored)
     except (IntegrityError, FileNotFoundError) as error:
         entry.give_up(Outcome(JobState.FAILED, "spool_damaged", f"Its spool is damaged: {error}"))
     except RequestRejected as error:
@@ -56,8 +61,6 @@ def send_entry(connection: Connection, spool: Spool, entry: Entry, progress: Pro
         if record.chunks and record.submission.keep_local:
             entry.update(phase=Phase.KEPT, outcome=None)
             entry.sync()
-            entry.release()
-            budget.trim_kept(spool, record.submission)
         elif record.outcome and not record.chunks:
             entry.end(record.outcome)
         else:
@@ -68,13 +71,26 @@ def rejection(error: Exception) -> Outcome:
     return Outcome(JobState.FAILED, "rejected", f"The server refused the snapshot: {error}")
 
 
-def deliver(connection: Connection, record: Record, read: Reader, progress: Progress) -> None:
-    """Return once the server has taken responsibility for the snapshot."""
+def deliver(
+    connection: Connection,
+    record: Record,
+    read: Reader,
+    progress: Progress,
+    on_stored: Callable[[], None] = lambda: None,
+) -> None:
+    """Return once the server has taken responsibility for the snapshot.
+
+    `on_stored` is called for each chunk that the server confirms, which no failure can undo.
+    """
     chunks = {chunk.sha256: chunk for file in record.chunks.values() for chunk in file}
     request = requests.create_job(record)
     missing = list(_find_missing(connection, list(chunks.values())))
 
-    put = partial(_put, connection, read, progress)
+    def put(chunk: Chunk) -> int:
+        _put(connection, read, progress, chunk)
+        on_stored()
+        return chunk.size
+
     for _ in range(_ROUNDS):
         with ThreadPoolExecutor(_PARALLEL_CHUNKS) as pool:
             request.uploaded_bytes += sum(pool.map(put, [chunks[d.sha256] for d in missing]))
@@ -86,6 +102,10 @@ def deliver(connection: Connection, record: Record, read: Reader, progress: Prog
     raise ServerUnavailable(f"The server at {connection.address} keeps losing the chunks it gets.")
 
 
+def _read(descriptor: int, start: int, size: int) -> bytes:
+    return os.pread(descriptor, size, start)
+
+
 def _find_missing(connection: Connection, chunks: list[Chunk]) -> Iterator[pb.Digest]:
     for first in range(0, len(chunks), _DIGESTS_PER_CALL):
         digests = requests.digests(chunks[first : first + _DIGESTS_PER_CALL])
@@ -93,7 +113,7 @@ def _find_missing(connection: Connection, chunks: list[Chunk]) -> Iterator[pb.Di
         yield from connection.call("FindMissingChunks", request).missing
 
 
-def _put(connection: Connection, read: Reader, progress: Progress, chunk: Chunk) -> int:
+def _put(connection: Connection, read: Reader, progress: Progress, chunk: Chunk) -> None:
     unreadable: list[OSError] = []
 
     def messages() -> Iterator[bytes]:
@@ -115,4 +135,3 @@ def _put(connection: Connection, read: Reader, progress: Progress, chunk: Chunk)
     finally:
         if unreadable:  # The server's complaint of a short chunk would condemn the snapshot.
             raise unreadable[0]
-    return chunk.size

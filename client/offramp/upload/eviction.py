@@ -1,30 +1,108 @@
-"""Which waiting snapshots may be given up when memory or disk runs short."""
+"""Which waiting snapshots may be given up when memory or disk runs short, and in what order."""
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterable
+import bisect
+import itertools
+from collections.abc import Iterator
+from typing import Any
 
 from offramp.upload.submission import Submission
 
 
-def expendable(submissions: Iterable[Submission]) -> list[Submission]:
-    """The snapshots that a budget may claim, oldest first: all but each run's newest and best."""
-    submissions = sorted(submissions, key=lambda submission: submission.submitted_ns)
-    series: dict[tuple[object, ...], list[Submission]] = defaultdict(list)
-    for submission in submissions:
-        series[
-            submission.address,
-            submission.run,
-            submission.rank,
-            submission.dry_run,
-            submission.local_only,
-        ].append(submission)
-    protected = set()
-    for members in series.values():
-        newest = members[-1]
-        protected.add(newest.job_id)
-        losses = [(newest.policy.loss(t.metrics), t.submitted_ns, t.job_id) for t in members]
-        if ranked := [entry for entry in losses if entry[0] is not None]:
-            protected.add(min(ranked)[2])
-    return [submission for submission in submissions if submission.job_id not in protected]
+class SortedKeys:
+    """A set of keys that stays in order as it changes, with no pass over all of them."""
+
+    def __init__(self) -> None:
+        self._places: dict[str, tuple[Any, ...]] = {}
+        self._sorted: list[tuple[Any, ...]] = []
+
+    def __len__(self) -> int:
+        return len(self._sorted)
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._places
+
+    def __getitem__(self, position: int) -> str:
+        return str(self._sorted[position][-1])
+
+    def __iter__(self) -> Iterator[str]:
+        return (place[-1] for place in self._sorted)
+
+    def put(self, key: str, *order: float) -> None:
+        """Add the key, or move it. Keys are sorted by their `order`."""
+        self.discard(key)
+        self._places[key] = place = (*order, key)
+        bisect.insort(self._sorted, place)
+
+    def discard(self, key: str) -> None:
+        if (place := self._places.pop(key, None)) is not None:
+            del self._sorted[bisect.bisect_left(self._sorted, place)]
+
+
+class _Series:
+    """The snapshots that compete with each other: those of one run, rank and policy."""
+
+    def __init__(self, keep_best: int) -> None:
+        self.by_age = SortedKeys()
+        self.by_loss = SortedKeys()
+        self._keep_best = keep_best
+
+    def best(self) -> list[str]:
+        return list(itertools.islice(self.by_loss, self._keep_best))
+
+    def protected(self) -> set[str]:
+        return {*self.best(), self.by_age[-1]} if self.by_age else set()
+
+
+class Expendable:
+    """Of the snapshots added to it, all but each run's newest and its `keep_best` best."""
+
+    def __init__(self) -> None:
+        self.keys = SortedKeys()
+        """In the order in which they should go: spare copies first, and then the oldest."""
+        self._order: dict[str, tuple[bool, int]] = {}
+        self._series: dict[tuple[object, ...], _Series] = {}
+
+    def add(self, submission: Submission, *, is_spare_copy: bool = False) -> None:
+        key, policy = submission.key, submission.policy
+        series = self._series.setdefault(_series_of(submission), _Series(policy.keep_best or 1))
+        unsure = series.protected() | {key}
+        self._order[key] = not is_spare_copy, submission.submitted_ns
+        series.by_age.put(key, submission.submitted_ns)
+        if (loss := policy.loss(submission.metrics)) is not None:
+            series.by_loss.put(key, loss, submission.submitted_ns)
+        self._decide(unsure, series)
+
+    def remove(self, submission: Submission) -> None:
+        key, series = submission.key, self._series[_series_of(submission)]
+        for keys in (series.by_age, series.by_loss, self.keys):
+            keys.discard(key)
+        del self._order[key]
+        self._decide(series.protected(), series)
+        if not series.by_age:
+            del self._series[_series_of(submission)]
+
+    def runners_up(self) -> Iterator[str]:
+        """Those that only a `keep_best` above 1 protects, the worst of each run first."""
+        for series in self._series.values():
+            yield from (key for key in reversed(series.best()[1:]) if key != series.by_age[-1])
+
+    def _decide(self, keys: set[str], series: _Series) -> None:
+        protected = series.protected()
+        for key in keys:
+            if key in protected:
+                self.keys.discard(key)
+            else:
+                self.keys.put(key, *self._order[key])
+
+
+def _series_of(submission: Submission) -> tuple[object, ...]:
+    return (
+        submission.address,
+        submission.run,
+        submission.rank,
+        submission.dry_run,
+        submission.local_only,
+        submission.policy,
+    )

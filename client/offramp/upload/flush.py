@@ -6,7 +6,8 @@ from collections.abc import Iterable
 
 from offramp.remote.connection import Connection
 from offramp.upload import delivery
-from offramp.upload.spool import Spool
+from offramp.upload.spool import Spool, budget
+from offramp.upload.spool.index import Index
 from offramp.upload.spool.record import Phase, Record
 
 
@@ -14,10 +15,15 @@ def flush(
     connection: Connection, spool: Spool, records: Iterable[Record], progress: delivery.Progress
 ) -> None:
     """Send each of these that no other process is sending, even if it was rejected before."""
+    index = Index(spool)
     for record in records:
         if entry := spool.claim(record.submission):
             with entry:
                 if entry.record.phase is Phase.REJECTED:
                     entry.update(phase=Phase.WAITING, outcome=None)
                 if entry.record.phase is Phase.WAITING:
-                    delivery.send_entry(connection, spool, entry, progress)
+                    delivery.send_entry(connection, entry, progress)
+            if entry.record.phase is Phase.KEPT:
+                index.refresh()
+                index.reread(record.submission.key)
+                budget.trim_kept(index, record.submission)

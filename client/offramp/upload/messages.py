@@ -55,7 +55,10 @@ class Ready(_Message, frozen=True):
 
 
 class Moved(_Message, frozen=True):
-    """An upload made progress."""
+    """When a write or an upload last made progress. It goes back if that work was in vain."""
+
+    at: float
+    """By `time.monotonic`, which all processes share."""
 
 
 class Spooled(_Message, frozen=True):
@@ -77,6 +80,8 @@ class Trouble(_Message, frozen=True):
     text: str
     hopeless: bool = False
     """Waiting will not help."""
+    in_memory: bool = False
+    """The spool cannot be written either."""
 
 
 class Notice(_Message, frozen=True):

@@ -125,6 +125,19 @@ def test_past_the_memory_budget_the_oldest_waiting_snapshots_go(up, run_name, ca
     assert sum("SKIPPED" in message for message in caplog.messages) == 296
 
 
+@pytest.mark.parametrize(("room", "kept"), [(5, [0, 1, 2, 3, 4, 9]), (4, [0, 1, 3, 4, 9])])
+def test_in_memory_the_runners_up_go_last(up, run_name, room, kept):
+    options = {"monitor": "loss", "keep_best": 3, "keep_last": 9}
+    with Exporter(run=run_name, buffer_bytes=room * SNAPSHOT_BYTES, **options) as exporter:
+        succeeded(submit(exporter, 0, 9))
+        (uploader,) = uploaders()
+        uploader.suspend()
+        for step, loss in enumerate([9, 3, 1, 2, 9, 9, 9, 9, 9], start=1):
+            submit(exporter, step, loss)
+        uploader.resume()
+    assert arrived(run_name) == kept
+
+
 def test_a_killed_uploader_is_replaced_and_loses_nothing(up, run_name):
     with Exporter(run=run_name) as exporter:
         submit(exporter, 0)

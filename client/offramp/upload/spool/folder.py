@@ -14,7 +14,7 @@ from __future__ import annotations
 import os
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
@@ -28,6 +28,7 @@ from offramp.upload.submission import Submission
 
 _FORMAT = "v1"
 _ENDED_SECONDS = 7 * 24 * 3600
+_WRITE_BYTES = 2**20
 
 
 class Entry:
@@ -57,23 +58,18 @@ class Entry:
         _write(self._folder / "record", record)
         self.record = record
 
-    def write_data(self, memory: memoryview) -> None:
+    def write_data(self, memory: memoryview, progress: Callable[[], None] = lambda: None) -> None:
         try:
             with open(self.data, "wb", opener=_private) as file:
-                file.write(memory)
+                for start in range(0, len(memory), _WRITE_BYTES):
+                    file.write(memory[start : start + _WRITE_BYTES])
+                    progress()
         except OSError:
             self.data.unlink(missing_ok=True)
             raise
 
     def sync(self) -> None:
-        """Make the entry survive a power cut. One that the server takes at once never pays this."""
-        for path in (self.data, self._folder / "record", self._folder, self._folder.parent):
-            with suppress(FileNotFoundError):
-                descriptor = os.open(path, os.O_RDONLY)
-                try:
-                    os.fsync(descriptor)
-                finally:
-                    os.close(descriptor)
+        _sync(self._folder)
 
     def touch(self) -> None:
         """Let other processes see that the upload is moving."""
@@ -107,8 +103,16 @@ class Spool:
 
     def records(self) -> list[Record]:
         """Those that have not ended, oldest first."""
-        found = (_read(entry / "record") for entry in _children(self._live))
-        return sorted(filter(None, found), key=lambda record: record.submission.submitted_ns)
+        found = filter(None, map(self.read, self.keys()))
+        return sorted(found, key=lambda record: record.submission.submitted_ns)
+
+    def keys(self) -> list[str]:
+        """Of the entries that have not ended, in any order. Some may have no record yet."""
+        return _names(self._live)
+
+    def read(self, key: str) -> Record | None:
+        """The record of an entry that has not ended."""
+        return _read(self._live / key / "record")
 
     def find(self, job_id: str) -> list[Record]:
         """The records of the job's parts on this node."""
@@ -117,7 +121,7 @@ class Spool:
         return live or list(filter(None, map(_read, _children(self._ended, f"{job_id}."))))
 
     def get(self, submission: Submission) -> Record | None:
-        return _read(self._live / submission.key / "record") or _read(self._ended / submission.key)
+        return self.read(submission.key) or _read(self._ended / submission.key)
 
     def data(self, submission: Submission) -> Path:
         """Once opened it stays readable, whatever becomes of the entry."""
@@ -125,6 +129,10 @@ class Spool:
 
     def last_touched(self, submission: Submission) -> float:
         return _modified(self._live / submission.key)
+
+    def sync(self, key: str) -> None:
+        """Make an entry survive a power cut. One that the server takes at once never pays this."""
+        _sync(self._live / key)
 
     def register(self) -> Lock:
         """The lock names a trainer. While it is held, snapshots can still come from its buffers."""
@@ -181,15 +189,26 @@ class Spool:
 
     def sweep(self) -> None:
         """Clear away what killed processes left behind."""
-        for folder in _children(self._live):
-            if record := _read(folder / "record"):
-                if entry := self._claim_abandoned(record):
-                    entry.end(LOST)
-            elif lock := Lock.take(folder / "lock", create=True):
-                if (folder / "record").exists():
-                    lock.release()
-                else:
-                    _clear(folder, lock)
+        for key in self.keys():
+            self.inspect(key)
+        self.sweep_trainers()
+
+    def inspect(self, key: str) -> Record | None:
+        """As `read`, but an entry that killed processes left unfinished is cleared away."""
+        folder = self._live / key
+        if record := self.read(key):
+            if entry := self._claim_abandoned(record):
+                entry.end(LOST)
+                return None
+        elif lock := Lock.take(folder / "lock", create=True):
+            if (folder / "record").exists():
+                lock.release()
+            else:
+                _clear(folder, lock)
+        return record
+
+    def sweep_trainers(self) -> None:
+        """Remove the registrations of dead trainers."""
         for path in _children(self._trainers):
             if lock := Lock.take(path, shared=True):
                 lock.delete()
@@ -245,9 +264,25 @@ def _clear(folder: Path, lock: Lock) -> None:
     lock.release()
 
 
-def _children(folder: Path, prefix: str = "") -> Iterator[Path]:
-    with suppress(OSError):
-        yield from [path for path in folder.iterdir() if path.name.startswith(prefix)]
+def _sync(folder: Path) -> None:
+    for path in (folder / "data", folder / "record", folder, folder.parent):
+        with suppress(FileNotFoundError):
+            descriptor = os.open(path, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+
+
+def _names(folder: Path) -> list[str]:
+    try:
+        return os.listdir(folder)  # noqa: PTH208 (Making a Path costs more than listing a name.)
+    except OSError:
+        return []
+
+
+def _children(folder: Path, prefix: str = "") -> list[Path]:
+    return [folder / name for name in _names(folder) if name.startswith(prefix)]
 
 
 def _modified(path: Path) -> float:

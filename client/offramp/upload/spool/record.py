@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from msgspec import Struct, field
 
@@ -56,6 +56,11 @@ class Record(Struct, frozen=True):
     def is_unsent(self) -> bool:
         return self.phase in (Phase.ARRIVING, Phase.WAITING) and not self.submission.local_only
 
+    @property
+    def is_spare_copy(self) -> bool:
+        """Whether the server has the snapshot too."""
+        return self.phase is Phase.KEPT and not self.submission.local_only
+
     def status(self) -> JobStatus:
         if self.outcome is not None:
             error = JobError(self.outcome.code, self.outcome.message)
@@ -66,7 +71,9 @@ class Record(Struct, frozen=True):
         return self.submission.status(JobState.PENDING)
 
 
-def cut(files: Mapping[str, Extent], memory: memoryview) -> dict[str, list[Chunk]]:
+def cut(
+    files: Mapping[str, Extent], memory: memoryview, progress: Callable[[], None] = lambda: None
+) -> dict[str, list[Chunk]]:
     chunks: dict[str, list[Chunk]] = {}
     for name, extent in files.items():
         end = extent.start + extent.size
@@ -74,6 +81,7 @@ def cut(files: Mapping[str, Extent], memory: memoryview) -> dict[str, list[Chunk
         for start in range(extent.start, end, CHUNK_BYTES):
             data = memory[start : min(start + CHUNK_BYTES, end)]
             chunks[name].append(Chunk(hashlib.sha256(data).hexdigest(), start, len(data)))
+            progress()
     return chunks
 
 

@@ -9,180 +9,261 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
 from offramp.remote.status import JobState
 from offramp.upload import messages
 from offramp.upload.buffers import Arena, Buffer
-from offramp.upload.eviction import expendable
+from offramp.upload.eviction import Expendable
 from offramp.upload.spool import Spool
 from offramp.upload.spool.locks import Lock
 from offramp.upload.spool.record import Outcome, Phase, Record, in_memory
 from offramp.upload.submission import Submission
 from offramp.upload.trainer.process import UploaderProcess
+from offramp.upload.trainer.shield import Shield
 
 log = logging.getLogger("offramp")
 
 _QUIET_SKIPS = frozenset({"not_improved", "cancelled"})
+_POLL_SECONDS = 0.005
+
+
+class Patience(NamedTuple):
+    """For how many seconds without progress to wait, by where the snapshots are."""
+
+    in_spool: float
+    in_memory: float
+    through_outage: bool = True
+    """Whether to wait at all for a server that is known to be away."""
+
+
+class Unsent(NamedTuple):
+    """The snapshots that the server lacks, by where they are."""
+
+    in_spool: list[Submission]
+    in_memory: list[Submission]
 
 
 @dataclass
-class _Unsettled:
-    offer: messages.Offer
-    buffer: Buffer | None
-    spooled: bool = False
+class _Loan:
+    """A buffer that the trainer is filling, until it is offered or given back."""
+
+    buffer: Buffer | None = None
 
 
 class Handoff:
+    """The public methods are for the trainer, and may be interrupted anywhere.
+
+    So they take no lock and change nothing themselves. The shield's thread does that for them,
+    and shares the state with the thread that listens to the uploader.
+    """
+
     def __init__(self, setup: messages.Setup, buffer_bytes: int) -> None:
-        self._registration: Lock | None = None
-        with suppress(OSError):  # The uploader reports a spool that cannot be written.
-            self._registration = Spool(Path(setup.spool_dir)).register()
-            setup = msgspec.structs.replace(setup, trainer=self._registration.path.name)
         self._setup = setup
         self._budget = buffer_bytes
+        self._lock = threading.Lock()
         self._arena = Arena()
-        self._changed = threading.Condition()
-        self._unsettled: dict[str, _Unsettled] = {}
-        self._last_progress = time.monotonic()
+        self._registration: Lock | None = None
+        self._uploader: UploaderProcess | None = None
+        self._offered: dict[str, messages.Offer] = {}
+        """Those that are not on disk yet, in order."""
+        self._buffers: dict[str, Buffer] = {}
+        """Of those, the ones whose buffer has not been taken for a newer snapshot."""
+        self._spooled: dict[str, Submission] = {}
+        self._last_moved = self._last_arrival = 0.0
         self._trouble: messages.Trouble | None = None
-        self._uploader = UploaderProcess(setup, self._arena.descriptor, self._hear, self._resume)
+        self._shield = Shield()
 
     def offer(self, submission: Submission, write: Callable[[Buffer], None]) -> None:
         """Have `write` fill a buffer, and pass it on. This never waits for room."""
-        with self._changed:
-            buffer = self._take_buffer(submission)
+        loan = _Loan()
         try:
+            buffer = self._shield.call(self._lend, loan, submission)
             write(buffer)
+            offer = messages.Offer(submission, buffer.offset, buffer.stamp)
+            self._shield.call(self._send, offer, loan)
         except BaseException:
-            with self._changed:
-                self._arena.give_back(buffer)
+            self._shield.post(self._take_back, loan)
             raise
-        self._send(messages.Offer(submission, buffer.offset, buffer.stamp), buffer)
 
     def withdraw(self, submission: Submission, outcome: Outcome) -> None:
         """Tell the server that this rank's part of a job will not come."""
-        self._send(messages.Offer(submission, outcome=outcome), None)
+        self._shield.call(self._send, messages.Offer(submission, outcome=outcome), _Loan())
 
-    @property
-    def trouble(self) -> messages.Trouble | None:
-        return self._trouble
-
-    def drain(self, patience: float) -> int:
-        """Wait while uploads make progress. Returns how many snapshots the server still lacks."""
+    def drain(self, patience: Patience) -> None:
+        """Wait until all is settled, or until the patience runs out."""
         began = time.monotonic()
-        with self._changed:
-            while self._unsettled:
-                left = max(began, self._last_progress) + patience - time.monotonic()
-                hopeless = self._trouble is not None and self._trouble.hopeless
-                if left <= 0 or (hopeless and all(u.spooled for u in self._unsettled.values())):
-                    break
-                self._changed.wait(left)
-            return len(self._unsettled)
+        self._shield.call(lambda: None)  # An interrupted offer may still be on its way.
+        while self._offered or self._spooled:
+            trouble = self._trouble
+            if self._offered:
+                seconds = patience.in_memory
+                is_futile = trouble and trouble.in_memory and not patience.through_outage
+            else:
+                seconds = patience.in_spool
+                is_futile = trouble and (trouble.hopeless or not patience.through_outage)
+            stalled = time.monotonic() - max(began, self._last_moved, self._last_arrival)
+            if is_futile or stalled >= seconds:
+                return
+            time.sleep(_POLL_SECONDS)
 
-    def close(self, *, linger: bool) -> None:
-        """End the uploader, or with `linger`, leave it to go on by itself."""
-        with self._changed:
-            # What is only in memory would be lost with the uploader.
-            linger |= not all(item.spooled for item in self._unsettled.values())
-        self._uploader.close(linger=linger)
-        with self._changed:
-            for item in self._unsettled.values():
-                in_memory.pop(item.offer.submission.job_id, None)
-                if item.buffer is not None and item.buffer.unpin is not None:
-                    item.buffer.unpin()
-            self._unsettled.clear()
+    def close(self, *, linger: bool) -> Unsent:
+        """End the uploader. With `linger`, or with work only in memory, it finishes by itself."""
+        return self._shield.call(self._close, linger)
+
+    def disown(self) -> None:
+        """In a forked child: others must notice when the parent dies, whoever lives on."""
+        if self._uploader is not None:
+            self._uploader.disown()
+        if self._registration is not None:
+            self._registration.release()
+
+    def _start(self) -> UploaderProcess:
+        if self._uploader is None:
+            with suppress(OSError):  # The uploader reports a spool that cannot be written.
+                spool = Spool(Path(self._setup.spool_dir))
+                self._registration = self._registration or spool.register()
+            trainer = self._registration.path.name if self._registration else ""
+            setup = msgspec.structs.replace(self._setup, trainer=trainer)
+            self._uploader = UploaderProcess(
+                setup, self._arena.descriptor, self._hear, self._resume
+            )
+        return self._uploader
+
+    def _lend(self, loan: _Loan, submission: Submission) -> Buffer:
+        self._start()  # It can load while the trainer copies.
+        with self._lock:
+            size = submission.size
+            buffer = (
+                self._arena.reuse(size) or self._evict(submission) or self._arena.allocate(size)
+            )
+        loan.buffer = buffer
+        return buffer
+
+    def _take_back(self, loan: _Loan) -> None:
+        if loan.buffer is not None:
+            with self._lock:
+                self._arena.give_back(loan.buffer)
+
+    def _evict(self, incoming: Submission) -> Buffer | None:
+        """Free buffers until `incoming` fits the budget, or until one of them can hold it."""
+        used = sum(buffer.resident for buffer in self._buffers.values())
+        if used + incoming.size <= self._budget:
+            return None
+        expendable = Expendable()
+        for submission in (incoming, *(self._offered[key].submission for key in self._buffers)):
+            expendable.add(submission)
+        # The oldest is being written to disk. If that could be evicted too, no snapshot would
+        # ever reach the disk during a steady burst.
+        writing = next(iter(self._buffers), None)
+        # Even the runners-up go in the end, since running out of memory would end the training.
+        for key in (*expendable.keys, *expendable.runners_up()):
+            if key in (writing, incoming.key):
+                continue
+            buffer = self._buffers.pop(key)
+            if buffer.capacity >= incoming.size:
+                return buffer
+            used -= buffer.resident
+            buffer.begin(0)
+            self._arena.free(buffer)
+            if used + incoming.size <= self._budget:
+                break
+        return None
+
+    def _send(self, offer: messages.Offer, loan: _Loan) -> None:
+        uploader, submission = self._start(), offer.submission
+        with self._lock:
+            self._offered[submission.key] = offer
+            if loan.buffer is not None:
+                self._buffers[submission.key], loan.buffer = loan.buffer, None
+            in_memory[submission.job_id] = Record(submission, outcome=offer.outcome)
+            uploader.send(offer)
+        uploader.await_start()
+
+    def _close(self, linger: bool) -> Unsent:
+        self._shield.stop()
+        if self._uploader is not None:
+            with self._lock:
+                # What is only in memory would be lost with the uploader.
+                linger = bool(self._offered or (linger and self._spooled))
+            self._uploader.close(linger=linger)
+        with self._lock:
+            unsent = Unsent(
+                [submission for submission in self._spooled.values() if not submission.local_only],
+                [self._offered[key].submission for key in self._buffers],
+            )
+            for offer in self._offered.values():
+                in_memory.pop(offer.submission.job_id, None)
+            for buffer in self._buffers.values():
+                if buffer.unpin is not None:
+                    buffer.unpin()
+            for state in (self._offered, self._buffers, self._spooled):
+                state.clear()
             self._arena.close()
         if self._registration is not None:
             with suppress(OSError):
                 self._registration.delete()
-
-    def disown(self) -> None:
-        """In a forked child: others must notice when the parent dies, whoever lives on."""
-        self._uploader.disown()
-        if self._registration is not None:
-            self._registration.release()
-
-    def _take_buffer(self, submission: Submission) -> Buffer:
-        if buffer := self._arena.reuse(submission.size):
-            return buffer
-        held = {key: item for key, item in self._unsettled.items() if item.buffer}
-        used = sum(item.buffer.resident for item in held.values() if item.buffer)
-        if used + submission.size > self._budget:
-            # The oldest is being written to disk. If that could be evicted too, no snapshot would
-            # ever reach the disk during a steady burst.
-            writing = next(iter(held), None)
-            for victim in expendable(
-                [submission, *(item.offer.submission for item in held.values())]
-            ):
-                if victim.key == writing or victim.key not in held:
-                    continue
-                buffer, held[victim.key].buffer = held[victim.key].buffer, None
-                assert buffer is not None
-                if buffer.capacity >= submission.size:
-                    return buffer
-                used -= buffer.resident
-                buffer.begin(0)
-                self._arena.free(buffer)
-                if used + submission.size <= self._budget:
-                    break
-        return self._arena.allocate(submission.size)
-
-    def _send(self, offer: messages.Offer, buffer: Buffer | None) -> None:
-        with self._changed:
-            self._unsettled[offer.submission.key] = _Unsettled(offer, buffer)
-            in_memory[offer.submission.job_id] = Record(offer.submission, outcome=offer.outcome)
-            self._uploader.send(offer)
-        self._uploader.await_start()
+        return unsent
 
     def _resume(self) -> None:
         """Tell a new uploader about the snapshots that the dead one had not settled."""
-        with self._changed:
-            for item in self._unsettled.values():
-                self._uploader.send(
-                    messages.Follow(item.offer.submission) if item.spooled else item.offer
-                )
+        with self._lock:
+            if self._uploader is not None:
+                for submission in self._spooled.values():
+                    self._uploader.send(messages.Follow(submission))
+                for offer in self._offered.values():
+                    self._uploader.send(offer)
 
     def _hear(self, message: messages.Message) -> None:
-        with self._changed:
-            match message:
-                case messages.Spooled(key) if key in self._unsettled:
-                    self._release(self._unsettled[key])
-                case messages.Settled(key, outcome) if key in self._unsettled:
-                    item = self._unsettled.pop(key)
-                    self._release(item)
-                    if outcome is not None:
-                        _report(item.offer.submission, outcome)
-                case messages.Moved():
-                    self._last_progress = time.monotonic()
-                case messages.Trouble(text):
-                    self._note_trouble(message if text else None)
-                case messages.Notice(text, is_error):
-                    log.log(logging.ERROR if is_error else logging.WARNING, "Offramp: %s", text)
-            self._changed.notify_all()
+        """Nothing is logged under the lock: a slow handler would hold up `submit`."""
+        match message:
+            case messages.Spooled(key):
+                with self._lock:
+                    if offer := self._offered.get(key):
+                        self._spooled[key] = offer.submission
+                        self._release(offer.submission)
+            case messages.Settled(key, outcome):
+                offer = self._offered.get(key)
+                if submission := offer.submission if offer else self._spooled.get(key):
+                    self._settle(submission, outcome)
+            case messages.Moved(at):
+                self._last_moved = at
+            case messages.Trouble(text):
+                self._note_trouble(message if text else None)
+            case messages.Notice(text, is_error):
+                log.log(logging.ERROR if is_error else logging.WARNING, "Offramp: %s", text)
 
-    def _release(self, item: _Unsettled) -> None:
-        if item.buffer is not None:
-            self._arena.give_back(item.buffer)
-        item.buffer, item.spooled = None, True
-        in_memory.pop(item.offer.submission.job_id, None)
-        self._last_progress = time.monotonic()
+    def _settle(self, submission: Submission, outcome: Outcome | None) -> None:
+        if outcome is not None and outcome.code not in _QUIET_SKIPS:
+            level = logging.ERROR if outcome.state is JobState.FAILED else logging.WARNING
+            text = f"{submission.label} is {outcome.state}. {outcome.message}"
+            log.log(level, "Offramp: %s", text)
+        with self._lock:
+            self._release(submission, outcome)
+            self._spooled.pop(submission.key, None)
+
+    def _release(self, submission: Submission, outcome: Outcome | None = None) -> None:
+        if outcome is None:
+            in_memory.pop(submission.job_id, None)
+        else:
+            in_memory[submission.job_id] = Record(submission, Phase.ENDED, {}, outcome)
+        if buffer := self._buffers.pop(submission.key, None):
+            self._arena.give_back(buffer)
+        self._last_arrival = time.monotonic()
+        self._offered.pop(submission.key, None)
 
     def _note_trouble(self, trouble: messages.Trouble | None) -> None:
-        before, self._trouble = self._trouble, trouble
+        before = self._trouble
         if trouble is None:
             log.info("Offramp: the server at %s has caught up.", self._setup.address)
-        elif before is None or (trouble.hopeless and not before.hopeless):
+        elif (
+            not before or trouble.hopeless > before.hopeless or trouble.in_memory > before.in_memory
+        ):
             log.warning(
                 "Offramp: %s Training goes on, and snapshots wait in %s until they can be sent.",
                 trouble.text,
-                self._setup.spool_dir,
+                "memory" if trouble.in_memory else self._setup.spool_dir,
             )
-
-
-def _report(submission: Submission, outcome: Outcome) -> None:
-    in_memory[submission.job_id] = Record(submission, Phase.ENDED, {}, outcome)
-    if outcome.code not in _QUIET_SKIPS:
-        level = logging.ERROR if outcome.state is JobState.FAILED else logging.WARNING
-        log.log(level, "Offramp: %s is %s. %s", submission.label, outcome.state, outcome.message)
+        self._trouble = trouble

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from offramp.upload import messages
+from offramp.upload.buffers import memory_file
 
 log = logging.getLogger("offramp")
 
@@ -36,7 +37,7 @@ class UploaderProcess:
         self._closing = threading.Event()
         self._lock = threading.Lock()
         # Not the trainer's stderr: whoever reads that would wait for an uploader that lingers.
-        self._errors = os.memfd_create("offramp-errors")
+        self._errors = memory_file("offramp-errors")
         self._spawn()
         self._listener = threading.Thread(target=self._listen, name="offramp", daemon=True)
         self._listener.start()

@@ -17,7 +17,9 @@ from offramp.remote.connection import Connection
 from offramp.transport.allocator import keep_freed_blocks
 from offramp.upload import messages
 from offramp.upload.spool import Spool
+from offramp.upload.spool.index import Index
 from offramp.upload.uploader.intake import Intake
+from offramp.upload.uploader.progress import Progress
 from offramp.upload.uploader.sender import Sender
 from offramp.upload.uploader.watcher import Watcher
 
@@ -25,25 +27,30 @@ from offramp.upload.uploader.watcher import Watcher
 class Uploader:
     def __init__(self, setup: messages.Setup, link: messages.Link, arena: int) -> None:
         connection = Connection(setup.address, setup.token)
-        spool = Spool(Path(setup.spool_dir))
+        index = Index(Spool(Path(setup.spool_dir)))
         self._linger_seconds = setup.linger_seconds
         self._link = link
         self._watcher = Watcher(connection, link)
-        self._sender = Sender(connection, spool, self._watcher, link)
-        self._intake = Intake(arena, spool, setup, self._sender, link)
+        self._progress = Progress()
+        self.sender = Sender(connection, index, self._watcher, link, self._progress)
+        self.intake = Intake(arena, index, setup, self.sender, link, self._progress)
         self._stopping = threading.Event()
         self._orphaned_at: float | None = None
 
     def run(self, incoming: Iterator[messages.Message]) -> None:
         # A scheduler's SIGTERM comes before its SIGKILL: time enough to get the buffers to disk.
         signal.signal(signal.SIGTERM, lambda *_: self._stopping.set())
-        for work in (self._intake.run, self._sender.run, self._watcher.run):
+        for work in (self.intake.run, self.sender.run, self._watcher.run):
             _start(work)
         _start(lambda: self._listen(incoming))
+        announced = self._progress.last
         while not self._is_done():
             if self._stopping.wait(0.25):
                 time.sleep(0.01)
-            self._sender.check_pace()
+            self._progress.check_link()
+            self.sender.check_pace()
+            if (last := self._progress.last) != announced:
+                self._link.send(messages.Moved(announced := last))
         if self._orphaned_at is None:
             self._watcher.look()
 
@@ -51,23 +58,23 @@ class Uploader:
         for message in incoming:
             match message:
                 case messages.Offer():
-                    self._intake.accept(message)
+                    self.intake.accept(message)
                 case messages.Follow(submission):
-                    self._sender.follow(submission)
+                    self.sender.follow(submission)
                 case messages.Stop():
                     self._stopping.set()
             self._link.send(messages.Ready())
         self._orphaned_at = time.monotonic()
 
     def _is_done(self) -> bool:
-        if self._intake.is_idle and self._stopping.is_set():
+        if self.intake.is_idle and self._stopping.is_set():
             return True
         if self._orphaned_at is None:
             return False
-        stalled = time.monotonic() - max(self._orphaned_at, self._sender.last_progress)
-        if not self._intake.is_idle:
-            return self._intake.is_stuck and stalled > self._linger_seconds
-        return stalled > self._linger_seconds or not self._sender.waiting()
+        stalled = time.monotonic() - max(self._orphaned_at, self._progress.last)
+        if not self.intake.is_idle:
+            return self.intake.is_stuck and stalled > self._linger_seconds
+        return stalled > self._linger_seconds or self.sender.is_idle
 
 
 def _start(work: Callable[[], None]) -> None:

@@ -12,8 +12,10 @@ from offramp.errors import IntegrityError, RequestRejected
 from offramp.remote.status import JobState
 from offramp.upload import delivery, messages
 from offramp.upload.buffers import Reading
-from offramp.upload.spool import Entry, Spool, budget
-from offramp.upload.spool.record import Outcome, Phase, Record, cut
+from offramp.upload.spool import Entry, budget
+from offramp.upload.spool.index import Index
+from offramp.upload.spool.record import Chunk, Outcome, Phase, Record, cut
+from offramp.upload.uploader.progress import Progress
 from offramp.upload.uploader.sender import Sender
 
 _OVERWRITTEN = Outcome(
@@ -26,17 +28,27 @@ _OVERWRITTEN = Outcome(
 
 class Intake:
     def __init__(
-        self, arena: int, spool: Spool, setup: messages.Setup, sender: Sender, link: messages.Link
+        self,
+        arena: int,
+        index: Index,
+        setup: messages.Setup,
+        sender: Sender,
+        link: messages.Link,
+        progress: Progress,
     ) -> None:
         self._arena = arena
-        self._spool = spool
+        self._index = index
+        self._spool = index.spool
         self._spool_bytes = setup.spool_bytes
         self._trainer = setup.trainer
         self._sender = sender
         self._link = link
+        self._progress = progress
         self._queue: queue.Queue[tuple[messages.Offer, Entry | None]] = queue.Queue()
         self._accepted: set[str] = set()
         self._disk_failed = False
+        self._chunks: dict[str, list[Chunk]] | None = None
+        """Of the snapshot whose turn it is, which is hashed once however many attempts it takes."""
 
     @property
     def is_idle(self) -> bool:
@@ -58,25 +70,35 @@ class Intake:
 
     def run(self) -> None:
         while True:
-            offer, entry = self._queue.get()
-            while not self._take(offer, entry):
-                entry = None
-            self._queue.task_done()
+            self.take_next()
+
+    def take_next(self) -> None:
+        """Wait for an offer, and return once the spool or the server has it."""
+        offer, entry = self._queue.get()
+        self._chunks = None
+        while not self._take(offer, entry):
+            entry = None
+        self._progress.made()
+        self._queue.task_done()
 
     def _take(self, offer: messages.Offer, entry: Entry | None) -> bool:
-        reading = Reading(self._arena, offer.offset, offer.stamp, offer.submission.size)
+        submission = offer.submission
+        reading = Reading(self._arena, offer.offset, offer.stamp, submission.size)
         try:
-            entry = entry or self._spool.admit(offer.submission, self._trainer)
+            entry = entry or self._spool.admit(submission, self._trainer)
             if entry is not None:
                 with entry:
                     self._store(offer, reading, entry)
         except OSError as error:
             return self._bypass(offer, reading, error)
         self._disk_failed = False
-        self._link.send(messages.Spooled(offer.submission.key))
-        self._sender.follow(offer.submission, entry.record.outcome if entry else None)
+        self._link.send(messages.Spooled(submission.key))
         with suppress(OSError):
-            budget.trim_kept(self._spool, offer.submission)
+            if submission.local_only:
+                self._spool.sync(submission.key)
+            self._index.reread(submission.key)
+            budget.trim_kept(self._index, submission)
+        self._sender.follow(submission, entry.record.outcome if entry else None)
         return True
 
     def _store(self, offer: messages.Offer, reading: Reading, entry: Entry) -> None:
@@ -85,20 +107,24 @@ class Intake:
             entry.give_up(offer.outcome or _OVERWRITTEN)
             return
         try:
-            budget.make_room(self._spool, submission, self._spool_bytes)
-            with ThreadPoolExecutor(1) as pool:
-                hashing = pool.submit(cut, submission.files, reading.memory)
-                entry.write_data(reading.memory)
-            if not reading.is_intact:
-                entry.give_up(_OVERWRITTEN)
-                return
-            phase = Phase.KEPT if submission.local_only else Phase.WAITING
-            entry.update(phase=phase, chunks=hashing.result())
-            if submission.local_only:
-                entry.sync()
+            budget.make_room(self._index, submission, self._spool_bytes)
+            with self._progress.attempt() as attempt, ThreadPoolExecutor(1) as pool:
+                hashing = pool.submit(self._cut, offer, reading)
+                entry.write_data(reading.memory, attempt.moved)
+                chunks = hashing.result()
+                if reading.is_intact:
+                    phase = Phase.KEPT if submission.local_only else Phase.WAITING
+                    entry.update(phase=phase, chunks=chunks)
+                else:
+                    entry.give_up(_OVERWRITTEN)
         except OSError:
             entry.remove()
             raise
+
+    def _cut(self, offer: messages.Offer, reading: Reading) -> dict[str, list[Chunk]]:
+        if self._chunks is None:
+            self._chunks = cut(offer.submission.files, reading.memory, self._progress.made)
+        return self._chunks
 
     def _bypass(self, offer: messages.Offer, reading: Reading, error: OSError) -> bool:
         """With no disk to write to, send straight from the buffer. False if that failed too."""
@@ -111,7 +137,7 @@ class Intake:
                 "down. Free some space, or set OFFRAMP_SPOOL_DIR."
             )
             self._link.send(messages.Notice(text))
-        chunks = cut(submission.files, reading.memory)
+        chunks = self._cut(offer, reading)
         outcome = offer.outcome or (None if reading.is_intact else _OVERWRITTEN)
         sendable = msgspec.structs.replace(submission, local_only=False)
         record = Record(sendable, Phase.WAITING, {} if outcome else chunks, outcome)

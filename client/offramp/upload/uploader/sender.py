@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import threading
 import time
+from collections import Counter
 from contextlib import suppress
 
 from offramp.errors import AuthenticationError, JobNotFound, ServerUnavailable
 from offramp.remote.connection import Connection
 from offramp.upload import delivery, messages
-from offramp.upload.spool import Spool
+from offramp.upload.eviction import SortedKeys
+from offramp.upload.spool import Entry, budget
+from offramp.upload.spool.index import Index
 from offramp.upload.spool.record import Outcome, Phase, Record
 from offramp.upload.submission import Submission
+from offramp.upload.uploader.progress import Attempt, Progress
 from offramp.upload.uploader.watcher import Watcher
 from offramp.v1 import export_pb2 as pb
 
@@ -23,27 +27,43 @@ _TRANSIENT = (ServerUnavailable, AuthenticationError, JobNotFound, OSError)
 
 class Sender:
     def __init__(
-        self, connection: Connection, spool: Spool, watcher: Watcher, link: messages.Link
+        self,
+        connection: Connection,
+        index: Index,
+        watcher: Watcher,
+        link: messages.Link,
+        progress: Progress,
     ) -> None:
         self._connection = connection
-        self._spool = spool
+        self._index = index
+        self._spool = index.spool
         self._watcher = watcher
         self._link = link
+        self._progress = progress
         self._wake = threading.Event()
         self._followed: dict[str, Submission] = {}
-        self._synced: set[str] = set()
+        self._waiting = SortedKeys()
+        self._unsynced: set[str] = set()
+        self._denials: Counter[str] = Counter()
         self._trouble: messages.Trouble | None = None
-        self._sending_since: float | None = None
+        self._stuck_in_memory = False
+        self._asking_since: float | None = None
         self._answering = False
-        self._announced = 0.0
-        self.last_progress = time.monotonic()
+        self._has_looked = False
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether the spool has nothing for this server."""
+        return self._has_looked and not self._followed and not self._waiting
 
     def follow(self, submission: Submission, outcome: Outcome | None = None) -> None:
         """Tell the trainer when this snapshot of the spool's is settled, by whichever process."""
         if outcome is not None and submission.part is None:
             self.settle(submission, outcome)
-            return
-        self._followed[submission.key] = submission
+        else:
+            self._followed[submission.key] = submission
+        self._stuck_in_memory = False
+        self._index.reread(submission.key)
         self._wake.set()
 
     def settle(self, submission: Submission, outcome: Outcome | None) -> None:
@@ -51,118 +71,136 @@ class Sender:
             self._watcher.watch(submission)
         self._link.send(messages.Settled(submission.key, outcome))
 
-    def waiting(self) -> list[Record]:
-        return [
-            record
-            for record in self._spool.records()
-            if record.phase is Phase.WAITING
-            and self._connection.address.is_same(record.submission.address)
-        ]
-
     def run(self) -> None:
         with suppress(OSError):
-            self._spool.sweep()
             self._spool.forget_old_records()
         while True:
             self._wake.clear()
-            failed = False
-            try:
-                sent = self._send_oldest()
-            except _TRANSIENT as error:
-                sent, failed, self._answering = False, True, False
-                self._report(error)
-            self._settle_followed()
-            if failed:
-                self._sync_waiting()
-            elif not sent and not self.waiting() and self._trouble is not None:
-                self._trouble = None
-                self._link.send(messages.Trouble(""))
-            if not sent:
-                others_are_sending = self._followed and not failed
-                self._wake.wait(
-                    _RETRY_SECONDS if failed else 0.05 if others_are_sending else _IDLE_SECONDS
-                )
+            if not self.take_turn():
+                time.sleep(_RETRY_SECONDS)
+            elif not self._wake.is_set():
+                self._wake.wait(0.05 if self._followed else _IDLE_SECONDS)  # Others are sending.
+
+    def take_turn(self) -> bool:
+        """Catch up with the spool, and send one snapshot if there is any. False after a failure."""
+        self._index.refresh()
+        self._catch_up()
+        self._has_looked = True
+        try:
+            if self._send_oldest():
+                self._wake.set()
+        except _TRANSIENT as error:
+            self._answering = False
+            self._report(error)
+            self._catch_up()
+            while self._unsynced:
+                with suppress(OSError):
+                    self._spool.sync(self._unsynced.pop())
+            return False
+        self._catch_up()
+        if self._trouble is not None and not (self._waiting or self._stuck_in_memory):
+            self._trouble = None
+            self._link.send(messages.Trouble(""))
+        return True
 
     def send_now(self, record: Record, read: delivery.Reader) -> bool:
         """Send a snapshot that is not in the spool. After a failure, pauses and returns False."""
         try:
-            delivery.deliver(self._connection, record, read, self._moved)
+            with self._progress.upload() as attempt:
+                moved = _counting_bytes(attempt)
+                delivery.deliver(self._connection, record, read, moved, self._progress.made)
         except _TRANSIENT as error:
+            self._stuck_in_memory = True
             self._report(error)
             time.sleep(_RETRY_SECONDS)
             return False
+        self._stuck_in_memory = False
         return True
 
     def check_pace(self) -> None:
-        since = self._sending_since
-        if since is not None and time.monotonic() - max(since, self.last_progress) > _SLOW_SECONDS:
+        since = self._asking_since
+        unanswered = 0.0 if since is None else time.monotonic() - since
+        if max(unanswered, self._progress.quiet_seconds) > _SLOW_SECONDS:
             self._report(f"The server at {self._connection.address} is slow to answer.")
 
-    def _send_oldest(self) -> bool:
-        denied = None
-        for record in self.waiting():
-            self._ping()
-            entry = self._spool.claim(record.submission)
-            if entry is None:
-                if time.time() - self._spool.last_touched(record.submission) < 1:
-                    self._moved(1)
+    def _catch_up(self) -> None:
+        """Bring the queue up to date with the index, and settle what has left it."""
+        for key in self._index.take_changes():
+            record = self._index.get(key)
+            if record and self._is_ours_to_send(record):
+                if key not in self._waiting:
+                    self._waiting.put(key, 0, record.submission.submitted_ns)
+                    self._unsynced.add(key)
                 continue
-            with entry:
-                if entry.record.phase is not Phase.WAITING:
-                    continue
-                self._sending_since = time.monotonic()
-                try:
-                    delivery.send_entry(self._connection, self._spool, entry, self._moved)
-                except AuthenticationError as error:
-                    # Another trainer's snapshot may need a role that our own do not.
-                    if record.submission.key in self._followed:
-                        raise
-                    denied = error
-                    continue
-                finally:
-                    self._sending_since = None
-            self._moved(1)
-            return True
-        if denied is not None:
-            raise denied
+            self._waiting.discard(key)
+            self._unsynced.discard(key)
+            del self._denials[key]
+            if submission := self._followed.get(key):
+                record = self._spool.get(submission)
+                if record is None or record.phase is not Phase.WAITING:
+                    self.settle(submission, record.outcome if record else None)
+                    del self._followed[key]
+
+    def _is_ours_to_send(self, record: Record) -> bool:
+        address = self._connection.address
+        return record.phase is Phase.WAITING and address.is_same(record.submission.address)
+
+    def _send_oldest(self) -> bool:
+        """False if nothing waits that no other process is sending."""
+        for key in self._waiting:
+            if (record := self._index.get(key)) is None:
+                continue
+            self._ping()
+            if entry := self._spool.claim(record.submission):
+                self._send(entry)
+                return True
+            self._index.reread(key)
+            if self._index.get(key) is None:
+                return True  # Another process has just sent it.
+            if time.time() - self._spool.last_touched(record.submission) < 1:
+                self._progress.made()
         return False
+
+    def _send(self, entry: Entry) -> None:
+        submission, key = entry.record.submission, entry.record.submission.key
+        try:
+            with entry, self._progress.upload(entry.touch) as attempt:
+                if entry.record.phase is Phase.WAITING:
+                    moved = _counting_bytes(attempt)
+                    delivery.send_entry(self._connection, entry, moved, self._progress.made)
+        except AuthenticationError:
+            if key in self._followed:
+                raise
+            # Another trainer's snapshot may need a role that our own do not, so it goes last.
+            self._denials[key] += 1
+            self._waiting.put(key, self._denials[key], submission.submitted_ns)
+            if self._denials[self._waiting[0]]:
+                raise
+        self._index.reread(key)
+        if entry.record.phase is Phase.KEPT:
+            budget.trim_kept(self._index, submission)
 
     def _ping(self) -> None:
         """Check that the server answers before claiming an entry, which then cannot be evicted."""
         if not self._answering:
-            self._sending_since = time.monotonic()
+            self._asking_since = time.monotonic()
             try:
                 self._connection.call("GetServerInfo", pb.GetServerInfoRequest())
             finally:
-                self._sending_since = None
+                self._asking_since = None
             self._answering = True
 
-    def _settle_followed(self) -> None:
-        for submission in list(self._followed.values()):
-            record = self._spool.get(submission)
-            if record is None or record.phase is not Phase.WAITING:
-                del self._followed[submission.key]
-                self.settle(submission, record.outcome if record else None)
-
-    def _sync_waiting(self) -> None:
-        for record in self.waiting():
-            with suppress(OSError):
-                if record.submission.key not in self._synced and (
-                    entry := self._spool.claim(record.submission)
-                ):
-                    entry.release()  # A claim would shield it from the budget while this runs.
-                    entry.sync()
-                    self._synced.add(record.submission.key)
-
-    def _moved(self, count: int) -> None:
-        if count:
-            self.last_progress = time.monotonic()
-            if self.last_progress - self._announced > 0.5:
-                self._announced = self.last_progress
-                self._link.send(messages.Moved())
-
     def _report(self, problem: Exception | str) -> None:
-        trouble = messages.Trouble(str(problem), isinstance(problem, AuthenticationError))
-        if self._trouble is None or self._trouble.hopeless != trouble.hopeless:
-            self._trouble = trouble
-            self._link.send(trouble)
+        hopeless = isinstance(problem, AuthenticationError)
+        before, now = self._trouble, messages.Trouble(str(problem), hopeless, self._stuck_in_memory)
+        if before is None or (before.hopeless, before.in_memory) != (now.hopeless, now.in_memory):
+            self._trouble = now
+            self._link.send(now)
+
+
+def _counting_bytes(attempt: Attempt) -> delivery.Progress:
+    def progress(count: int) -> None:
+        if count:
+            attempt.moved()
+
+    return progress
