@@ -40,12 +40,13 @@ def read(folder: Path, key: str | None) -> dict[str, Any]:
         if isinstance(entry, TensorStorageMetadata)
     }
     nested: dict[Any, Any] = {}
-    for name, tensor in flat.items():
+    for name in metadata.state_dict_metadata:
         *parents, last = (metadata.planner_data or {}).get(name, (name,))
-        node = nested
-        for parent in parents:
-            node = node.setdefault(parent, {})
-        node[last] = tensor
+        if name in flat or "param_groups" in parents:  # By which an optimizer is recognized.
+            node = nested
+            for parent in parents:
+                node = node.setdefault(parent, {})
+            node[last] = flat.get(name)
     chosen = locate.weights(nested, folder, key)
     wanted = {id(tensor) for tensor in chosen.values()}
     try:

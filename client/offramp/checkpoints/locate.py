@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -10,38 +11,54 @@ import torch
 
 from offramp.errors import SnapshotError
 from offramp.snapshot.weights.inventory import EXTRA_STATE
+from offramp.snapshot.weights.replacement import without_wrappers
 
-_NOT_WEIGHTS = ("optim", "sched", "scaler", "rng", "random", "callbacks", "loops", "hyper_param")
+_NOT_WEIGHTS = re.compile(
+    r"optim|sched|scaler|rng|random|callbacks|loops|hyper_param", re.IGNORECASE
+)
+LOSS = re.compile(
+    r"((train|val|valid|test|ce|bce)_)?(criterion|criteria|loss|losses|metrics?|acc|accuracy)"
+    r"(_?(fn|fct|func|function|\d+))?",
+    re.IGNORECASE,
+)
+"""The names that people give to a loss or a metric."""
 _USUAL = ("state_dict", "model", "model_state_dict", "module")
 _COUNTERS = ("global_step", "step", "epoch")
 
 
 def weights(contents: Any, path: Path, key: str | None) -> dict[str, Any]:
     """The one set of weights in `contents`, or the one at the dotted `key`."""
+    if isinstance(contents, list | tuple) and any(isinstance(each, Mapping) for each in contents):
+        contents = {str(position): each for position, each in enumerate(contents)}
     if not isinstance(contents, Mapping):
         raise SnapshotError(
             f"{path} holds a {type(contents).__name__}, not a state dict. If that is a whole "
             "model, save `model.state_dict()` instead."
         )
-    found = dict(_candidates(contents, ""))
-    if key is None and not found:
-        if not contents or any(contents.get(name) == {} for name in _USUAL):
-            raise SnapshotError(
-                f"{path} has an empty state dict, as FSDP gives every rank but one. Push the file "
-                "that rank 0 saved, or submit the live model from every rank."
-            )
-        raise SnapshotError(f"{path} has no weights. Its keys: {', '.join(map(str, contents))}.")
-    if key is None and len(found) == 1:
-        (key,) = found
-    if key not in found:
-        problem = "is ambiguous" if key is None else f"has no weights under {key!r}"
-        raise SnapshotError(f"{path} {problem}. Choose with --key: {', '.join(found)}.")
-    assert key is not None
-    return dict(found[key])
+    found = dict(_candidates(contents, "")) or _among_counters(contents)
+    likely = [at for at in found if not _NOT_WEIGHTS.search(at)]
+    if key is not None:
+        if chosen := found.get(key) or _submodule(found, key):
+            return dict(chosen)
+        raise SnapshotError(
+            f"{path} has no weights under {key!r}. Choose with --key: {', '.join(likely or found)}."
+        )
+    likely = [at for at in likely if not LOSS.fullmatch(at)] or likely
+    if len(likely) == 1:
+        return dict(found[likely[0]])
+    if likely:
+        raise SnapshotError(f"{path} is ambiguous. Choose with --key: {', '.join(likely)}.")
+    if not contents or any(_is_empty(contents.get(name)) for name in _USUAL):
+        raise SnapshotError(
+            f"{path} has an empty state dict, as FSDP gives every rank but one. Push the file "
+            "that rank 0 saved, or submit the live model from every rank."
+        )
+    raise SnapshotError(f"{path} has no weights. Its keys: {', '.join(map(str, contents))}.")
 
 
-def step(contents: Mapping[str, Any]) -> int | None:
-    return next((contents[name] for name in _COUNTERS if type(contents.get(name)) is int), None)
+def step(contents: Any) -> int | None:
+    counters = map(contents.get, _COUNTERS) if isinstance(contents, Mapping) else ()
+    return next((counter for counter in counters if type(counter) is int), None)
 
 
 def _candidates(node: Mapping[Any, Any], at: str, depth: int = 3) -> Iterator[tuple[str, Any]]:
@@ -49,14 +66,38 @@ def _candidates(node: Mapping[Any, Any], at: str, depth: int = 3) -> Iterator[tu
         # A dict of a few scalars is a record of metrics, say.
         if not at or any(getattr(value, "ndim", 0) for value in node.values()):
             yield at, node
-        return
-    for key, value in node.items():
-        if (
-            depth
-            and isinstance(value, Mapping)
-            and not any(w in str(key).lower() for w in _NOT_WEIGHTS)
-        ):
-            yield from _candidates(value, f"{at}.{key}" if at else str(key), depth - 1)
+    elif depth and "param_groups" not in node:  # That is an optimizer, whatever it is called.
+        for key, value in node.items():
+            if isinstance(value, Mapping):
+                yield from _candidates(value, f"{at}.{key}" if at else str(key), depth - 1)
+
+
+def _among_counters(contents: Mapping[Any, Any]) -> dict[str, Any]:
+    """A state dict to which someone added the epoch, say."""
+    state = {key: value for key, value in contents.items() if _is_entry(key, value)}
+    added = {key: value for key, value in contents.items() if key not in state}
+    are_counters = all(
+        "." not in str(key) and isinstance(value, int | float | str | None)
+        for key, value in added.items()
+    )
+    return {"": state} if are_counters and any(key.endswith("weight") for key in state) else {}
+
+
+def _submodule(found: Mapping[str, Mapping[str, Any]], key: str) -> dict[str, Any]:
+    """With the key `state_dict.net`, the entries of `state_dict` that begin with `net.`."""
+    for at, state in found.items():
+        if not at or key.startswith(f"{at}."):
+            prefix = f"{key}.".removeprefix(f"{at}.")
+            plain = without_wrappers(state) if not prefix.startswith("module.") else state
+            if part := {
+                k.removeprefix(prefix): v for k, v in plain.items() if k.startswith(prefix)
+            }:
+                return part
+    return {}
+
+
+def _is_empty(value: Any) -> bool:
+    return isinstance(value, Mapping) and not value
 
 
 def _is_entry(key: Any, value: Any) -> bool:

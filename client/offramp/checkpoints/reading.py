@@ -2,20 +2,15 @@
 
 from __future__ import annotations
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
-import msgspec
-
-from offramp.checkpoints import distributed, locate, pickled
+from offramp.checkpoints import distributed, locate, pickled, shards
 from offramp.errors import SnapshotError
 from offramp.snapshot.format.description import Transformers
 from offramp.snapshot.format.tensors import load_state_dict
 from offramp.snapshot.weights.replacement import inside, without_wrappers
-
-_WHOLE = ("model.safetensors", "pytorch_model.bin", "weights.safetensors")
 
 
 @dataclass(frozen=True)
@@ -27,13 +22,27 @@ class Checkpoint:
 
 def read(path: Path, *, key: str | None = None, ignore_objects: bool = False) -> Checkpoint:
     """`key` says where the weights are, in a file that has several sets."""
-    if not path.is_dir():
-        contents = read_file(path, ignore_objects=ignore_objects)
-    elif (path / distributed.METADATA).is_file():
+    if (path / distributed.METADATA).is_file():
         return Checkpoint(distributed.read(path, key))
-    else:
-        return Checkpoint(_read_folder(path, ignore_objects), None, _architecture(path))
+    if path.is_dir():
+        files = shards.in_folder(path) or _explain_folder(path)
+        return Checkpoint(_joined(files, key, ignore_objects), None, _architecture(path))
+    if path.suffix.lower() == ".json":
+        state = _joined(shards.of_index(path), key, ignore_objects)
+        return Checkpoint(state, None, _architecture(path.parent))
+    shards.check_not_a_shard(path)
+    contents = read_file(path, ignore_objects=ignore_objects)
     return Checkpoint(locate.weights(contents, path, key), locate.step(contents))
+
+
+def without_losses(state: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """A training module's `model`, and the keys of the losses and metrics beside it."""
+    state = without_wrappers(state)
+    model = {key: value for key, value in state.items() if key.startswith("model.")}
+    others = [key for key in state if key not in model]
+    if model and all(locate.LOSS.fullmatch(key.partition(".")[0]) for key in others):
+        return model, others
+    return state, []
 
 
 def canonical(state: dict[str, Any], *, keep_prefix: bool) -> dict[str, Any]:
@@ -63,28 +72,30 @@ def read_file(path: Path, *, ignore_objects: bool = False) -> Any:
     raise SnapshotError(f"{path} is neither a safetensors file nor one that torch.save wrote.")
 
 
-class _Index(msgspec.Struct):
-    weight_map: dict[str, str]
+def _joined(files: shards.Files, key: str | None, ignore_objects: bool) -> dict[str, Any]:
+    parts = {
+        path.name: locate.weights(read_file(path, ignore_objects=ignore_objects), path, key)
+        for path in files.paths
+    }
+    state: dict[str, Any] = {}
+    for name, part in parts.items():
+        for twice in state.keys() & part.keys() - files.weight_map.keys():
+            raise SnapshotError(
+                f"{name} and another shard both have {twice}. Merge the shards with the tool that "
+                "wrote them, and push the result."
+            )
+        state |= part
+    for listed, name in files.weight_map.items():
+        if listed not in parts[name]:
+            raise SnapshotError(f"{files.index} lists {listed}, which {name} does not have.")
+        state[listed] = parts[name][listed]
+    return state
 
 
-def _read_folder(folder: Path, ignore_objects: bool) -> dict[str, Any]:
-    def weights_in(name: str) -> dict[str, Any]:
-        file = folder / name
-        return locate.weights(read_file(file, ignore_objects=ignore_objects), file, None)
-
-    for name in _WHOLE:
-        if (folder / name).is_file():
-            return weights_in(name)
-        if (index := folder / f"{name}.index.json").is_file():
-            weight_map = _json(index, _Index).weight_map
-            state: dict[str, Any] = {}
-            for shard in sorted(set(weight_map.values())):
-                if Path(shard).name != shard or not (folder / shard).is_file():
-                    raise SnapshotError(f"{index} lists {shard}, which is not in that folder.")
-                state |= weights_in(shard)
-            for key in weight_map.keys() - state.keys():
-                raise SnapshotError(f"{index} lists {key}, which {weight_map[key]} does not have.")
-            return state
+def _explain_folder(folder: Path) -> NoReturn:
+    if (folder / "model_index.json").is_file():
+        names = ", ".join(sorted(path.parent.name for path in folder.glob("*/config.json")))
+        raise SnapshotError(f"{folder} is a diffusers pipeline. Push one of its models: {names}.")
     if (folder / "adapter_config.json").is_file():
         raise SnapshotError(
             f"{folder} has a PEFT adapter, but not its base model. Merge them first."
@@ -93,20 +104,13 @@ def _read_folder(folder: Path, ignore_objects: bool) -> dict[str, Any]:
         raise SnapshotError(f"{folder} has shards but no {distributed.METADATA}: the save was cut.")
     raise SnapshotError(
         f"{folder} is neither a Transformers folder nor a torch.distributed.checkpoint one: it has "
-        f"none of {', '.join((*_WHOLE, distributed.METADATA))}."
+        f"no model.safetensors, pytorch_model.bin, index of shards or {distributed.METADATA}."
     )
 
 
 def _architecture(folder: Path) -> Transformers | None:
     if not (folder / "config.json").is_file():
         return None
-    config = _json(folder / "config.json", dict[str, Any])
+    config = shards.read_json(folder / "config.json", dict[str, Any])
     classes = config.get("architectures")
     return Transformers(str(classes[0]), config) if isinstance(classes, list) and classes else None
-
-
-def _json(path: Path, shape: Any) -> Any:
-    try:  # Through `json`, which takes a byte-order mark, and the Infinity that configs may have.
-        return msgspec.convert(json.loads(path.read_bytes()), shape)
-    except ValueError as error:
-        raise SnapshotError(f"{path} is malformed: {error}") from None

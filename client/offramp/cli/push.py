@@ -22,6 +22,8 @@ from offramp.snapshot.options import FORMATS
 if TYPE_CHECKING:
     import torch
 
+    from offramp.job import Job
+
 _INPUT = re.compile(r"(?:(?P<name>\w+)\s*=\s*)?(?P<dtype>\w*)\s*\[(?P<shape>[^\]]*)\]")
 _DIMENSION = re.compile(r"(?:(?P<axis>[A-Za-z_]\w*)\s*=\s*)?(?P<size>\d+)")
 _EXISTING = click.Path(exists=True, path_type=Path)
@@ -51,19 +53,23 @@ _EXISTING = click.Path(exists=True, path_type=Path)
 @click.option("--format", "formats", multiple=True, type=click.Choice([*FORMATS, "none"]))
 @click.option("--method", default="forward", help="The method to export.")
 @click.option("--opset", type=int)
-@click.option("--key", help="Where the weights are, in a file that has several sets.")
+@click.option(
+    "--key", help="Where the weights are: `ema`, or a submodule such as `state_dict.net`."
+)
 @click.option("--ignore-objects", is_flag=True, help="Pass over pickled objects, unloaded.")
-@click.option("--keep-prefix", is_flag=True, help="Keep a `model.` that all keys begin with.")
+@click.option("--keep-prefix", is_flag=True, help="Keep `model.` in the keys, and all beside it.")
 @click.option("--wait/--no-wait", default=True, help="Wait for the export, or only the upload.")
 @json_option
 @server_options
 def push(file: Path, **flags: Any) -> None:
-    """Export a checkpoint: a torch.save or safetensors file, a Lightning .ckpt, a Transformers
-    folder, or a torch.distributed.checkpoint folder. No code is sent, and none is loaded.
+    """Export a checkpoint: a torch.save or safetensors file, a Lightning .ckpt, a Transformers or
+    diffusers folder, an index of shards, or a torch.distributed.checkpoint folder. No code is sent,
+    and none is loaded.
     """
     from offramp.checkpoints import reading
     from offramp.client import Client
     from offramp.exporter import Exporter
+    from offramp.snapshot.weights.replacement import listed
 
     where = {key: flags[key] for key in ("address", "token", "spool_dir")}
     exporter = Exporter(run=flags["run"], rank=0, **where)
@@ -83,25 +89,48 @@ def push(file: Path, **flags: Any) -> None:
     keep_prefix = flags["keep_prefix"] or checkpoint.architecture is not None
 
     next(Client(**where).statuses(flags["run"]), None)  # An absent server is an error here.
-    with exporter:
-        job = exporter.submit(
-            None,
-            args,
-            kwargs,
-            step=checkpoint.step if flags["step"] is None else flags["step"],
-            name=flags["name"],
-            formats=formats,
-            dynamic_axes=axes,
-            state_dict=reading.canonical(checkpoint.state_dict, keep_prefix=keep_prefix),
-            architecture=architecture,
-            method=flags["method"],
-            opset=flags["opset"],
-        )
+
+    def submit(state: dict[str, Any]) -> Job:
+        with exporter:
+            return exporter.submit(
+                None,
+                args,
+                kwargs,
+                step=checkpoint.step if flags["step"] is None else flags["step"],
+                name=flags["name"],
+                formats=formats,
+                dynamic_axes=axes,
+                state_dict=reading.canonical(state, keep_prefix=keep_prefix),
+                architecture=architecture,
+                method=flags["method"],
+                opset=flags["opset"],
+            )
+
+    state, losses = checkpoint.state_dict, list[str]()
+    if architecture is not None and not keep_prefix:
+        state, losses = reading.without_losses(state)
+    if losses:
+        click.echo(display.plain(f"Leaving out {listed(losses)}, as no part of `model`."), err=True)
+    job = submit(state)
+    if flags["wait"] and _lacked(job, losses):
+        click.echo("The architecture has those too. Pushing all the weights.", err=True)
+        job.delete()
+        job = submit(checkpoint.state_dict)
     status = job.status()
     if flags["wait"] and status.state is not JobState.PENDING:
         finish(job, None, as_json=flags["as_json"])
     display.show(status, as_json=flags["as_json"])
     sys.exit(1 if status.state in (JobState.PENDING, JobState.FAILED) else 0)
+
+
+def _lacked(job: Job, keys: Sequence[str]) -> bool:
+    """Whether the job failed for want of these weights. Only the worker knows the architecture."""
+    if not keys or job.status().state is JobState.PENDING:
+        return False
+    error = job.wait().error
+    return bool(
+        error and error.code == "weights_mismatch" and any(k in error.message for k in keys)
+    )
 
 
 def _architecture(

@@ -17,6 +17,7 @@ from torch import nn
 from offramp import SnapshotError
 from offramp.checkpoints import reading
 from tests.client.cli.test_cli import offramp
+from tests.client.cli.training import Training
 from tests.client.models import run_onnx
 
 MODEL = nn.Linear(4, 3)
@@ -86,6 +87,27 @@ def test_every_kind_of_file_gives_the_same_artifacts(client, run_name, tmp_path)
     assert len(set(digests.values())) == 1, digests
     x = torch.randn(5, 4)
     torch.testing.assert_close(run_onnx(client.latest(run_name), input=x), MODEL(x))
+
+
+@pytest.mark.parametrize(
+    ("architecture", "keys"),
+    [
+        (FACTORY, {"weight", "bias"}),
+        (["--architecture", "tests.client.cli.training:Training"], set(Training().state_dict())),
+    ],
+    ids=["the model", "the training module"],
+)
+def test_a_loss_beside_the_model_is_left_out_unless_it_is_needed(
+    client, run_name, tmp_path, architecture, keys
+):
+    state = prefixed("model.") | {"criterion.weight": torch.ones(3)}
+    torch.save({"state_dict": state}, tmp_path / "last.ckpt")
+    words = ["--run", run_name, *architecture, "--input", "input=[2,4]", "--format", "onnx"]
+    assert "Leaving out criterion.weight" in offramp("push", tmp_path / "last.ckpt", *words)
+    (job,) = client.jobs(run_name)
+    assert set(job.state_dict()) == keys
+    x = torch.randn(2, 4)
+    torch.testing.assert_close(run_onnx(job, input=x), MODEL(x))
 
 
 def test_a_sharded_transformers_folder_needs_only_an_example(client, run_name, tmp_path):
