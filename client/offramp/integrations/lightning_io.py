@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import logging
+import math
 import os
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from types import MappingProxyType
+from typing import Any, Literal
 
 import torch
 
@@ -20,6 +22,7 @@ from offramp.integrations import lightning_bases
 from offramp.integrations.driver import from_rank_zero
 from offramp.snapshot.format import tree
 from offramp.submit import ranks
+from offramp.upload.submission import Policy
 
 log = logging.getLogger("offramp")
 
@@ -41,12 +44,21 @@ class CheckpointIO(lightning_bases.CheckpointIO):
         token: As for `Exporter`.
         remote_every: Send the saves of every Nth step at which Lightning saves, and the last one.
         keep_local: How many of the newest saves stay on the node.
-        keep_last: How many stay on the server. The default is all.
+        keep_last: How many of the newest stay on the server. With neither count, all stay.
         spool_dir: As for `Exporter`.
+        keep_best: How many of the best stay on the server too. Such a save is sent whatever
+            `remote_every` says. Needs `monitor`.
+        monitor: The `monitor` of a `ModelCheckpoint`, whose scores rank the saves.
+        mode: That callback's `mode`.
 
     Raises:
         UsageError: An argument is wrong.
     """
+
+    # Also the values of a plugin that an earlier release pickled.
+    _ranking = Policy()
+    _last_metrics: Mapping[str, float] = MappingProxyType({})
+    _warned_of_monitor = False
 
     def __init__(
         self,
@@ -58,6 +70,9 @@ class CheckpointIO(lightning_bases.CheckpointIO):
         keep_local: int = 4,
         keep_last: int | None = None,
         spool_dir: str | os.PathLike[str] | None = None,
+        keep_best: int | None = None,
+        monitor: str | None = None,
+        mode: Literal["min", "max"] = "min",
     ) -> None:
         self.run = f"{names.check_run(run)}.checkpoints"
         names.check_count("remote_every", remote_every, least=1)
@@ -67,8 +82,17 @@ class CheckpointIO(lightning_bases.CheckpointIO):
         self._address = address
         # Lightning calls `save_checkpoint` on one rank only.
         self._exporter = Exporter(
-            address, run=self.run, keep_local=keep_local, keep_last=keep_last, rank=0, **self._where
+            address,
+            run=self.run,
+            keep_local=keep_local,
+            keep_last=keep_last,
+            keep_best=keep_best,
+            monitor=monitor,
+            mode=mode,
+            rank=0,
+            **self._where,
         )
+        self._ranking = Policy(monitor, mode, keep_best)
         self._saves = -1
         self._last_step: int | None = None
         self._only_here: str | None = None
@@ -94,7 +118,8 @@ class CheckpointIO(lightning_bases.CheckpointIO):
         step = checkpoint.get("global_step")
         if step is None or step != self._last_step:  # `save_last` saves one step twice.
             self._saves, self._last_step = self._saves + 1, step
-        local_only = self._saves % self._remote_every != 0
+        self._last_metrics, is_among_best = self._rank(checkpoint, Path(path))
+        local_only = self._saves % self._remote_every != 0 and not is_among_best
         self._submit(self._storable(checkpoint), step, Path(path).name, local_only=local_only)
         Path(path).parent.mkdir(parents=True, exist_ok=True)
         Path(path).write_bytes(_POINTER)  # Lightning finds `last` by looking at the folder.
@@ -149,9 +174,53 @@ class CheckpointIO(lightning_bases.CheckpointIO):
         self, state: dict[str, Any], step: int | None, name: str, *, local_only: bool
     ) -> None:
         self._exporter.submit(
-            None, state_dict=state, formats=(), step=step, name=name, local_only=local_only
+            None,
+            state_dict=state,
+            formats=(),
+            step=step,
+            metrics=self._last_metrics,
+            name=name,
+            local_only=local_only,
         )
         self._only_here = name if local_only else None
+
+    def _rank(self, checkpoint: Mapping[str, Any], path: Path) -> tuple[dict[str, float], bool]:
+        """This save's metrics, and whether they put it among the `keep_best` best."""
+        monitor = self._ranking.monitor
+        if monitor is None or (scores := self._scores(checkpoint)) is None:
+            return {}, False
+        # NaN has no rank. Without the metric, retention would keep every `last.ckpt` for good.
+        metrics = {monitor: scores.get(path, math.nan)}
+        in_order = sorted(scores, key=scores.__getitem__, reverse=self._ranking.mode == "max")
+        return metrics, path in in_order[: self._ranking.keep_best or 0]
+
+    def _scores(self, checkpoint: Mapping[str, Any]) -> dict[Path, float] | None:
+        """The best saves of the `ModelCheckpoint`s with our monitor, this one included."""
+        monitor, mode = self._ranking.monitor, self._ranking.mode
+        states = {
+            key: state
+            for key, state in checkpoint.get("callbacks", {}).items()
+            if isinstance(state, Mapping) and state.get("monitor") == monitor
+            if "best_k_models" in state
+        }
+        if not states:
+            if not self._warned_of_monitor:
+                self._warned_of_monitor = True
+                log.warning(
+                    "Offramp: CheckpointIO cannot rank a save, since it holds no scores for %r. "
+                    "That takes a ModelCheckpoint with this monitor, and no `save_weights_only`.",
+                    monitor,
+                )
+            return None
+        # The callback's mode is only in its key. With the wrong one, the worst saves would stay.
+        opposite = "max" if mode == "min" else "min"
+        ours = [state for key, state in states.items() if f"'mode': {opposite!r}" not in key]
+        if not ours:
+            raise UsageError(
+                f"The ModelCheckpoint for {monitor!r} has mode={opposite!r}. Give CheckpointIO the "
+                "same."
+            )
+        return {Path(p): float(score) for s in ours for p, score in s["best_k_models"].items()}
 
     def _storable(self, checkpoint: Mapping[str, Any]) -> dict[str, Any]:
         """Without the hyperparameters that only a pickle could hold. A resume needs none."""
