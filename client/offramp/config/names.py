@@ -6,7 +6,7 @@ import re
 
 from offramp.errors import UsageError
 
-MAX_METRICS = 1000
+MAX_METRICS = 4096
 MAX_LABEL = 256
 
 _RUN = re.compile(r"[A-Za-z0-9][A-Za-z0-9._=+-]{0,127}")

@@ -29,6 +29,7 @@ from offramp.v1.export_pb2_grpc import ExportServiceStub
 CALL_SECONDS = 30.0
 
 _ADDRESS = re.compile(r"(?:(grpcs?)://)?(\[[0-9a-f:.]+\]|[\w.-]+):(\d{1,5})/?", re.IGNORECASE)
+_OVERSIZED = re.compile(r"larger than max|size exceeds", re.IGNORECASE)
 _OPTIONS = (
     ("grpc.max_receive_message_length", 64 * 2**20),
     ("grpc.keepalive_time_ms", 20_000),
@@ -155,6 +156,9 @@ class Connection:
             return IntegrityError(details)
         if code in _REJECTIONS:
             return RequestRejected(details)
+        # gRPC's own refusal has the code of a full disk, for which trying again does help.
+        if code is grpc.StatusCode.RESOURCE_EXHAUSTED and _OVERSIZED.search(details):
+            return RequestRejected(f"A message to or from {self.address} is too large: {details}")
         self.close()
         if code is grpc.StatusCode.DEADLINE_EXCEEDED:
             return ServerUnavailable(f"The server at {self.address} did not answer in time.")
