@@ -18,6 +18,7 @@ from offramp.errors import UsageError
 from offramp.remote.status import JobState
 from offramp.snapshot.format.description import Factory, Transformers
 from offramp.snapshot.options import FORMATS
+from offramp.upload.submission import pushing
 
 if TYPE_CHECKING:
     import torch
@@ -91,7 +92,7 @@ def push(file: Path, **flags: Any) -> None:
     next(Client(**where).statuses(flags["run"]), None)  # An absent server is an error here.
 
     def submit(state: dict[str, Any]) -> Job:
-        with exporter:
+        with exporter, pushing():
             return exporter.submit(
                 None,
                 args,

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -94,7 +93,7 @@ def deliver(
     for _ in range(_ROUNDS):
         with ThreadPoolExecutor(_PARALLEL_CHUNKS) as pool:
             request.uploaded_bytes += sum(pool.map(put, [chunks[d.sha256] for d in missing]))
-        request.upload_seconds = max(0, time.time_ns() - record.submission.submitted_ns) / 1e9
+        request.upload_seconds = record.submission.age()
         response = connection.call("CreateJob", request)
         if response.HasField("job"):
             return
