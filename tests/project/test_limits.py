@@ -18,7 +18,7 @@ from offramp.v1 import export_pb2 as pb
 from offramp_service.api import requests
 from tests.client.models import succeeded, tiny
 from tests.support import Server
-from tests.support.protocol import Api, digest, refused, snapshot
+from tests.support.protocol import Api, digest, refused
 
 pytestmark = pytest.mark.timeout(200)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 import itertools
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 from offramp.upload.submission import Submission
@@ -83,8 +83,24 @@ class Expendable:
         if not series.by_age:
             del self._series[_series_of(submission)]
 
-    def runners_up(self) -> Iterator[str]:
-        """Those that only a `keep_best` above 1 protects, the worst of each run first."""
+    def first(
+        self, incoming: Submission, but: Container[str], *, or_runner_up: bool = False
+    ) -> str | None:
+        """The key of the snapshot that should go first to make room for `incoming`.
+
+        Args:
+            incoming: It competes with the others, though it has not been added.
+            but: Keys to pass over.
+            or_runner_up: Failing any other, one that only a `keep_best` above 1 protects.
+        """
+        self.add(incoming)
+        keys = itertools.chain(self.keys, self._runners_up() if or_runner_up else ())
+        first = next((key for key in keys if key != incoming.key and key not in but), None)
+        self.remove(incoming)
+        return first
+
+    def _runners_up(self) -> Iterator[str]:
+        """The worst of each run first."""
         for series in self._series.values():
             yield from (key for key in reversed(series.best()[1:]) if key != series.by_age[-1])
 

@@ -14,11 +14,10 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
 
-from offramp import SnapshotError
+from offramp import Client, SnapshotError
 from offramp.checkpoints import reading
 from tests.client.cli.test_cli import offramp
-from tests.client.cli.training import Training
-from tests.client.models import run_onnx
+from tests.client.models import run_onnx, run_torchscript
 
 MODEL = nn.Linear(4, 3)
 STATE = MODEL.state_dict()
@@ -89,25 +88,29 @@ def test_every_kind_of_file_gives_the_same_artifacts(client, run_name, tmp_path)
     torch.testing.assert_close(run_onnx(client.latest(run_name), input=x), MODEL(x))
 
 
-@pytest.mark.parametrize(
-    ("architecture", "keys"),
-    [
-        (FACTORY, {"weight", "bias"}),
-        (["--architecture", "tests.client.cli.training:Training"], set(Training().state_dict())),
-    ],
-    ids=["the model", "the training module"],
-)
-def test_a_loss_beside_the_model_is_left_out_unless_it_is_needed(
-    client, run_name, tmp_path, architecture, keys
-):
+def push_with_a_loss(folder, run, *words):
     state = prefixed("model.") | {"criterion.weight": torch.ones(3)}
-    torch.save({"state_dict": state}, tmp_path / "last.ckpt")
-    words = ["--run", run_name, *architecture, "--input", "input=[2,4]", "--format", "onnx"]
-    assert "Leaving out criterion.weight" in offramp("push", tmp_path / "last.ckpt", *words)
-    (job,) = client.jobs(run_name)
-    assert set(job.state_dict()) == keys
+    torch.save({"state_dict": state}, folder / "last.ckpt")
+    words += "--run", run, "--input", "input=[2,4]", "--format", "torchscript"
+    return offramp("push", folder / "last.ckpt", *words)
+
+
+def test_a_loss_beside_the_model_is_left_out(client, run_name, tmp_path):
+    assert "Leaving out criterion.weight" in push_with_a_loss(tmp_path, run_name, *FACTORY)
+    job, x = client.latest(run_name), torch.randn(2, 4)
+    torch.testing.assert_close(job.state_dict(), STATE)
+    torch.testing.assert_close(run_torchscript(job, x), MODEL(x))
+
+
+def test_the_loss_is_sent_after_all_if_the_architecture_has_it(start_server, tmp_path):
+    env = {"PYTHONPATH": Path(__file__).parent}
+    server = start_server("--allowed-factories", "training:*", env=env)
+    where = "--address", server.address, "--token", server.token
+    push_with_a_loss(tmp_path, "run", "--architecture", "training:Training", *where)
+    (job,) = Client(server.address, token=server.token).jobs("run")
+    assert "criterion.weight" in job.state_dict()
     x = torch.randn(2, 4)
-    torch.testing.assert_close(run_onnx(job, input=x), MODEL(x))
+    torch.testing.assert_close(run_torchscript(job, x), MODEL(x))
 
 
 def test_a_sharded_transformers_folder_needs_only_an_example(client, run_name, tmp_path):

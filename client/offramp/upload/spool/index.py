@@ -67,11 +67,8 @@ class Index:
     def first_expendable(self, incoming: Submission, but: set[str]) -> Submission | None:
         """The snapshot that should go first once `incoming` is there too, passing over `but`."""
         with self._lock:
-            self._put(incoming.key, None)
-            self._expendable.add(incoming)
-            others = (key for key in self._expendable.keys if key != incoming.key)
-            key = next((key for key in others if key not in but), None)
-            self._expendable.remove(incoming)
+            self._put(incoming.key, None)  # An earlier try may have left it here.
+            key = self._expendable.first(incoming, but)
             return None if key is None else self._records[key].submission
 
     def past_keep_local(self, newest: Submission) -> list[Submission]:

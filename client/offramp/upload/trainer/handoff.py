@@ -13,14 +13,15 @@ from typing import NamedTuple
 
 import msgspec
 
+from offramp.errors import UsageError
 from offramp.remote.status import JobState
 from offramp.upload import messages
 from offramp.upload.buffers import Arena, Buffer
-from offramp.upload.eviction import Expendable
 from offramp.upload.spool import Spool
 from offramp.upload.spool.locks import Lock
 from offramp.upload.spool.record import Outcome, Phase, Record, in_memory
 from offramp.upload.submission import Submission
+from offramp.upload.trainer.held import HeldBuffers
 from offramp.upload.trainer.process import UploaderProcess
 from offramp.upload.trainer.shield import Shield
 
@@ -69,7 +70,7 @@ class Handoff:
         self._uploader: UploaderProcess | None = None
         self._offered: dict[str, messages.Offer] = {}
         """Those that are not on disk yet, in order."""
-        self._buffers: dict[str, Buffer] = {}
+        self._held = HeldBuffers()
         """Of those, the ones whose buffer has not been taken for a newer snapshot."""
         self._spooled: dict[str, Submission] = {}
         self._last_moved = self._last_arrival = 0.0
@@ -95,7 +96,8 @@ class Handoff:
     def drain(self, patience: Patience) -> None:
         """Wait until all is settled, or until the patience runs out."""
         began = time.monotonic()
-        self._shield.call(lambda: None)  # An interrupted offer may still be on its way.
+        with suppress(UsageError):  # Another thread has just closed it.
+            self._shield.call(lambda: None)  # An interrupted offer may still be on its way.
         while self._offered or self._spooled:
             trouble = self._trouble
             if self._offered:
@@ -149,27 +151,12 @@ class Handoff:
 
     def _evict(self, incoming: Submission) -> Buffer | None:
         """Free buffers until `incoming` fits the budget, or until one of them can hold it."""
-        used = sum(buffer.resident for buffer in self._buffers.values())
-        if used + incoming.size <= self._budget:
-            return None
-        expendable = Expendable()
-        for submission in (incoming, *(self._offered[key].submission for key in self._buffers)):
-            expendable.add(submission)
-        # The oldest is being written to disk. If that could be evicted too, no snapshot would
-        # ever reach the disk during a steady burst.
-        writing = next(iter(self._buffers), None)
-        # Even the runners-up go in the end, since running out of memory would end the training.
-        for key in (*expendable.keys, *expendable.runners_up()):
-            if key in (writing, incoming.key):
-                continue
-            buffer = self._buffers.pop(key)
-            if buffer.capacity >= incoming.size:
+        while self._held.resident_bytes + incoming.size > self._budget:
+            buffer = self._held.pop_expendable(incoming)
+            if buffer is None or buffer.capacity >= incoming.size:
                 return buffer
-            used -= buffer.resident
             buffer.begin(0)
             self._arena.free(buffer)
-            if used + incoming.size <= self._budget:
-                break
         return None
 
     def _send(self, offer: messages.Offer, loan: _Loan) -> None:
@@ -177,7 +164,8 @@ class Handoff:
         with self._lock:
             self._offered[submission.key] = offer
             if loan.buffer is not None:
-                self._buffers[submission.key], loan.buffer = loan.buffer, None
+                self._held.add(submission, loan.buffer)
+                loan.buffer = None
             in_memory[submission.job_id] = Record(submission, outcome=offer.outcome)
             uploader.send(offer)
         uploader.await_start()
@@ -190,17 +178,18 @@ class Handoff:
                 linger = bool(self._offered or (linger and self._spooled))
             self._uploader.close(linger=linger)
         with self._lock:
+            held = self._held.pop_all()
             unsent = Unsent(
                 [submission for submission in self._spooled.values() if not submission.local_only],
-                [self._offered[key].submission for key in self._buffers],
+                [submission for submission, _ in held],
             )
             for offer in self._offered.values():
                 in_memory.pop(offer.submission.job_id, None)
-            for buffer in self._buffers.values():
+            for _, buffer in held:
                 if buffer.unpin is not None:
                     buffer.unpin()
-            for state in (self._offered, self._buffers, self._spooled):
-                state.clear()
+            self._offered.clear()
+            self._spooled.clear()
             self._arena.close()
         if self._registration is not None:
             with suppress(OSError):
@@ -249,7 +238,7 @@ class Handoff:
             in_memory.pop(submission.job_id, None)
         else:
             in_memory[submission.job_id] = Record(submission, Phase.ENDED, {}, outcome)
-        if buffer := self._buffers.pop(submission.key, None):
+        if buffer := self._held.pop(submission.key):
             self._arena.give_back(buffer)
         self._last_arrival = time.monotonic()
         self._offered.pop(submission.key, None)
