@@ -1,9 +1,10 @@
-"""The fixed limits of docs/configuration.md, each at its value and just past it.
+"""The fixed limits that the docs and the protocol state, each at its value and just past it.
 
-The server has a cap on its memory, and each call one on its time. The limits of a job's process
-are tested in tests/service/sandbox, and the budgets of a training node in tests/client/upload.
+The server has a cap on its memory, and each call one on its time. The other limits of a job's
+process are tested in tests/service/sandbox, and a node's budgets in tests/client/upload.
 """
 
+import math
 import secrets
 from contextlib import closing
 from pathlib import Path
@@ -16,7 +17,9 @@ from offramp import Client, Exporter, JobState
 from offramp.remote.connection import Connection
 from offramp.v1 import export_pb2 as pb
 from offramp_service.api import requests
+from offramp_service.sandbox import output
 from tests.client.models import succeeded, tiny
+from tests.service.sandbox.scripts import workspace_for
 from tests.support import Server
 from tests.support.protocol import Api, digest, refused
 
@@ -129,6 +132,26 @@ def test_the_server_takes_the_limit_and_names_it_past_that(api, attempt, limit):
     attempt(api, limit)
     with refused("INVALID_ARGUMENT", str(limit)):
         attempt(api, limit + 1)
+
+
+@pytest.mark.parametrize(("length", "past"), [(8, 7), (64, 65)])
+def test_a_job_id_has_a_least_and_a_greatest_length(api, length, past):
+    api.submit("run", job_id="i" * length)
+    with refused("INVALID_ARGUMENT", "8 to 64"):
+        api.submit("run", job_id="i" * past)
+
+
+def test_a_wait_ends_at_the_limit():
+    assert [requests.wait_seconds(seconds) for seconds in (60, 61, math.inf)] == [60] * 3
+
+
+def test_a_worker_reads_a_report_up_to_the_limit(tmp_path):
+    workspace = workspace_for("", tmp_path)
+    workspace.report.write_text("{}".ljust(4 * MIB))
+    assert output.read_report(workspace).failure is None
+    workspace.report.write_text("{}".ljust(4 * MIB + 1))
+    with pytest.raises(output.InvalidOutput, match=str(4 * MIB)):
+        output.read_report(workspace)
 
 
 def test_a_page_ends_at_the_limit(api):

@@ -126,7 +126,7 @@ def _copy_stream(path: Path, copy: IO[bytes]) -> bool:
             copy.writelines([first, *(in_protocol_2(file) for _ in range(4))])
             shutil.copyfileobj(file, copy)
         else:  # From `pickle.dump`, whose tensors hold their own storages.
-            header = torch.serialization.MAGIC_NUMBER, torch.serialization.PROTOCOL_VERSION, {}
+            header = [torch.serialization.MAGIC_NUMBER, torch.serialization.PROTOCOL_VERSION, {}]
             copy.writelines(
                 [*(pickle.dumps(each, 2) for each in header), first, pickle.dumps([], 2)]
             )

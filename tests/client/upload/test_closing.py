@@ -116,10 +116,10 @@ def slow_link(port, bytes_a_second):
 
 
 def test_close_waits_for_a_slow_link(client, server, run_name, caplog):
-    with slow_link(server.port, 2**20 / (2 * PATIENCE)) as address:
+    with slow_link(server.port, 2**20 / (4 * PATIENCE)) as address:
         exporter = Exporter(address, run=run_name)
         job = exporter.submit(tiny(512, 512), formats=())  # gRPC takes all of it at once.
-        exporter.close(PATIENCE)
+        exporter.close(2 * PATIENCE)
     assert (client.jobs(run_name), caplog.messages) == ([job], [])
 
 

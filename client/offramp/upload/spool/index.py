@@ -89,14 +89,16 @@ class Index:
         self._put(key, record)
 
     def _put(self, key: str, record: Record | None) -> None:
-        before = self._records.pop(key, None)
-        if record is not None and record.submission.key == key:
-            self._records[key] = record
-        else:  # A copy that someone made of an entry's folder could never be claimed.
-            record = None
+        if record is not None and record.submission.key != key:
+            record = None  # A copy that someone made of an entry's folder could never be claimed.
+        before = self._records.get(key)
         if _state(before) == _state(record):
             return
         self._changed.add(key)
+        if record is None:
+            del self._records[key]
+        else:
+            self._records[key] = record
         if before is not None and before.chunks:
             submission = before.submission
             self.stored_bytes -= submission.size
@@ -114,4 +116,6 @@ class Index:
 
 def _state(record: Record | None) -> tuple[object, ...] | None:
     """Records themselves cannot be compared, since a metric may be NaN."""
-    return record and (record.phase, bool(record.chunks), record.submission.submitted_ns)
+    if record is None:
+        return None
+    return (record.phase, bool(record.chunks), record.submission.submitted_ns)
