@@ -3,9 +3,12 @@
 import math
 import os
 import random
+import shutil
 import socket
 import sys
+import tempfile
 from contextlib import closing
+from pathlib import Path
 
 import msgspec
 import pytest
@@ -110,13 +113,22 @@ def operations(action, monkeypatch):
     return count
 
 
+@pytest.fixture
+def quick_folder(tmp_path):
+    """In memory if there is room: a disk can take a minute to make and remove 10,000 entries."""
+    memory = Path("/dev/shm")
+    has_room = memory.is_dir() and shutil.disk_usage(memory).free > 2**28
+    with tempfile.TemporaryDirectory(dir=memory if has_room else tmp_path) as folder:
+        yield Path(folder)
+
+
 def test_the_work_for_a_snapshot_does_not_grow_with_the_backlog(
-    start, remote, tmp_path, monkeypatch
+    start, remote, quick_folder, monkeypatch
 ):
     more = 170  # Enough for the index to go once round the larger spool.
 
     def costs(backlog):
-        folder, losses = tmp_path / str(backlog), random.Random(0)
+        folder, losses = quick_folder / str(backlog), random.Random(0)
         made = [submission(step, losses.random(), keep_local=2) for step in range(backlog + more)]
         old, new = made[:backlog], made[backlog:]
         leave_in(folder, old)
