@@ -14,7 +14,7 @@ from pathlib import Path
 
 import click
 
-from benchmarks import bench, exports, models, results, scaling, uploads
+from benchmarks import backlog, bench, exports, models, results, scaling, uploads
 
 BENCHMARKS: dict[str, Callable[[bench.Bench], Iterator[results.Row]]] = {
     **{name: partial(exports.one_model, name=name) for name in models.NAMES},
@@ -26,6 +26,7 @@ BENCHMARKS: dict[str, Callable[[bench.Bench], Iterator[results.Row]]] = {
     "upload": uploads.rate,
     "size": scaling.by_bytes,
     "tensors": scaling.by_tensors,
+    "backlog": backlog.by_backlog,
 }
 
 

@@ -91,7 +91,7 @@ def test_help_describes_every_argument():
     for value in public_definitions():
         assert value.__doc__, value
         is_error = inspect.isclass(value) and issubclass(value, Exception | enum.Enum)
-        if is_error or isinstance(value, property) or value is offramp.Job:
+        if is_error or isinstance(value, property) or value in (offramp.Job, offramp.Watch):
             continue
         names = set(inspect.signature(value).parameters) - {"self", "conversion"}
         if value is offramp.Exporter.submit:

@@ -68,7 +68,7 @@ def _checksum(tensor: Tensor) -> Tensor:
     bits = tensor.resolve_conj().contiguous().view(-1).view(dtype)
     whole = len(bits) - len(bits) % _WIDTH
     of_columns, of_rest = _multipliers(bits.device)
-    total = (bits[whole:] * of_rest[: len(bits) - whole]).sum()
+    total: Tensor = (bits[whole:] * of_rest[: len(bits) - whole]).sum()
     if whole:
         total = total + (bits[:whole].view(-1, _WIDTH).sum(0, dtype=dtype) * of_columns).sum()
     return total
