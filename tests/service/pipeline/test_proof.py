@@ -221,6 +221,15 @@ def test_bfloat16_autocast_in_the_trainer_is_allowed_for(apart, tmp_path, name):
     assert 1e-4 < max(outcome.report.details["trainer_outputs"].values()) < 0.1
 
 
+def test_a_librarys_own_aliases_are_not_blamed_as_patches(apart, tmp_path):
+    model = tiny("google-bert/bert-base-uncased")
+    ids, forget = torch.randint(99, (2, 5)), model.pooler.register_forward_hook(lambda *a: -a[2])
+    outcome = apart.export_watched(tmp_path, model, lambda: model(ids), then=forget.remove)
+
+    assert outcome.code == "trainer_mismatch"
+    assert "has patched" not in outcome.message
+
+
 def test_autocast_does_not_hide_a_small_fault(apart, tmp_path, monkeypatch):
     monkeypatch.setenv("GAIN", "1.1")
     model = Net(lambda y: y * float(os.getenv("GAIN", "1")))

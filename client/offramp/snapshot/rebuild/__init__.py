@@ -106,11 +106,11 @@ def _changes_something(owner: Any, name: str, value: Any) -> bool:
     present = vars(owner).get(name)
     if absent.is_absent(value):  # Unless it is the library's own alias, in another version.
         return "the package 'torch'" not in value._absence[1]
-    return present is not value and not (_is_partial(value) and repr(present) == repr(value))
-
-
-def _is_partial(value: Any) -> bool:
-    return isinstance(value, functools.partial | functools.partialmethod)
+    # Libraries hold partials and activation modules of their own, which arrive here as copies.
+    is_stateless = isinstance(value, nn.Module) and not value.state_dict()
+    if is_stateless or isinstance(value, functools.partial | functools.partialmethod):
+        return repr(present) != repr(value)
+    return present is not value
 
 
 def _register_output_recorders(model: nn.Module) -> None:
