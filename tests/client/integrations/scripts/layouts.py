@@ -81,7 +81,8 @@ def main(prefix, out):
         for step, (name, shard) in enumerate(LAYOUTS.items()):
             torch.manual_seed(step)
             model = shard(Net())
-            model(tokens).float().square().mean().backward()
+            # Ranks that share a tensor-parallel layer must have the same loss.
+            (model(tokens).float() - (rank + 1)).square().mean().backward()
             torch.optim.SGD(model.parameters(), lr=0.05, foreach=False).step()
             with torch.no_grad():
                 model.eval()(tokens)
