@@ -109,8 +109,8 @@ def store_jobs(folder: Path, count: int) -> None:
     with open_backend(Settings(data_dir=folder)) as backend, backend.database.write() as tx:
         tx.execute(schema.jobs.insert(), [records.row(job) for job in jobs])
         for job in jobs[-RUNS:]:
-            ranking.enter(tx, job, decides=True)
-            ranking.admit(tx, job)
+            ranking.rank(tx, job)
+            ranking.update_pointers(tx, job.run)
 
 
 def upload(server: Server, chunks: int, seconds: float) -> int:

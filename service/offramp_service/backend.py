@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -13,6 +13,8 @@ from offramp_service.base.settings import Settings, spell
 from offramp_service.base.threads import patiently
 from offramp_service.db import schema
 from offramp_service.db.database import Database
+from offramp_service.jobs.guard import Guard
+from offramp_service.jobs.janitor import Janitor
 from offramp_service.jobs.lifecycle import Lifecycle
 from offramp_service.storage import Storage, open_storage
 
@@ -23,17 +25,22 @@ class Backend:
     storage: Storage
     scratch: Scratch
     lifecycle: Lifecycle
+    guard: Guard
+    janitor: Janitor
 
 
 @contextmanager
-def open_backend(settings: Settings) -> Iterator[Backend]:
-    """Create or upgrade the data folder, the schema and the storage."""
+def open_backend(settings: Settings, *, serves: bool = True) -> Iterator[Backend]:
+    """Create or upgrade the data folder, the schema and the storage.
+
+    A process that `serves` owns an SQLite database, and starts only once that is up to date.
+    """
     storage = open_storage(settings)
     with ExitStack() as stack:
         database = stack.enter_context(closing(Database.open(settings)))
         try:
             settings.data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
-            if not database.is_shared:
+            if serves and not database.is_shared:
                 stack.enter_context(locked(settings.data_dir))
             scratch = stack.enter_context(closing(Scratch(settings.data_dir / "work")))
         except BlockingIOError:
@@ -44,17 +51,22 @@ def open_backend(settings: Settings) -> Iterator[Backend]:
         except OSError as error:
             raise BadSetting(f"{spell('data_dir')}: {error}.") from None
 
-        for setting, prepare in (
+        lifecycle = Lifecycle(settings.snapshot_seconds, settings.max_attempts)
+        guard = Guard(database, storage, lifecycle)
+        steps: list[tuple[str, Callable[[], object]]] = [
             ("database_url", database.migrate),
             ("storage_url", partial(_pair, database, storage)),
-        ):
+        ]
+        if serves:
+            steps.append(("storage_url", guard.catch_up))
+        for setting, prepare in steps:
             try:
                 patiently(prepare, settings.startup_seconds)
             except Outage as outage:
                 raise Outage(f"{spell(setting)}: {outage}") from None
         database.listen()
-        lifecycle = Lifecycle(settings.snapshot_seconds, settings.max_attempts)
-        yield Backend(database, storage, scratch, lifecycle)
+        janitor = Janitor(database, storage, lifecycle, guard)
+        yield Backend(database, storage, scratch, lifecycle, guard, janitor)
 
 
 def _pair(database: Database, storage: Storage) -> None:

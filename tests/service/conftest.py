@@ -1,9 +1,11 @@
+import shutil
 from contextlib import ExitStack, closing
 
 import pytest
 
 from offramp_service.backend import open_backend
 from offramp_service.base.settings import Settings
+from tests.service.inprocess import Service
 from tests.support import Server
 from tests.support.protocol import Api
 
@@ -37,3 +39,20 @@ def backend(tmp_path):
     """A database and a storage with no server around them."""
     with open_backend(Settings(data_dir=tmp_path)) as backend:
         yield backend
+
+
+@pytest.fixture(scope="session")
+def _empty_data(tmp_path_factory):
+    """Creating a database takes far longer than copying one."""
+    folder = tmp_path_factory.mktemp("empty")
+    with open_backend(Settings(data_dir=folder)):
+        return folder
+
+
+@pytest.fixture
+def service(_empty_data, tmp_path):
+    shutil.copytree(_empty_data, tmp_path / "data")
+    service = Service(tmp_path)
+    service.start()
+    yield service
+    service.stop()

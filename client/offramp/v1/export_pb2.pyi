@@ -61,19 +61,29 @@ class File(_message.Message):
     def __init__(self, name: _Optional[str] = ..., chunks: _Optional[_Iterable[_Union[Digest, _Mapping]]] = ...) -> None: ...
 
 class Policy(_message.Message):
-    __slots__ = ("monitor", "mode", "keep_best", "keep_last")
+    __slots__ = ("monitor", "mode", "keep_best", "keep_last", "skip_superseded")
     MONITOR_FIELD_NUMBER: _ClassVar[int]
     MODE_FIELD_NUMBER: _ClassVar[int]
     KEEP_BEST_FIELD_NUMBER: _ClassVar[int]
     KEEP_LAST_FIELD_NUMBER: _ClassVar[int]
+    SKIP_SUPERSEDED_FIELD_NUMBER: _ClassVar[int]
     monitor: str
     mode: Mode
     keep_best: int
     keep_last: int
-    def __init__(self, monitor: _Optional[str] = ..., mode: _Optional[_Union[Mode, str]] = ..., keep_best: _Optional[int] = ..., keep_last: _Optional[int] = ...) -> None: ...
+    skip_superseded: bool
+    def __init__(self, monitor: _Optional[str] = ..., mode: _Optional[_Union[Mode, str]] = ..., keep_best: _Optional[int] = ..., keep_last: _Optional[int] = ..., skip_superseded: bool = ...) -> None: ...
+
+class Launch(_message.Message):
+    __slots__ = ("id", "first_step")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    FIRST_STEP_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    first_step: int
+    def __init__(self, id: _Optional[str] = ..., first_step: _Optional[int] = ...) -> None: ...
 
 class JobSpec(_message.Message):
-    __slots__ = ("run", "name", "step", "metrics", "policy", "submit_time", "dry_run")
+    __slots__ = ("run", "name", "step", "metrics", "policy", "submit_time", "dry_run", "launch", "pushed")
     class MetricsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -88,6 +98,8 @@ class JobSpec(_message.Message):
     POLICY_FIELD_NUMBER: _ClassVar[int]
     SUBMIT_TIME_FIELD_NUMBER: _ClassVar[int]
     DRY_RUN_FIELD_NUMBER: _ClassVar[int]
+    LAUNCH_FIELD_NUMBER: _ClassVar[int]
+    PUSHED_FIELD_NUMBER: _ClassVar[int]
     run: str
     name: str
     step: int
@@ -95,7 +107,9 @@ class JobSpec(_message.Message):
     policy: Policy
     submit_time: _timestamp_pb2.Timestamp
     dry_run: bool
-    def __init__(self, run: _Optional[str] = ..., name: _Optional[str] = ..., step: _Optional[int] = ..., metrics: _Optional[_Mapping[str, float]] = ..., policy: _Optional[_Union[Policy, _Mapping]] = ..., submit_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., dry_run: bool = ...) -> None: ...
+    launch: Launch
+    pushed: bool
+    def __init__(self, run: _Optional[str] = ..., name: _Optional[str] = ..., step: _Optional[int] = ..., metrics: _Optional[_Mapping[str, float]] = ..., policy: _Optional[_Union[Policy, _Mapping]] = ..., submit_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., dry_run: bool = ..., launch: _Optional[_Union[Launch, _Mapping]] = ..., pushed: bool = ...) -> None: ...
 
 class Shard(_message.Message):
     __slots__ = ("rank", "world_size", "nonce", "skip_reason")
@@ -128,7 +142,7 @@ class Artifact(_message.Message):
     def __init__(self, name: _Optional[str] = ..., digest: _Optional[_Union[Digest, _Mapping]] = ...) -> None: ...
 
 class Job(_message.Message):
-    __slots__ = ("id", "spec", "state", "stage", "error", "warnings", "artifacts", "timings", "graph_reused", "uploaded_bytes", "attempts", "create_time", "start_time", "finish_time", "pinned", "aliases", "location", "proof")
+    __slots__ = ("id", "spec", "state", "stage", "error", "warnings", "artifacts", "timings", "graph_reused", "uploaded_bytes", "attempts", "create_time", "start_time", "finish_time", "pinned", "aliases", "location", "proof", "order_time", "removed")
     class TimingsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -154,6 +168,8 @@ class Job(_message.Message):
     ALIASES_FIELD_NUMBER: _ClassVar[int]
     LOCATION_FIELD_NUMBER: _ClassVar[int]
     PROOF_FIELD_NUMBER: _ClassVar[int]
+    ORDER_TIME_FIELD_NUMBER: _ClassVar[int]
+    REMOVED_FIELD_NUMBER: _ClassVar[int]
     id: str
     spec: JobSpec
     state: JobState
@@ -172,7 +188,9 @@ class Job(_message.Message):
     aliases: _containers.RepeatedScalarFieldContainer[str]
     location: str
     proof: Proof
-    def __init__(self, id: _Optional[str] = ..., spec: _Optional[_Union[JobSpec, _Mapping]] = ..., state: _Optional[_Union[JobState, str]] = ..., stage: _Optional[str] = ..., error: _Optional[_Union[JobError, _Mapping]] = ..., warnings: _Optional[_Iterable[str]] = ..., artifacts: _Optional[_Iterable[_Union[Artifact, _Mapping]]] = ..., timings: _Optional[_Mapping[str, float]] = ..., graph_reused: bool = ..., uploaded_bytes: _Optional[int] = ..., attempts: _Optional[int] = ..., create_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., start_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., finish_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., pinned: bool = ..., aliases: _Optional[_Iterable[str]] = ..., location: _Optional[str] = ..., proof: _Optional[_Union[Proof, str]] = ...) -> None: ...
+    order_time: _timestamp_pb2.Timestamp
+    removed: bool
+    def __init__(self, id: _Optional[str] = ..., spec: _Optional[_Union[JobSpec, _Mapping]] = ..., state: _Optional[_Union[JobState, str]] = ..., stage: _Optional[str] = ..., error: _Optional[_Union[JobError, _Mapping]] = ..., warnings: _Optional[_Iterable[str]] = ..., artifacts: _Optional[_Iterable[_Union[Artifact, _Mapping]]] = ..., timings: _Optional[_Mapping[str, float]] = ..., graph_reused: bool = ..., uploaded_bytes: _Optional[int] = ..., attempts: _Optional[int] = ..., create_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., start_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., finish_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., pinned: bool = ..., aliases: _Optional[_Iterable[str]] = ..., location: _Optional[str] = ..., proof: _Optional[_Union[Proof, str]] = ..., order_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., removed: bool = ...) -> None: ...
 
 class Limits(_message.Message):
     __slots__ = ("max_chunk_bytes", "max_message_bytes", "max_chunks", "max_snapshot_bytes", "max_metrics", "max_world_size", "max_page_size")
@@ -197,7 +215,7 @@ class GetServerInfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class GetServerInfoResponse(_message.Message):
-    __slots__ = ("versions", "limits")
+    __slots__ = ("versions", "limits", "time")
     class VersionsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -207,9 +225,11 @@ class GetServerInfoResponse(_message.Message):
         def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     VERSIONS_FIELD_NUMBER: _ClassVar[int]
     LIMITS_FIELD_NUMBER: _ClassVar[int]
+    TIME_FIELD_NUMBER: _ClassVar[int]
     versions: _containers.ScalarMap[str, str]
     limits: Limits
-    def __init__(self, versions: _Optional[_Mapping[str, str]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ...) -> None: ...
+    time: _timestamp_pb2.Timestamp
+    def __init__(self, versions: _Optional[_Mapping[str, str]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ...) -> None: ...
 
 class FindMissingChunksRequest(_message.Message):
     __slots__ = ("digests",)
@@ -286,18 +306,20 @@ class WaitJobResponse(_message.Message):
     def __init__(self, job: _Optional[_Union[Job, _Mapping]] = ...) -> None: ...
 
 class ListJobsRequest(_message.Message):
-    __slots__ = ("run", "states", "newest_first", "page_size", "page_token")
+    __slots__ = ("run", "states", "newest_first", "page_size", "page_token", "include_removed")
     RUN_FIELD_NUMBER: _ClassVar[int]
     STATES_FIELD_NUMBER: _ClassVar[int]
     NEWEST_FIRST_FIELD_NUMBER: _ClassVar[int]
     PAGE_SIZE_FIELD_NUMBER: _ClassVar[int]
     PAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    INCLUDE_REMOVED_FIELD_NUMBER: _ClassVar[int]
     run: str
     states: _containers.RepeatedScalarFieldContainer[JobState]
     newest_first: bool
     page_size: int
     page_token: str
-    def __init__(self, run: _Optional[str] = ..., states: _Optional[_Iterable[_Union[JobState, str]]] = ..., newest_first: bool = ..., page_size: _Optional[int] = ..., page_token: _Optional[str] = ...) -> None: ...
+    include_removed: bool
+    def __init__(self, run: _Optional[str] = ..., states: _Optional[_Iterable[_Union[JobState, str]]] = ..., newest_first: bool = ..., page_size: _Optional[int] = ..., page_token: _Optional[str] = ..., include_removed: bool = ...) -> None: ...
 
 class ListJobsResponse(_message.Message):
     __slots__ = ("jobs", "next_page_token")
@@ -410,6 +432,22 @@ class DeleteAliasRequest(_message.Message):
 class DeleteAliasResponse(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
+
+class PruneRunRequest(_message.Message):
+    __slots__ = ("run", "policy", "job_ids")
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    POLICY_FIELD_NUMBER: _ClassVar[int]
+    JOB_IDS_FIELD_NUMBER: _ClassVar[int]
+    run: str
+    policy: Policy
+    job_ids: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, run: _Optional[str] = ..., policy: _Optional[_Union[Policy, _Mapping]] = ..., job_ids: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class PruneRunResponse(_message.Message):
+    __slots__ = ("job_ids",)
+    JOB_IDS_FIELD_NUMBER: _ClassVar[int]
+    job_ids: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, job_ids: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Run(_message.Message):
     __slots__ = ("name", "policy", "job_counts", "last_submit_time", "aliases")

@@ -116,6 +116,11 @@ class ExportServiceStub(object):
                 request_serializer=offramp_dot_v1_dot_export__pb2.DeleteAliasRequest.SerializeToString,
                 response_deserializer=offramp_dot_v1_dot_export__pb2.DeleteAliasResponse.FromString,
                 )
+        self.PruneRun = channel.unary_unary(
+                '/offramp.v1.ExportService/PruneRun',
+                request_serializer=offramp_dot_v1_dot_export__pb2.PruneRunRequest.SerializeToString,
+                response_deserializer=offramp_dot_v1_dot_export__pb2.PruneRunResponse.FromString,
+                )
         self.ListRuns = channel.unary_unary(
                 '/offramp.v1.ExportService/ListRuns',
                 request_serializer=offramp_dot_v1_dot_export__pb2.ListRunsRequest.SerializeToString,
@@ -202,9 +207,8 @@ class ExportServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def WaitJob(self, request, context):
-        """Returns a job once it is final, or as it is when the timeout passes. For a
-        day after retention removed a job, this call alone still finds it, without
-        artifacts.
+        """Returns a job once it is final, or as it is when the timeout passes. Unlike
+        GetJob, it also finds a job that retention removed, without artifacts.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -285,6 +289,17 @@ class ExportServiceServicer(object):
         """Removes an alias.
 
         * NOT_FOUND: the run has no such alias.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def PruneRun(self, request, context):
+        """Applies one policy to all of a run's successful jobs, whatever policy and
+        launch they came from. Call it without `job_ids` to see what would go, and
+        then with those ids.
+
+        * NOT_FOUND: there is no such run.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -381,6 +396,11 @@ def add_ExportServiceServicer_to_server(servicer, server):
                     servicer.DeleteAlias,
                     request_deserializer=offramp_dot_v1_dot_export__pb2.DeleteAliasRequest.FromString,
                     response_serializer=offramp_dot_v1_dot_export__pb2.DeleteAliasResponse.SerializeToString,
+            ),
+            'PruneRun': grpc.unary_unary_rpc_method_handler(
+                    servicer.PruneRun,
+                    request_deserializer=offramp_dot_v1_dot_export__pb2.PruneRunRequest.FromString,
+                    response_serializer=offramp_dot_v1_dot_export__pb2.PruneRunResponse.SerializeToString,
             ),
             'ListRuns': grpc.unary_unary_rpc_method_handler(
                     servicer.ListRuns,
@@ -681,6 +701,23 @@ class ExportService(object):
         return grpc.experimental.unary_unary(request, target, '/offramp.v1.ExportService/DeleteAlias',
             offramp_dot_v1_dot_export__pb2.DeleteAliasRequest.SerializeToString,
             offramp_dot_v1_dot_export__pb2.DeleteAliasResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def PruneRun(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/offramp.v1.ExportService/PruneRun',
+            offramp_dot_v1_dot_export__pb2.PruneRunRequest.SerializeToString,
+            offramp_dot_v1_dot_export__pb2.PruneRunResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

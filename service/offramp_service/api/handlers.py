@@ -1,8 +1,9 @@
-"""The calls that only need the database. Each blocks, and so runs in a thread pool."""
+"""The calls that move no files. Each blocks, and so runs in a thread pool."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from typing import TypeVar
 
 from google.protobuf.message import Message
@@ -11,6 +12,7 @@ from offramp.v1 import export_pb2 as pb
 from offramp_service.api import requests, responses
 from offramp_service.api.tokens import Caller, Role
 from offramp_service.backend import Backend
+from offramp_service.base.errors import Outage
 from offramp_service.base.settings import ServeSettings
 from offramp_service.base.versions import versions
 from offramp_service.blobs import chunks
@@ -18,7 +20,7 @@ from offramp_service.db import records
 from offramp_service.db.database import Transaction
 from offramp_service.db.model import Job
 from offramp_service.jobs import lifecycle, submission, workers
-from offramp_service.runs import ranking
+from offramp_service.runs import aliases, listing, removal
 
 M = TypeVar("M", bound=Message)
 
@@ -31,9 +33,13 @@ class Handlers:
         self._database = backend.database
         self._storage = backend.storage
         self._lifecycle = backend.lifecycle
+        self._guard = backend.guard
+        self._janitor = backend.janitor
 
     def get_server_info(self, request: pb.GetServerInfoRequest, _: Caller) -> Message:
-        return pb.GetServerInfoResponse(versions=versions(), limits=requests.LIMITS)
+        with self._database.read() as tx:
+            now = responses.time(tx.now)
+        return pb.GetServerInfoResponse(versions=versions(), limits=requests.LIMITS, time=now)
 
     def find_missing_chunks(self, request: pb.FindMissingChunksRequest, _: Caller) -> Message:
         digests = requests.digests(request.digests)
@@ -51,6 +57,8 @@ class Handlers:
             caller.role is Role.CODE,
             *requests.upload_record(request),
         )
+        with suppress(Outage):  # A restored database may list chunks that are gone.
+            self._guard.catch_up()
         with self._database.write() as tx:
             seconds = self._settings.shard_timeout_seconds
             answer = submission.submit(tx, self._lifecycle, new, seconds)
@@ -69,7 +77,15 @@ class Handlers:
         after = requests.position(request.page_token)
         size = requests.page_size(request.page_size)
         with self._database.read() as tx:
-            jobs = records.page(tx, run, states, request.newest_first, after, size + 1)
+            jobs = records.page(
+                tx,
+                run,
+                states,
+                request.newest_first,
+                after,
+                size + 1,
+                with_history=request.include_removed,
+            )
         response = pb.ListJobsResponse(jobs=_fitting(map(self._show, jobs[:size])))
         if len(jobs) > len(response.jobs):
             last = jobs[len(response.jobs) - 1]
@@ -92,29 +108,42 @@ class Handlers:
             return pb.GetJobLogsResponse(text=records.read_log(tx, job.id))
 
     def delete_job(self, request: pb.DeleteJobRequest, _: Caller) -> Message:
-        with self._database.write() as tx:
-            ranking.delete(tx, records.resolve(tx, requests.reference(request.job)))
+        with self._curating() as tx:
+            removal.delete(tx, records.resolve(tx, requests.reference(request.job)))
         return pb.DeleteJobResponse()
 
     def pin_job(self, request: pb.PinJobRequest, _: Caller) -> Message:
-        job = self._change(request.job, lambda tx, job: ranking.pin(tx, job, request.pinned))
-        return pb.PinJobResponse(job=job)
+        with self._curating() as tx:
+            job = records.resolve(tx, requests.reference(request.job))
+            return pb.PinJobResponse(job=self._show(aliases.pin(tx, job, request.pinned)))
 
     def set_alias(self, request: pb.SetAliasRequest, _: Caller) -> Message:
         alias = requests.alias(request.alias)
-        job = self._change(request.job, lambda tx, job: ranking.set_alias(tx, job, alias))
-        return pb.SetAliasResponse(job=job)
+        with self._curating() as tx:
+            job = records.resolve(tx, requests.reference(request.job))
+            return pb.SetAliasResponse(job=self._show(aliases.set_alias(tx, job, alias)))
 
     def delete_alias(self, request: pb.DeleteAliasRequest, _: Caller) -> Message:
-        with self._database.write() as tx:
-            ranking.delete_alias(tx, requests.name(request.run), requests.alias(request.alias))
+        with self._curating() as tx:
+            aliases.delete_alias(tx, requests.name(request.run), requests.alias(request.alias))
         return pb.DeleteAliasResponse()
+
+    def prune_run(self, request: pb.PruneRunRequest, _: Caller) -> Message:
+        run = requests.name(request.run)
+        policy = requests.policy(request.policy) if request.HasField("policy") else None
+        if request.job_ids:
+            with self._curating() as tx:
+                jobs = removal.prune(tx, run, policy, set(request.job_ids))
+        else:
+            with self._database.read() as tx:
+                jobs = removal.prunable(tx, run, policy)
+        return pb.PruneRunResponse(job_ids=[job.id for job in jobs])
 
     def list_runs(self, request: pb.ListRunsRequest, _: Caller) -> Message:
         after = requests.position(request.page_token)
         size = requests.page_size(request.page_size)
         with self._database.read() as tx:
-            found = ranking.page(tx, after[1] if after else "", size + 1)
+            found = listing.page(tx, after[1] if after else "", size + 1)
         response = pb.ListRunsResponse(runs=_fitting(map(responses.run, found[:size])))
         if len(found) > len(response.runs):
             response.next_page_token = requests.page_token(0, response.runs[-1].name)
@@ -129,6 +158,20 @@ class Handlers:
     def _change(self, reference: str, change: Callable[[Transaction, Job], Job]) -> pb.Job:
         with self._database.write() as tx:
             return self._show(change(tx, records.resolve(tx, requests.reference(reference))))
+
+    @contextmanager
+    def _curating(self) -> Iterator[Transaction]:
+        """For a change of what is protected, which only the storage can keep past a restore.
+
+        It is decided on an up-to-date database, and stored before the answer. While the storage
+        is down it is made all the same, and the janitor stores it later.
+        """
+        with suppress(Outage):
+            self._guard.catch_up()
+        with self._database.write() as tx:
+            yield tx
+        with suppress(Outage):
+            self._janitor.write_pointers()
 
     def _show(self, job: Job) -> pb.Job:
         return responses.job(job, self._storage)

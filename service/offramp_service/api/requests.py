@@ -13,7 +13,7 @@ from offramp.snapshot.format.description import is_snapshot_file
 from offramp.v1 import export_pb2 as pb
 from offramp_service.api.responses import STATES
 from offramp_service.base.errors import Invalid
-from offramp_service.db.model import BEST, LATEST, Digest, Part, Policy, Spec, State
+from offramp_service.db.model import BEST, LATEST, Digest, Launch, Part, Policy, Spec, State
 
 LIMITS = pb.Limits(
     max_chunk_bytes=32 * 2**20,
@@ -95,10 +95,32 @@ def spec(message: pb.JobSpec) -> Spec:
         name=_label(message.name, "The job's name"),
         step=message.step if message.HasField("step") else None,
         metrics={_label(key, "A metric's name"): value for key, value in message.metrics.items()},
-        policy=_policy(message.policy),
+        policy=policy(message.policy),
         submit_micros=micros,
         dry_run=message.dry_run,
+        launch=Launch(
+            _label(message.launch.id, "The launch's id"),
+            message.launch.first_step if message.launch.HasField("first_step") else None,
+        ),
+        pushed=message.pushed,
+        skip_superseded=message.policy.skip_superseded,
     )
+
+
+def policy(message: pb.Policy) -> Policy:
+    if message.mode not in (pb.MODE_UNSPECIFIED, pb.MODE_MIN, pb.MODE_MAX):
+        raise Invalid(f"{message.mode} is not a mode.")
+    value = Policy(
+        monitor=_label(message.monitor, "The monitor"),
+        maximize=message.mode == pb.MODE_MAX,
+        keep_best=message.keep_best if message.HasField("keep_best") else None,
+        keep_last=message.keep_last if message.HasField("keep_last") else None,
+    )
+    _within(value.keep_best or 0, 0, math.inf, "keep_best")
+    _within(value.keep_last or 0, 0, math.inf, "keep_last")
+    if value.keep_best is not None and not value.monitor:
+        raise Invalid("keep_best needs a `monitor`: the name of the metric to go by.")
+    return value
 
 
 def part(request: pb.CreateJobRequest) -> Part:
@@ -177,22 +199,6 @@ def _one_size_each(distinct: list[Digest]) -> list[Digest]:
     if len({each.sha256 for each in distinct}) < len(distinct):
         raise Invalid("One chunk is listed with two sizes.")
     return distinct
-
-
-def _policy(message: pb.Policy) -> Policy:
-    if message.mode not in (pb.MODE_UNSPECIFIED, pb.MODE_MIN, pb.MODE_MAX):
-        raise Invalid(f"{message.mode} is not a mode.")
-    policy = Policy(
-        monitor=_label(message.monitor, "The monitor"),
-        maximize=message.mode == pb.MODE_MAX,
-        keep_best=message.keep_best if message.HasField("keep_best") else None,
-        keep_last=message.keep_last if message.HasField("keep_last") else None,
-    )
-    _within(policy.keep_best or 0, 0, math.inf, "keep_best")
-    _within(policy.keep_last or 0, 0, math.inf, "keep_last")
-    if policy.keep_best is not None and not policy.monitor:
-        raise Invalid("keep_best needs a `monitor`: the name of the metric to go by.")
-    return policy
 
 
 def _label(text: str, what: str) -> str:

@@ -5,9 +5,10 @@ from __future__ import annotations
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from offramp.v1 import export_pb2 as pb
+from offramp_service.db import records
 from offramp_service.db.model import Digest, Job, Policy, State
 from offramp_service.jobs.workers import Heartbeat
-from offramp_service.runs.ranking import Run
+from offramp_service.runs.listing import Run
 from offramp_service.storage import Storage
 from offramp_service.workspace import ARTIFACTS
 
@@ -35,16 +36,18 @@ def job(value: Job, storage: Storage) -> pb.Job:
             name=spec.name,
             step=spec.step,
             metrics=spec.metrics,
-            policy=_policy(spec.policy),
-            submit_time=_from_micros(value.submit_micros),
+            policy=_policy(spec.policy, skip_superseded=spec.skip_superseded),
+            submit_time=_from_micros(spec.submit_micros or value.submit_micros),
             dry_run=spec.dry_run,
+            launch=pb.Launch(id=spec.launch.id, first_step=spec.launch.first_step),
+            pushed=spec.pushed,
         ),
         state=STATES[value.state],
         stage=value.stage,
         error=pb.JobError(code=error.code, message=error.message, traceback=error.traceback)
         if error
         else None,
-        warnings=value.warnings,
+        warnings=records.warnings(value),
         artifacts=[
             pb.Artifact(name=name, digest=digest(each))
             for name, each in sorted(value.artifacts.items())
@@ -54,12 +57,14 @@ def job(value: Job, storage: Storage) -> pb.Job:
         proof=_proof(value),
         uploaded_bytes=value.uploaded_bytes,
         attempts=value.attempts,
-        create_time=_time(value.create_time),
-        start_time=_time(value.start_time),
-        finish_time=_time(value.finish_time),
+        create_time=time(value.create_time),
+        start_time=time(value.start_time),
+        finish_time=time(value.finish_time),
         pinned=value.pinned,
         aliases=value.aliases,
         location=storage.location(value.prefix) if value.prefix else "",
+        order_time=_from_micros(value.submit_micros),
+        removed=value.removal is not None,
     )
 
 
@@ -78,7 +83,7 @@ def worker(value: Heartbeat, running: list[Job]) -> pb.Worker:
         id=value.worker.id,
         host=value.worker.host,
         alive=value.alive,
-        heartbeat_time=_time(value.time),
+        heartbeat_time=time(value.time),
         job_ids=[each.id for each in running if each.worker == value.worker.id],
         versions=value.worker.versions,
     )
@@ -92,16 +97,17 @@ def _proof(value: Job) -> pb.Proof:
     return pb.PROOF_REBUILD if value.proof or has_model else pb.PROOF_UNSPECIFIED
 
 
-def _policy(value: Policy) -> pb.Policy:
+def _policy(value: Policy, *, skip_superseded: bool = False) -> pb.Policy:
     return pb.Policy(
         monitor=value.monitor,
         mode=pb.MODE_MAX if value.maximize else pb.MODE_MIN,
         keep_best=value.keep_best,
         keep_last=value.keep_last,
+        skip_superseded=skip_superseded,
     )
 
 
-def _time(seconds: float | None) -> Timestamp | None:
+def time(seconds: float | None) -> Timestamp | None:
     return None if seconds is None else _from_micros(round(seconds * 1e6))
 
 

@@ -65,6 +65,7 @@ def _routes(
         "DeleteJob": (Role.NAMED, unary(writes, handlers.delete_job)),
         "PinJob": (Role.NAMED, unary(writes, handlers.pin_job)),
         "SetAlias": (Role.NAMED, unary(writes, handlers.set_alias)),
+        "PruneRun": (Role.NAMED, unary(writes, handlers.prune_run)),
         "DeleteAlias": (Role.NAMED, unary(writes, handlers.delete_alias)),
     }
 

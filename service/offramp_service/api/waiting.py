@@ -50,5 +50,5 @@ class Waiting:
         try:
             with self._backend.database.read() as tx:
                 return records.resolve(tx, reference)
-        except records.Retired as retired:
-            return retired.job
+        except records.Removed as removed:
+            return removed.job

@@ -1,4 +1,4 @@
-"""The commands `offramp serve` and `offramp worker`."""
+"""The commands `offramp serve`, `offramp worker` and `offramp reindex`."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from offramp_service.base.errors import BadSetting, Outage
-from offramp_service.base.settings import ServeSettings, Settings, flag, load, variable
+from offramp_service.base.settings import ServeSettings, Settings, flag, load, spell, variable
 
 _METAVARS = {
     "listen": "HOST:PORT",
@@ -25,11 +25,11 @@ _METAVARS = {
 }
 
 
-def _options(kind: type[Settings]) -> list[click.Parameter]:
+def _options(kind: type[Settings], *only: str) -> list[click.Parameter]:
     """A flag for each setting. Its value stays text, for the settings to check."""
     options: list[click.Parameter] = []
     for name, field in kind.model_fields.items():
-        if name == "token":
+        if name == "token" or (only and name not in only):
             continue
         default = field.get_default(call_default_factory=True)
         shown = "" if default in (None, ()) else f"; default: {default}"
@@ -71,3 +71,29 @@ def worker(**flags: Any) -> None:
         from offramp_service.app.process import run
 
         run(settings)
+
+
+@click.command(params=_options(Settings, "data_dir", "database_url", "storage_url", "s3_endpoint"))
+def reindex(**flags: Any) -> None:
+    """Enter the storage's exports, aliases and pins in the database, which may be empty.
+
+    It deletes no export, and is safe while servers run. They do the same by themselves when they
+    find that their database is new or was restored.
+    """
+    with _exit_codes():
+        settings = load(Settings, flags)
+        from offramp_service.backend import open_backend
+        from offramp_service.base import logs
+        from offramp_service.storage import open_storage
+
+        logs.configure("error", settings.log_format)
+        storage = open_storage(settings)
+        if storage.identify() is None:
+            raise BadSetting(
+                f"{spell('storage_url')}: there is no storage at {storage.location('')}."
+            )
+        with open_backend(settings, serves=False) as backend:
+            found = backend.guard.reindex()
+    for prefix, why in found.passed_over.items():
+        click.echo(f"Passed over {storage.location(prefix)!a}: {ascii(why)[1:-1]}.")
+    click.echo(f"Adopted {found.adopted} export(s). {found.missing} had lost their files.")

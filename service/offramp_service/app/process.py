@@ -24,7 +24,6 @@ from offramp_service.base.settings import ServeSettings, Settings, spell
 from offramp_service.base.threads import Periodic
 from offramp_service.db import records
 from offramp_service.db.signals import UNTIDY
-from offramp_service.jobs.janitor import Janitor
 from offramp_service.worker.worker import Worker
 
 _JANITOR_SECONDS = 1
@@ -98,8 +97,9 @@ def _check_lone_worker(settings: Settings) -> None:
 
 @contextmanager
 def _chores(backend: Backend, health: Health) -> Iterator[None]:
-    sweep = Janitor(backend.database, backend.storage, backend.lifecycle).sweep
-    janitor = Periodic("janitor", _JANITOR_SECONDS, sweep)
+    janitor = Periodic(
+        "janitor", _JANITOR_SECONDS, backend.janitor.sweep, rest=_JANITOR_SECONDS / 2
+    )
     others = [
         Periodic("health", CHECK_SECONDS, health.check),
         Periodic("scratch", _SCRATCH_SECONDS, backend.scratch.sweep),

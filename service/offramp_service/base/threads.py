@@ -35,9 +35,15 @@ def patiently(action: Callable[[], T], seconds: float, stop: threading.Event | N
 
 
 class Periodic:
-    """Calls a function in a thread, at an interval and whenever it is woken."""
+    """Calls a function in a thread, at an interval and whenever it is woken.
 
-    def __init__(self, name: str, interval: float, action: Callable[[], object]) -> None:
+    After each call it rests for `rest` seconds, however often it is woken, so that work gathers.
+    """
+
+    def __init__(
+        self, name: str, interval: float, action: Callable[[], object], *, rest: float = 0
+    ) -> None:
+        self._rest = rest
         self._name = name
         self._interval = interval
         self._action = action
@@ -68,5 +74,6 @@ class Periodic:
                 failing = True
             except Exception:
                 log.exception("background task failed", task=self._name)
-            self._woken.wait(self._interval)
+            time.sleep(self._rest)
+            self._woken.wait(self._interval - self._rest)
             self._woken.clear()

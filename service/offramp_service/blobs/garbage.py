@@ -1,7 +1,7 @@
 """The list of stored objects that nothing refers to.
 
 A key is reserved here before its object is written, and adopted by the transaction that first
-refers to it. So whatever a crash leaves behind is listed, and nothing is ever deleted merely
+refers to it. So whatever a crash leaves behind is listed, and no export is ever deleted merely
 because it was found in the storage.
 """
 
@@ -19,8 +19,8 @@ _DELETING = 0.0
 """As a due time: the deletion has begun."""
 
 
-def reserve(tx: Transaction, key: str) -> None:
-    tx.execute(garbage.insert(), {"key": key, "due": tx.now + _WRITE_SECONDS})
+def reserve(tx: Transaction, key: str, seconds: float = _WRITE_SECONDS) -> None:
+    tx.execute(garbage.insert(), {"key": key, "due": tx.now + seconds})
 
 
 def adopt(tx: Transaction, key: str) -> None:
@@ -34,6 +34,15 @@ def discard(tx: Transaction, key: str | None) -> None:
     if key is not None:
         tx.upsert(garbage, {"key": key, "due": tx.now})
         tx.topics.add(UNTIDY)
+
+
+def spare(tx: Transaction, key: str) -> None:
+    """Take a key off the list whatever its state. Only safe while nobody can be deleting."""
+    tx.execute(garbage.delete().where(garbage.c.key == key))
+
+
+def listed(tx: Transaction) -> set[str]:
+    return set(tx.execute(sa.select(garbage.c.key)).scalars())
 
 
 def is_due(tx: Transaction) -> bool:

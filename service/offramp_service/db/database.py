@@ -11,7 +11,7 @@ import sqlite3
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
@@ -25,7 +25,7 @@ from sqlalchemy.dialects import postgresql, sqlite
 from offramp_service.base.errors import BadSetting, DiskFull, Outage
 from offramp_service.base.settings import Settings, spell
 from offramp_service.db.queue import Queue
-from offramp_service.db.signals import CHANNEL, QUEUED, Signals
+from offramp_service.db.signals import CHANNEL, QUEUED, UNTIDY, Signals
 
 T = TypeVar("T")
 
@@ -68,6 +68,15 @@ class Transaction:
         """Give the job a place in the queue, and return its ticket."""
         self.topics.add(QUEUED)
         return self._queue.enqueue(self.connection, job_id, run)
+
+    def withdraw(self, ticket: str) -> None:
+        """Spare the workers a ticket that no job holds any more. They would only drop it."""
+
+        def cancel() -> None:
+            with suppress(Outage), outages():
+                self._queue.withdraw([ticket])
+
+        self.afterwards(cancel)
 
 
 class Database:
@@ -150,8 +159,9 @@ class Database:
                 else:
                     connection.exec_driver_sql("BEGIN IMMEDIATE")
                 yield tx
-                if self.is_shared and tx.topics:
-                    tx.execute(sa.select(*(sa.func.pg_notify(CHANNEL, t) for t in tx.topics)))
+                # Waking every janitor would have them all do the same work. The others look soon.
+                if self.is_shared and (topics := tx.topics - {UNTIDY}):
+                    tx.execute(sa.select(*(sa.func.pg_notify(CHANNEL, each) for each in topics)))
         finally:
             self._turn.release()
         for callback in tx.callbacks:

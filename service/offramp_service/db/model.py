@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from enum import StrEnum
+from typing import Literal
 
 from msgspec import Struct
 
@@ -39,12 +40,23 @@ class Policy(Struct, frozen=True, omit_defaults=True):
     keep_best: int | None = None
     keep_last: int | None = None
 
+    @property
+    def removes(self) -> bool:
+        return self.keep_best is not None or self.keep_last is not None
+
     def score(self, metrics: dict[str, float]) -> float | None:
         """Lower is better. None if the metric is absent or NaN."""
         value = metrics.get(self.monitor, math.nan) if self.monitor else math.nan
         if math.isnan(value):
             return None
         return -value if self.maximize else value
+
+
+class Launch(Struct, frozen=True, omit_defaults=True):
+    """One start of a training program. Both fields are empty if the client does not say."""
+
+    id: str = ""
+    first_step: int | None = None
 
 
 class Spec(Struct, frozen=True, omit_defaults=True):
@@ -54,7 +66,11 @@ class Spec(Struct, frozen=True, omit_defaults=True):
     metrics: dict[str, float] = {}
     policy: Policy = Policy()
     submit_micros: int | None = None
+    """By the submitter's clock."""
     dry_run: bool = False
+    launch: Launch = Launch()
+    pushed: bool = False
+    skip_superseded: bool = False
 
 
 class Part(Struct, frozen=True):
@@ -82,11 +98,14 @@ class Job(Struct, frozen=True, omit_defaults=True, kw_only=True):
     owner: str
     """Stands for the token that submitted the job."""
     submit_micros: int
+    """By the server's clock: the job's place in its run."""
     create_time: float
     state: State = State.PENDING
     stage: str = "upload"
     error: Failure | None = None
     warnings: tuple[str, ...] = ()
+    notices: tuple[str, ...] = ()
+    """Warnings about the job's place in its run. Unlike the others, they outlast an attempt."""
     timings: dict[str, float] = {}
     graph_reused: bool = False
     proof: Proof | None = None
@@ -117,6 +136,12 @@ class Job(Struct, frozen=True, omit_defaults=True, kw_only=True):
 
     pinned: bool = False
     aliases: tuple[str, ...] = ()
+    series: str | None = None
+    """Retention compares a job only with others of its series, and spares one that has none."""
+    adopted: bool = False
+    """All that is known of it comes from its manifest."""
+    removal: Literal["retention", "missing"] | None = None
+    """In a run's history, why the job has no files any more."""
 
     @property
     def run(self) -> str:

@@ -2,6 +2,7 @@
 
 A ticket is one entry of the queue: the id of a DBOS workflow. A job's state stays in the job's own
 row, which names the one valid ticket, so a ticket that is delivered late or twice does no harm.
+A ticket is a turn for its run: that run's queued jobs may trade theirs (see `jobs.scheduling`).
 """
 
 from __future__ import annotations
@@ -20,10 +21,6 @@ _QUEUE = "exports"
 _WORKFLOW = "export"
 _POLL_SECONDS = 0.25
 _ENDED = ["SUCCESS", "ERROR", "CANCELLED", "MAX_RECOVERY_ATTEMPTS_EXCEEDED"]
-
-
-def job_of(ticket: str) -> str:
-    return ticket.split(".")[-2]
 
 
 def _is_worth_logging(record: logging.LogRecord) -> bool:
@@ -92,14 +89,15 @@ class Queue:
     def withdraw(self, tickets: list[str]) -> None:
         self._client.cancel_workflows(tickets)
 
-    def consume(self, worker_id: str, handle: Callable[[str, str], None]) -> None:
-        """Call `handle(job_id, ticket)` in a thread for each ticket that this process takes."""
+    def consume(self, worker_id: str, handle: Callable[[str], None]) -> None:
+        """Call `handle(ticket)` in a thread for each ticket that this process takes."""
 
         @DBOS.step(name="attempt")
         def attempt(job_id: str, ticket: str) -> None:
-            handle(job_id, ticket)
+            handle(ticket)
 
-        # The job's row counts lost workers, and fails the job with a reason.
+        # The job's row counts lost workers, and fails the job with a reason. `job_id` is only the
+        # ticket's first holder, and stays because stored tickets have both arguments.
         @DBOS.workflow(name=_WORKFLOW, max_recovery_attempts=None)
         def export(job_id: str, ticket: str) -> None:
             attempt(job_id, ticket)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import msgspec
@@ -24,21 +24,50 @@ _BY_POINTER = (
 Position = tuple[int, str]
 """A job's place in the order of submission."""
 
+OLDEST_FIRST = (jobs.c.submit_micros, jobs.c.id)
+NEWEST_FIRST = (jobs.c.submit_micros.desc(), jobs.c.id.desc())
+_REMOVALS = {
+    "retention": "The run's keep_best and keep_last have since removed this job and its files.",
+    "missing": "This job's files were not in the storage when that was last indexed.",
+}
 
-class Retired(NotFound):
-    """Retention removed the job not long ago. `job` says how it ended."""
+
+class Removed(NotFound):
+    """The job is only part of its run's history. `job` says how it ended."""
 
     def __init__(self, job: Job) -> None:
         super().__init__(
             f"Job {job.id} succeeded, and was then removed under the keep_best and keep_last of "
             f"the run {job.run!r}. Pin a job or give it an alias to keep it."
+            if job.removal == "retention"
+            else f"Job {job.id} is gone: its files were no longer in the storage."
         )
         self.job = job
+
+
+def warnings(job: Job) -> tuple[str, ...]:
+    """All that a user is to be told."""
+    return (*job.notices, *job.warnings, *([_REMOVALS[job.removal]] if job.removal else []))
 
 
 def find(tx: Transaction, job_id: str) -> Job | None:
     record = tx.execute(_BY_ID, {"id": job_id}).scalar()
     return None if record is None else _decode(record)
+
+
+def is_gone(tx: Transaction, job_id: str) -> bool:
+    """Whether there was such a job, and it was deleted or removed."""
+    return bool(tx.execute(sa.select(sa.exists().where(tombstones.c.job_id == job_id))).scalar())
+
+
+def in_history(tx: Transaction, job_id: str) -> Job | None:
+    query = sa.select(tombstones.c.record).where(tombstones.c.job_id == job_id)
+    record = tx.execute(query).scalar()
+    return None if record is None else _decode(record)
+
+
+def position(job: Job) -> Position:
+    return job.submit_micros, job.id
 
 
 def resolve(tx: Transaction, reference: str) -> Job:
@@ -47,10 +76,10 @@ def resolve(tx: Transaction, reference: str) -> Job:
     if not at:
         if job := find(tx, reference):
             return job
-        tombstone = tx.execute(tombstones.select().where(tombstones.c.job_id == reference)).first()
-        if tombstone and tombstone.record:
-            raise Retired(_decode(tombstone.record))
-        raise NotFound(f"Job {reference} was deleted." if tombstone else f"There is no job {run}.")
+        if removed := in_history(tx, reference):
+            raise Removed(removed)
+        deleted = is_gone(tx, reference)
+        raise NotFound(f"Job {reference} was deleted." if deleted else f"There is no job {run}.")
     if record := tx.execute(_BY_POINTER, {"run": run, "name": name}).scalar():
         return _decode(record)
     lacking = {
@@ -61,10 +90,27 @@ def resolve(tx: Transaction, reference: str) -> Job:
 
 
 def select(
-    tx: Transaction, *conditions: sa.ColumnElement[bool], limit: int | None = None
+    tx: Transaction,
+    *conditions: sa.ColumnElement[bool],
+    order: Sequence[sa.ColumnElement[Any]] = (),
+    limit: int | None = None,
 ) -> list[Job]:
-    query = sa.select(jobs.c.record).where(*conditions).limit(limit)
+    query = sa.select(jobs.c.record).where(*conditions).order_by(*order).limit(limit)
     return [_decode(record) for record in tx.execute(query).scalars()]
+
+
+def first(
+    tx: Transaction,
+    *conditions: sa.ColumnElement[bool],
+    order: Sequence[sa.ColumnElement[Any]] = (),
+) -> Job | None:
+    return next(iter(select(tx, *conditions, order=order, limit=1)), None)
+
+
+def listed(run: str, state: State | None = None) -> sa.ColumnElement[bool]:
+    """The condition for a run's jobs, without dry runs."""
+    condition = (jobs.c.run == run) & (jobs.c.dry_run == sa.false())
+    return condition if state is None else condition & (jobs.c.state == state.value)
 
 
 def page(
@@ -74,18 +120,28 @@ def page(
     newest_first: bool,
     after: Position | None,
     size: int,
+    *,
+    with_history: bool = False,
 ) -> list[Job]:
-    order = (jobs.c.submit_micros, jobs.c.id)
-    query = sa.select(jobs.c.record).where(jobs.c.dry_run == sa.false())
-    if run:
-        query = query.where(jobs.c.run == run)
-    if states:
-        query = query.where(jobs.c.state.in_([state.value for state in states]))
-    if after:
-        position = sa.tuple_(*order)
-        query = query.where(position < after if newest_first else position > after)
-    query = query.order_by(*(column.desc() if newest_first else column for column in order))
-    return [_decode(record) for record in tx.execute(query.limit(size)).scalars()]
+    def read(key: sa.Column[str], *conditions: sa.ColumnElement[bool]) -> list[Job]:
+        columns = key.table.c
+        order = (columns.submit_micros, key)
+        query = sa.select(columns.record).where(*conditions)
+        if run:
+            query = query.where(columns.run == run)
+        if after:
+            place = sa.tuple_(*order)
+            query = query.where(place < after if newest_first else place > after)
+        query = query.order_by(*(column.desc() if newest_first else column for column in order))
+        return [_decode(record) for record in tx.execute(query.limit(size)).scalars()]
+
+    in_states = jobs.c.state.in_([state.value for state in states]) if states else sa.true()
+    found = read(jobs.c.id, jobs.c.dry_run == sa.false(), in_states)
+    if with_history and (not states or State.SUCCEEDED in states):
+        # A job that was removed between the two reads is in both.
+        found += read(tombstones.c.job_id, tombstones.c.record.is_not(None))
+        found = sorted({job.id: job for job in found}.values(), key=position, reverse=newest_first)
+    return found[:size]
 
 
 def row(job: Job) -> dict[str, Any]:
@@ -97,6 +153,11 @@ def row(job: Job) -> dict[str, Any]:
         "submit_micros": job.submit_micros,
         "queue_time": job.queue_time,
         "due": job.due,
+        "launch": job.spec.launch.id,
+        "clock_micros": None if job.spec.dry_run else job.spec.submit_micros,
+        "series": job.series,
+        "loss": job.spec.policy.score(job.spec.metrics),
+        "ticket": job.ticket,
         "record": msgspec.msgpack.encode(job),
     }
 

@@ -36,6 +36,11 @@ jobs = Table(
     Column("queue_time", Double),
     Column("due", Double),
     Column("record", LargeBinary, nullable=False),
+    Column("launch", Text),
+    Column("clock_micros", BigInteger),  # The time of submission, by the submitter's clock.
+    Column("series", Text),
+    Column("loss", Double),  # The score under the job's own policy.
+    Column("ticket", Text),
     Index("jobs_by_time", "submit_micros", "id"),
     Index("jobs_by_state", "state", "submit_micros", "id"),
     Index("jobs_by_run", "run", "submit_micros", "id"),
@@ -43,6 +48,10 @@ jobs = Table(
     Index("jobs_by_score", "run", "score", "submit_micros", "id"),
     Index("jobs_by_run_due", "run", "due"),
     Index("jobs_by_due", "due"),
+    Index("jobs_by_launch", "run", "launch", "clock_micros"),
+    Index("jobs_by_series", "series", "state", "submit_micros", "id"),
+    Index("jobs_by_loss", "series", "loss", "submit_micros", "id"),
+    Index("jobs_by_ticket", "ticket"),
 )
 
 parts = Table(
@@ -62,13 +71,24 @@ job_logs = Table(
     Column("text", LargeBinary, nullable=False),
 )
 
+# The ids of jobs that are gone. Those that were not deleted by hand are their runs' history.
 tombstones = Table(
     "tombstones",
     metadata,
     Column("job_id", _Name, primary_key=True),
-    Column("record", LargeBinary),  # For a while, of a job that retention removed.
-    Column("due", Double),
-    Index("tombstones_by_due", "due"),
+    Column("record", LargeBinary),
+    Column("run", _Name),
+    Column("submit_micros", BigInteger),
+    Index("tombstones_by_run", "run", "submit_micros", "job_id"),
+)
+
+series = Table(
+    "series",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("run", _Name, nullable=False),
+    Column("record", LargeBinary, nullable=False),
+    Index("series_by_run", "run"),
 )
 
 runs = Table(
@@ -79,7 +99,7 @@ runs = Table(
     Column("policy_micros", BigInteger, nullable=False),
 )
 
-# The aliases of each run, with `latest` and `best`.
+# The aliases of each run, with `latest`, `best` and its pins.
 pointers = Table(
     "pointers",
     metadata,
@@ -133,8 +153,14 @@ garbage = Table(
     Index("garbage_by_due", "due"),
 )
 
-# One row: the id in the marker of the storage that holds this database's objects.
-storage = Table("storage", metadata, Column("id", Text, primary_key=True))
+# One row, about the storage that holds this database's objects.
+storage = Table(
+    "storage",
+    metadata,
+    Column("id", Text, primary_key=True),  # As in the storage's marker.
+    Column("generation", BigInteger),  # See `jobs.guard`. Null until the storage has been indexed.
+    Column("restored", BigInteger),  # The generation at which this database last had to catch up.
+)
 
 workers = Table(
     "workers",

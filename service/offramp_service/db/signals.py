@@ -14,7 +14,7 @@ CHANNEL = "offramp"
 QUEUED = "@queued"
 """A job entered the queue."""
 UNTIDY = "@untidy"
-"""There is work for the janitor."""
+"""There is work for this process's janitor."""
 # Any other topic is the id of a job that became final or lost its worker.
 
 

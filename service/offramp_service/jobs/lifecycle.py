@@ -5,19 +5,28 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+import sqlalchemy as sa
+
 from offramp_service.base import metrics
 from offramp_service.base.errors import WrongState
 from offramp_service.base.logs import log
 from offramp_service.blobs import garbage, snapshots
-from offramp_service.db import records
+from offramp_service.db import records, schema
 from offramp_service.db.database import Transaction
 from offramp_service.db.model import Job, Result, State
 from offramp_service.db.schema import jobs
-from offramp_service.runs import ranking
+from offramp_service.jobs import scheduling
+from offramp_service.runs import pointers, ranking, removal
+from offramp_service.runs.pointers import Pointer
 from offramp_service.storage import layout
 from offramp_service.workspace import Failure
 
 _DAY = 24 * 3600
+_SUPERSEDED = Failure(
+    "superseded",
+    "Newer or better jobs succeeded while this one waited, so keep_best and keep_last would have "
+    "removed it at once.",
+)
 
 
 def enqueue(tx: Transaction, job: Job, **changes: Any) -> Job:
@@ -57,14 +66,16 @@ def retry(tx: Transaction, job: Job) -> Job:
     return enqueue(tx, job, warnings=(), timings=timings, graph_reused=False, losses=())
 
 
-def claim(tx: Transaction, job_id: str, ticket: str, worker: str) -> Job | None:
-    """Start an attempt. None if the ticket is void."""
-    job = held(tx, job_id, ticket)
+def claim(tx: Transaction, ticket: str, worker: str) -> Job | None:
+    """Start an attempt at the most urgent job of the ticket's run. None if the ticket is void."""
+    job = holder(tx, ticket)
     if job is None or job.state is State.RUNNING:
         # It is ours if the answer to an earlier claim was lost.
         return job if job and job.worker == worker else None
+    job = scheduling.trade(tx, job)
     attempt = job.attempts + 1
     spec = job.spec
+    restored = tx.execute(sa.select(schema.storage.c.restored)).scalar()
     return records.update(
         tx,
         job,
@@ -75,14 +86,13 @@ def claim(tx: Transaction, job_id: str, ticket: str, worker: str) -> Job | None:
         start_time=tx.now,
         warnings=(),
         timings=job.timings | {"queue": max(0.0, tx.now - (job.queue_time or tx.now))},
-        draft=layout.export(spec.run, spec.step, spec.name, job.id, attempt),
+        draft=layout.export(spec.run, spec.step, spec.name, job.id, attempt, restored),
     )
 
 
-def held(tx: Transaction, job_id: str, ticket: str | None) -> Job | None:
-    """The job, if the ticket is still good for it."""
-    job = records.find(tx, job_id)
-    return job if job and ticket and job.ticket == ticket else None
+def holder(tx: Transaction, ticket: str) -> Job | None:
+    """The job for which the ticket is good, if there is one."""
+    return records.first(tx, jobs.c.ticket == ticket)
 
 
 def discard_draft(tx: Transaction, job_id: str, draft: str | None) -> None:
@@ -128,6 +138,8 @@ class Lifecycle:
         if result.artifacts:
             garbage.discard(tx, job.prefix)
             job = records.update(tx, job, prefix=job.draft, artifacts=result.artifacts, draft=None)
+            if job.pinned:  # It had other files, or none, when its pin was stored.
+                pointers.rewrite(tx, Pointer(job.run, pointers.pin_name(job.id), job.id))
         job = self.end(
             tx,
             job,
@@ -142,7 +154,20 @@ class Lifecycle:
         if job.state is State.SUCCEEDED and not job.spec.dry_run:
             for earlier in _successes_with_snapshots(tx, job):
                 snapshots.give_up(tx, earlier)
-            ranking.admit(tx, job)
+            ranking.rank(tx, job)
+            removal.apply_retention(tx, job)
+            self.skip_superseded(tx, job)
+
+    def skip_superseded(self, tx: Transaction, job: Job) -> None:
+        """Call it when a job has been queued or has succeeded."""
+        for each in scheduling.superseded(tx, job):
+            self.abandon(tx, each, State.SKIPPED, _SUPERSEDED)
+
+    def abandon(self, tx: Transaction, job: Job, state: State, why: Failure) -> Job:
+        """End a job that will never run. Parts that come later are acknowledged and dropped."""
+        if job.state is not State.CANCELLED:
+            job = self.end(tx, job, state, why)
+        return snapshots.give_up(tx, job)
 
     def end(
         self, tx: Transaction, job: Job, state: State, error: Failure | None, **changes: Any
@@ -152,6 +177,8 @@ class Lifecycle:
         brief = state is State.SUCCEEDED or job.spec.dry_run
         if job.draft and not job.spec.dry_run:
             garbage.discard(tx, job.draft)
+        if job.ticket and job.state is State.QUEUED:
+            tx.withdraw(job.ticket)
         job = records.update(
             tx,
             job,

@@ -13,9 +13,8 @@ from offramp_service.blobs import chunks, snapshots
 from offramp_service.db import records
 from offramp_service.db.database import Transaction
 from offramp_service.db.model import Digest, Job, Part, Spec, State
-from offramp_service.db.schema import tombstones
 from offramp_service.jobs.lifecycle import Lifecycle, enqueue
-from offramp_service.runs import ranking
+from offramp_service.runs import arrival, order, ranking
 from offramp_service.workspace import Failure
 
 _MIXED = Failure(
@@ -49,7 +48,10 @@ def submit(
     job = records.find(tx, new.job_id)
     check_code(part.has_code or bool(job and job.has_code), new.may_send_code)
     if job is None:
-        if tx.execute(tombstones.select().where(tombstones.c.job_id == new.job_id)).first():
+        removed = records.in_history(tx, new.job_id)
+        if removed and removed.run == new.spec.run:
+            return removed  # The sender never heard that it had arrived.
+        if records.is_gone(tx, new.job_id):
             raise WrongState(f"Job {new.job_id} was deleted, and its id cannot be used again.")
     elif answer := _answer_without_taking(tx, lifecycle, job, new):
         return answer
@@ -60,7 +62,7 @@ def submit(
     if part.skip_reason:
         sender = f"Rank {part.rank}: " if part.world_size > 1 else ""
         why = Failure("skipped", sender + part.skip_reason)
-        return _abandon(tx, lifecycle, job, State.SKIPPED, why)
+        return lifecycle.abandon(tx, job, State.SKIPPED, why)
 
     snapshots.add(tx, job, part, new.fingerprint)
     job = records.update(
@@ -72,11 +74,12 @@ def submit(
         timings={"upload": max(job.timings.get("upload", 0.0), new.upload_seconds)},
     )
     if job.is_whole and not snapshots.join_team(tx, job):
-        return _abandon(tx, lifecycle, job, State.FAILED, _MIXED)
+        return lifecycle.abandon(tx, job, State.FAILED, _MIXED)
     if job.state is State.CANCELLED:
         return job
     if job.is_whole:
-        return enqueue(tx, job)
+        lifecycle.skip_superseded(tx, enqueue(tx, job))
+        return records.resolve(tx, job.id)
     due = tx.now + shard_seconds
     return records.update(tx, job, state=State.PENDING, error=None, finish_time=None, due=due)
 
@@ -106,6 +109,8 @@ def _answer_without_taking(
     """The job, if the part is a repetition or of no use to it."""
     part = new.part
     conflict = Conflict(f"The id {job.id} belongs to a job with other contents. Use a new id.")
+    if job.adopted and job.run == new.spec.run:
+        return job
     if (job.run, job.spec.dry_run, job.world_size) != (
         new.spec.run,
         new.spec.dry_run,
@@ -119,7 +124,7 @@ def _answer_without_taking(
     if fingerprint == new.fingerprint:
         return job
     if nonce != part.nonce and not job.is_whole:
-        return _abandon(tx, lifecycle, job, State.FAILED, _MIXED) if job.holds_snapshot else job
+        return lifecycle.abandon(tx, job, State.FAILED, _MIXED) if job.holds_snapshot else job
     if part.skip_reason:
         return job  # The sender never heard that its part had arrived.
     raise conflict
@@ -127,9 +132,10 @@ def _answer_without_taking(
 
 def _describe(tx: Transaction, job: Job | None, new: Submission) -> Job:
     """Create the job from the first part to arrive. Rank 0's spec replaces that of any other."""
-    micros = new.spec.submit_micros
-    micros = int(tx.now * 1e6) if micros is None else micros
     decides = new.part.rank == 0
+    if job and not decides:
+        return job
+    micros = order.place(tx, new.job_id, new.spec, new.upload_seconds)
     if job is None:
         job = Job(
             id=new.job_id,
@@ -140,18 +146,12 @@ def _describe(tx: Transaction, job: Job | None, new: Submission) -> Job:
             world_size=new.part.world_size,
         )
         records.insert(tx, job)
-    elif decides:
+    else:
         job = records.update(tx, job, spec=new.spec, owner=new.owner, submit_micros=micros)
-    if not job.spec.dry_run:
-        ranking.enter(tx, job, decides=decides)
-    return job
-
-
-def _abandon(tx: Transaction, lifecycle: Lifecycle, job: Job, state: State, why: Failure) -> Job:
-    """End a job that can never be whole. Parts that come later are acknowledged and dropped."""
-    if job.state is not State.CANCELLED:
-        job = lifecycle.end(tx, job, state, why)
-    return snapshots.give_up(tx, job)
+    if job.spec.dry_run:
+        return job
+    ranking.open_run(tx, job)
+    return arrival.enter(tx, job) if decides else job
 
 
 def _spans(numbers: list[int]) -> str:

@@ -1,1 +1,1 @@
-"""A run as a whole: its best and latest jobs, its aliases, and retention."""
+"""A run as a whole: the order of its jobs, its best and latest, its aliases, and retention."""

@@ -1,4 +1,7 @@
-"""`RUN@NAME`: the job that each name stands for, and whether the storage says so yet."""
+"""`RUN@NAME`: the job that each name stands for, and whether the storage says so yet.
+
+A pin is a pointer too, under a name that no alias can have, so that it outlives the database.
+"""
 
 from __future__ import annotations
 
@@ -11,11 +14,21 @@ from offramp_service.db.database import Transaction
 from offramp_service.db.schema import pointers
 from offramp_service.db.signals import UNTIDY
 
+_PINS = "pins/"
+
 
 class Pointer(NamedTuple):
     run: str
     name: str
     job_id: str | None
+
+    @property
+    def is_pin(self) -> bool:
+        return self.name.startswith(_PINS)
+
+
+def pin_name(job_id: str) -> str:
+    return _PINS + job_id
 
 
 def target(tx: Transaction, run: str, name: str) -> str | None:
@@ -28,6 +41,11 @@ def point(tx: Transaction, run: str, name: str, job_id: str | None) -> None:
         _store(tx, Pointer(run, name, job_id), stale=True)
 
 
+def rewrite(tx: Transaction, pointer: Pointer) -> None:
+    """Have its object written again, though it names the same job."""
+    _store(tx, pointer, stale=True)
+
+
 def of_runs(tx: Transaction, runs: Sequence[str]) -> list[Pointer]:
     return _select(tx, pointers.c.run.in_(runs) & pointers.c.job_id.is_not(None))
 
@@ -37,7 +55,7 @@ def stale(tx: Transaction) -> list[Pointer]:
 
 
 def note_written(tx: Transaction, written: Pointer) -> None:
-    """Also right if a newer value was written first by another process, and is now overwritten."""
+    """Note what the storage has, which is stale unless it is what the database says by now."""
     run, name, _ = written
     wanted = Pointer(run, name, target(tx, run, name))
     if wanted == written and wanted.job_id is None:

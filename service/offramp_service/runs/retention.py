@@ -1,4 +1,4 @@
-"""Which of a run's successful jobs its policy lets go."""
+"""Which of some successful jobs a policy lets go."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from offramp_service.db.model import Job, Policy
 
 def surplus(successes: Sequence[Job], policy: Policy) -> list[Job]:
     """The order in which the jobs are given does not matter, and neither do their steps."""
-    if policy.keep_best is None and policy.keep_last is None:
+    if not policy.removes:
         return []
     by_age = sorted(successes, key=lambda job: (job.submit_micros, job.id))
     # The newest always stays: a restart resumes from it, and its submitter is about to ask.
@@ -23,3 +23,8 @@ def surplus(successes: Sequence[Job], policy: Policy) -> list[Job]:
         kept += [job for job in by_age if policy.monitor not in job.spec.metrics]
     ids = {job.id for job in kept}
     return [job for job in by_age if job.id not in ids and not job.is_protected]
+
+
+def is_superseded(job: Job, successes: Sequence[Job]) -> bool:
+    """Whether the job's policy would remove it as soon as it joined these."""
+    return any(each.id == job.id for each in surplus([*successes, job], job.spec.policy))

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
@@ -22,9 +23,19 @@ class MissingObject(Corrupt):
     """The storage is there, and the object is not."""
 
 
-class _Marker(msgspec.Struct):
+class Entry(NamedTuple):
+    key: str
+    size: int
+    time: float
+    """When it was written, by the storage's clock."""
+
+
+class Marker(msgspec.Struct, frozen=True):
+    """Says that a storage is Offramp's, and which one it is."""
+
     format: int
     id: str
+    generation: int = 0
 
 
 class Storage(ABC):
@@ -43,6 +54,9 @@ class Storage(ABC):
     @abstractmethod
     def delete(self, key: str) -> None:
         """Remove an object, or all those under a key that ends in `/`. None need exist."""
+
+    @abstractmethod
+    def _list(self, prefix: str) -> Iterator[Entry]: ...
 
     @abstractmethod
     def location(self, key: str) -> str:
@@ -72,34 +86,60 @@ class Storage(ABC):
     def get(self, key: str) -> bytes:
         return b"".join(self.read(key, block_bytes=16 * BLOCK_BYTES))
 
+    def entries(self, prefix: str) -> list[Entry]:
+        """The objects at any depth under a prefix that ends in `/`, in no particular order."""
+        found = list(self._list(prefix))
+        self.check()  # A disk that is not mounted would seem to be empty.
+        return found
+
     def check(self) -> None:
         """Raise `Outage` unless the storage is in its place."""
-        if self._marker() is None:
-            raise Outage(f"The storage at {self.location('')} is gone: it has no {MARKER}.")
+        if self._raw_marker() is None:
+            raise self._gone()
+
+    def marker(self) -> Marker:
+        """For a storage that is in use, where a bad marker is an outage and must fail no job."""
+        try:
+            marker = self._marker()
+        except BadSetting as error:
+            raise Outage(str(error)) from None
+        if marker is None:
+            raise self._gone()
+        return marker
+
+    def mark(self, marker: Marker) -> None:
+        self.put(MARKER, msgspec.json.encode(marker))
 
     def identify(self) -> str | None:
         """The id that this storage got when it was created, or None if it has not been."""
-        if (data := self._marker()) is None:
-            return None
-        with suppress(msgspec.DecodeError):
-            marker = msgspec.json.decode(data, type=_Marker)
-            if marker.format == FORMAT_VERSION:
-                return marker.id
-        raise BadSetting(
-            f"{spell('storage_url')}: {self.location(MARKER)} does not announce format "
-            f"{FORMAT_VERSION}. If a newer Offramp wrote it, upgrade this one."
-        )
+        marker = self._marker()
+        return marker.id if marker else None
 
     def create(self) -> str:
         """Make the storage unless it exists, and return its id."""
         self._create()
         if existing := self.identify():
             return existing
-        marker = _Marker(FORMAT_VERSION, secrets.token_hex(8))
-        self.put(MARKER, msgspec.json.encode(marker))
+        marker = Marker(FORMAT_VERSION, secrets.token_hex(8))
+        self.mark(marker)
         return marker.id
 
-    def _marker(self) -> bytes | None:
+    def _gone(self) -> Outage:
+        return Outage(f"The storage at {self.location('')} is gone: it has no {MARKER}.")
+
+    def _marker(self) -> Marker | None:
+        if (data := self._raw_marker()) is None:
+            return None
+        with suppress(msgspec.DecodeError):
+            marker = msgspec.json.decode(data, type=Marker)
+            if marker.format == FORMAT_VERSION:
+                return marker
+        raise BadSetting(
+            f"{spell('storage_url')}: {self.location(MARKER)} does not announce format "
+            f"{FORMAT_VERSION}. If a newer Offramp wrote it, upgrade this one."
+        )
+
+    def _raw_marker(self) -> bytes | None:
         try:
             return b"".join(self._read(MARKER, 0, 4096))
         except FileNotFoundError:

@@ -14,7 +14,7 @@ from typing import BinaryIO
 
 from offramp_service.base.errors import BadSetting, disk_errors
 from offramp_service.base.settings import spell
-from offramp_service.storage.base import BLOCK_BYTES, Storage
+from offramp_service.storage.base import BLOCK_BYTES, Entry, Storage
 from offramp_service.storage.layout import RUNS
 
 _WHAT = "its storage folder"
@@ -61,6 +61,17 @@ class FolderStorage(Storage):
 
     def location(self, key: str) -> str:
         return f"{self._root}/{key}"
+
+    def _list(self, prefix: str) -> Iterator[Entry]:
+        # Whatever is deleted meanwhile is left out. Any other error must not pass for that.
+        with disk_errors(_WHAT), suppress(FileNotFoundError), os.scandir(self._root / prefix) as it:
+            for item in it:
+                if item.is_dir():
+                    yield from self._list(f"{prefix}{item.name}/")
+                else:
+                    with suppress(FileNotFoundError):
+                        status = item.stat()
+                        yield Entry(prefix + item.name, status.st_size, status.st_mtime)
 
     def _read(self, key: str, offset: int, block_bytes: int) -> Generator[bytes]:
         with disk_errors(_WHAT), suppress(FileNotFoundError):

@@ -1,7 +1,7 @@
 """The keys under which things are stored.
 
-Only a pointer's key is ever written twice. Every other has a part that is never used again, so
-deleting an old object cannot hit a new one with the same contents.
+Only the marker and the pointers are ever written twice. Every other key has a part that is never
+used again, so deleting an old object cannot hit a new one with the same contents.
 """
 
 from __future__ import annotations
@@ -10,25 +10,42 @@ import re
 import secrets
 
 RUNS = "runs"
+CHUNKS = "chunks"
+GRAPHS = "graphs"
 MANIFEST = "manifest.json"
+
+CHUNK_KEY = re.compile(rf"{CHUNKS}/[0-9a-f]{{2}}/(?P<sha256>[0-9a-f]{{64}})\.[0-9a-f]{{12}}")
+GRAPH_PREFIX = re.compile(rf"{GRAPHS}/[0-9a-f]{{24}}/")
+POINTER_KEY = re.compile(rf"{RUNS}/(?P<run>[^/]+)/(?P<name>(pins/)?[A-Za-z0-9_-][\w.=+-]*)\.json")
+EXPORT_PREFIX = re.compile(rf"(?P<stem>{RUNS}/[^/]+/[^/]+)\.(?P<attempt>[0-9]{{1,9}})(-[0-9]+)?/")
 
 
 def new_chunk(sha256: str) -> str:
-    return f"chunks/{sha256[:2]}/{sha256}.{secrets.token_hex(6)}"
+    return f"{CHUNKS}/{sha256[:2]}/{sha256}.{secrets.token_hex(6)}"
 
 
 def new_graph() -> str:
-    return f"graphs/{secrets.token_hex(12)}/"
+    return f"{GRAPHS}/{secrets.token_hex(12)}/"
 
 
-def export(run: str, step: int | None, name: str, job_id: str, attempt: int) -> str:
-    """The prefix of one attempt's files, named so that people can browse a run."""
+def export(
+    run: str, step: int | None, name: str, job_id: str, attempt: int, restored: int | None = None
+) -> str:
+    """The prefix of one attempt's files.
+
+    A restored database counts some attempts a second time, and `restored` keeps those apart.
+    """
+    return f"{export_stem(run, step, name, job_id)}.{attempt}{f'-{restored}' if restored else ''}/"
+
+
+def export_stem(run: str, step: int | None, name: str, job_id: str) -> str:
+    """What the prefixes of a job's attempts begin with, named so that people can browse a run."""
     words = [
         "" if step is None else f"step-{step:08d}",
         re.sub(r"[^A-Za-z0-9._=-]+", "-", name)[:80].strip(".-"),
-        f"{job_id}.{attempt}",
+        job_id,
     ]
-    return f"{RUNS}/{run}/{'_'.join(filter(None, words))}/"
+    return f"{RUNS}/{run}/{'_'.join(filter(None, words))}"
 
 
 def pointer(run: str, name: str) -> str:

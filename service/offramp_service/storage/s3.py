@@ -9,16 +9,17 @@ from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from urllib.parse import urlsplit
+from xml.etree.ElementTree import ParseError
 
 import certifi
 import urllib3
 from minio import Minio
 from minio.error import MinioException, S3Error
-from minio.helpers import check_bucket_name
+from minio.helpers import ObjectWriteResult, check_bucket_name
 
 from offramp_service.base.errors import BadSetting, DiskFull, Outage, disk_errors
 from offramp_service.base.settings import spell
-from offramp_service.storage.base import Storage
+from offramp_service.storage.base import Entry, Storage
 
 _PART_BYTES = 8 * 2**20
 _MAX_PARTS = 10_000
@@ -65,17 +66,18 @@ class S3Storage(Storage):
 
     def put(self, key: str, data: bytes) -> None:
         with self._errors():
-            self._client.put_object(
+            result = self._client.put_object(
                 bucket_name=self._bucket,
                 object_name=self._prefix + key,
                 data=io.BytesIO(data),
                 length=len(data),
                 content_type=_content_type(key),
             )
+        self._confirm(key, result)
 
     def put_file(self, key: str, path: Path) -> None:
         with disk_errors("its data folder"), self._errors():
-            self._client.fput_object(
+            result = self._client.fput_object(
                 bucket_name=self._bucket,
                 object_name=self._prefix + key,
                 file_path=str(path),
@@ -83,20 +85,33 @@ class S3Storage(Storage):
                 part_size=max(_PART_BYTES, math.ceil(path.stat().st_size / _MAX_PARTS)),
                 num_parallel_uploads=_PARALLEL_PARTS,
             )
+        self._confirm(key, result)
 
     def delete(self, key: str) -> None:
-        names = [self._prefix + key]
+        keys = [entry.key for entry in self._list(key)] if key.endswith("/") else [key]
         with self._errors():
-            if key.endswith("/"):
-                found = self._client.list_objects(
-                    bucket_name=self._bucket, prefix=self._prefix + key, recursive=True
+            for each in keys:
+                self._client.remove_object(
+                    bucket_name=self._bucket, object_name=self._prefix + each
                 )
-                names = [item.object_name for item in found if item.object_name]
-            for name in names:
-                self._client.remove_object(bucket_name=self._bucket, object_name=name)
 
     def location(self, key: str) -> str:
         return f"s3://{self._bucket}/{self._prefix}{key}"
+
+    def _confirm(self, key: str, result: ObjectWriteResult) -> None:
+        # S3 answers 200 before it has joined an upload's parts, and reports a failure in the
+        # body. The client takes that for a success without an ETag.
+        if not result.etag:
+            raise Outage(f"The storage accepted {self.location(key)}, and then failed to store it.")
+
+    def _list(self, prefix: str) -> Iterator[Entry]:
+        with self._errors():
+            for item in self._client.list_objects(
+                bucket_name=self._bucket, prefix=self._prefix + prefix, recursive=True
+            ):
+                if item.object_name and item.last_modified:
+                    key = item.object_name.removeprefix(self._prefix)
+                    yield Entry(key, item.size or 0, item.last_modified.timestamp())
 
     def _read(self, key: str, offset: int, block_bytes: int) -> Generator[bytes]:
         with self._errors():
@@ -136,6 +151,8 @@ class S3Storage(Storage):
             if error.code in _FULL:
                 raise DiskFull(f"The storage at {self.location('')} is full.") from None
             raise Outage(f"The storage answered {error.code}: {error.message}") from None
+        except ParseError:
+            raise Outage("The storage broke off its answer.") from None
         except (MinioException, urllib3.exceptions.HTTPError) as error:
             reason = getattr(error, "reason", None) or error
             raise Outage(f"The storage is out of reach: {reason}") from None

@@ -18,11 +18,12 @@ from offramp.snapshot.format.assemble import assemble
 from offramp.snapshot.format.description import WEIGHTS, Description
 from offramp_service.backend import Backend
 from offramp_service.base import metrics
-from offramp_service.base.errors import DiskFull, disk_errors
+from offramp_service.base.errors import DiskFull, Outage, disk_errors
 from offramp_service.base.scratch import remove_tree
 from offramp_service.base.settings import Settings
 from offramp_service.blobs import chunks, snapshots
 from offramp_service.db.model import Digest, Job, Part, Result
+from offramp_service.jobs.reindex.survey import lacking
 from offramp_service.sandbox import Outcome, Sandbox
 from offramp_service.storage.layout import MANIFEST
 from offramp_service.worker import graph_cache, manifest, sources
@@ -57,6 +58,8 @@ class Attempt:
 
     def _export(self) -> Result:
         began = time.monotonic()
+        if not self._claim.patiently(partial(self._backend.guard.change, self._claim.held)):
+            raise Halted
         self._workspace.create()
         try:
             description = self._assemble()
@@ -148,8 +151,17 @@ class Attempt:
     def _write(self, action: Callable[..., None], *arguments: object) -> None:
         self._writes.append(self._pool.submit(self._claim.patiently, partial(action, *arguments)))
 
+    def _confirm_stored(self, artifacts: dict[str, Digest]) -> None:
+        """A success lets retention delete an older export, so the storage's word is checked."""
+        draft = self._job.draft or ""
+        entries = self._claim.patiently(partial(self._backend.storage.entries, draft))
+        if absent := lacking({each.key.removeprefix(draft): each for each in entries}, artifacts):
+            self._claim.check()
+            raise Outage(f"The storage accepted {', '.join(absent)}, and does not have it whole.")
+
     def _seal(self, result: Result, description: Description, report: Report) -> Result:
         """Store the manifest. It comes last, so a folder that has one is complete."""
+        self._confirm_stored(result.artifacts)
         data = manifest.encode(self._job, result, description.versions, report.details)
         key = f"{self._job.draft}{MANIFEST}"
         self._claim.patiently(partial(self._backend.storage.put, key, data))

@@ -10,7 +10,8 @@ from typing import TypeVar
 from offramp_service.base.errors import Outage
 from offramp_service.base.threads import Periodic, patiently
 from offramp_service.db import records
-from offramp_service.db.database import Database
+from offramp_service.db.database import Database, Transaction
+from offramp_service.db.model import Job
 from offramp_service.jobs import lifecycle
 
 T = TypeVar("T")
@@ -24,15 +25,28 @@ class Halted(Exception):
 
 
 class Claim:
-    def __init__(self, database: Database, job_id: str, ticket: str) -> None:
+    def __init__(self, database: Database, ticket: str) -> None:
         self._database = database
-        self.job_id = job_id
         self.ticket = ticket
+        self.job_id = ""
         self.draft: str | None = None
         self.stage = "rebuild"
         self.halted = threading.Event()
         # In a thread of its own, so that a database that hangs does not hold up the job.
         self._watcher = Periodic("watcher", _LOOK_SECONDS, self._look)
+
+    def start(self, worker: str) -> Job | None:
+        """Begin an attempt at whichever job the ticket is good for."""
+        with self._database.write() as tx:
+            job = lifecycle.claim(tx, self.ticket, worker)
+        if job:
+            self.job_id, self.draft = job.id, job.draft
+        return job
+
+    def held(self, tx: Transaction) -> Job | None:
+        """The job, unless it was taken away, or a restored database has it as it was before."""
+        job = lifecycle.holder(tx, self.ticket)
+        return job if job and job.draft == self.draft else None
 
     @contextmanager
     def watched(self) -> Iterator[None]:
@@ -64,10 +78,10 @@ class Claim:
 
     def _look(self) -> None:
         with self._database.read() as tx:
-            job = lifecycle.held(tx, self.job_id, self.ticket)
+            job = self.held(tx)
         if job is None:
             self.halted.set()
         elif job.stage != self.stage:
             with self._database.write() as tx:
-                if job := lifecycle.held(tx, self.job_id, self.ticket):
+                if job := self.held(tx):
                     records.update(tx, job, stage=self.stage)

@@ -26,9 +26,14 @@ def encode(
         "name": job.spec.name,
         "step": job.spec.step,
         "metrics": {name: _number(value) for name, value in sorted(job.spec.metrics.items())},
-        "submit_time": _EPOCH + timedelta(microseconds=job.submit_micros),
+        "submit_time": _time(job.spec.submit_micros or job.submit_micros),
+        "order_time": _time(job.submit_micros),
+        "policy": job.spec.policy,
+        "launch": job.spec.launch,
+        "series": job.series,
+        "pushed": job.spec.pushed,
         "error": result.failure,
-        "warnings": result.warnings,
+        "warnings": (*job.notices, *result.warnings),
         "files": {name: msgspec.structs.asdict(each) for name, each in result.artifacts.items()},
         "timings": job.timings | result.timings,
         "graph_reused": result.graph_reused,
@@ -37,6 +42,10 @@ def encode(
     }
     others = {key: value for key, value in details.items() if key not in own}
     return msgspec.json.format(msgspec.json.encode(own | others)) + b"\n"
+
+
+def _time(micros: int) -> datetime:
+    return _EPOCH + timedelta(microseconds=micros)
 
 
 def _number(value: float) -> float | str:

@@ -11,7 +11,6 @@ from offramp_service.backend import Backend
 from offramp_service.base.errors import Outage
 from offramp_service.db.database import Transaction, outages
 from offramp_service.db.model import Job, State
-from offramp_service.db.queue import job_of
 from offramp_service.jobs import lifecycle, workers
 
 
@@ -83,7 +82,7 @@ class Recovery:
             return
         with self._database.write() as tx:
             for ticket in tickets:
-                if job := lifecycle.held(tx, job_of(ticket), ticket):
+                if job := lifecycle.holder(tx, ticket):
                     self._requeue(tx, job)
         with outages():
             self._database.queue.withdraw(tickets)

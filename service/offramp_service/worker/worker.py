@@ -21,6 +21,7 @@ from offramp_service.base.logs import log
 from offramp_service.base.settings import Settings
 from offramp_service.base.threads import Periodic, patiently
 from offramp_service.base.versions import versions
+from offramp_service.db import records
 from offramp_service.db.database import Transaction, outages
 from offramp_service.db.model import Job, Result
 from offramp_service.db.signals import QUEUED
@@ -102,43 +103,37 @@ class Worker:
             pass
 
     def _wake(self) -> None:
-        if not self._draining:
+        if not self._draining and len(self._claims) < self._identity.slots:
             self._database.queue.wake()
 
     def _wake_soon(self) -> None:
         """DBOS counts a slot as free some moments after we return, and then waits for its poll."""
         for pause in (0.01, 0.02, 0.04, 0.08):
             time.sleep(pause)
-            if len(self._claims) < self._identity.slots:
-                self._wake()
+            self._wake()
 
-    def _take(self, job_id: str, ticket: str) -> None:
-        """Returns only once the job's row no longer depends on this ticket."""
-        claim = Claim(self._database, job_id, ticket)
+    def _take(self, ticket: str) -> None:
+        """Returns only once no job's row depends on this ticket."""
+        claim = Claim(self._database, ticket)
         if self._claims.setdefault(ticket, claim) is not claim:
             return
         try:
-            with bound_contextvars(job_id=job_id):
-                # DBOS gives each worker as many tickets as the largest worker can run, so a
-                # smaller one has to return those for which it has no slot.
-                if self._draining or not self._slots.acquire(timeout=_SLOT_SECONDS):
-                    self._end(claim, lifecycle.enqueue)
-                    return
-                with ExitStack() as cleanup:
-                    cleanup.callback(self._slots.release)
-                    if job := patiently(partial(self._start_attempt, claim), math.inf):
+            # DBOS gives each worker as many tickets as the largest worker can run, so a smaller
+            # one has to return those for which it has no slot.
+            if self._draining or not self._slots.acquire(timeout=_SLOT_SECONDS):
+                self._end(claim, lifecycle.enqueue)
+                return
+            with ExitStack() as cleanup:
+                cleanup.callback(self._slots.release)
+                if job := patiently(partial(claim.start, self._identity.id), math.inf):
+                    with bound_contextvars(job_id=job.id):
                         self._end(claim, self._attempt(job, claim, cleanup))
         finally:
             del self._claims[ticket]
             threading.Thread(target=self._wake_soon, daemon=True).start()
 
-    def _start_attempt(self, claim: Claim) -> Job | None:
-        with self._database.write() as tx:
-            return lifecycle.claim(tx, claim.job_id, claim.ticket, self._identity.id)
-
     def _attempt(self, job: Job, claim: Claim, cleanup: ExitStack) -> Ending:
         log.info("job started", run=job.run, attempt=job.attempts)
-        claim.draft = job.draft
         try:
             with claim.watched():
                 attempt = Attempt(self._settings, self._backend, self._sandbox, job, claim)
@@ -160,10 +155,16 @@ class Worker:
     def _end(self, claim: Claim, ending: Ending) -> None:
         def end() -> None:
             with self._database.write() as tx:
-                if job := lifecycle.held(tx, claim.job_id, claim.ticket):
+                if job := claim.held(tx):
                     ending(tx, job)
-                else:
-                    lifecycle.discard_draft(tx, claim.job_id, claim.draft)
+                    return
+                is_known = records.find(tx, claim.job_id) or records.is_gone(tx, claim.job_id)
+            if claim.draft is None:
+                return
+            if not is_known:  # The database was restored meanwhile, and the draft may be complete.
+                self._backend.guard.reindex()
+            with self._database.write() as tx:
+                lifecycle.discard_draft(tx, claim.job_id, claim.draft)
 
         patiently(end, math.inf)
 

@@ -22,8 +22,7 @@ def test_running_and_queued_jobs_survive_a_kill(start_server, connect):
     contents = [secrets.token_bytes(100) for _ in range(3)]
     creators = [prepare(api, "run", snapshot(data)) for data in contents]
     with unplugged(storage_of(server)):
-        jobs = [create() for create in creators]
-        await_running(api, jobs[0])
+        jobs = [await_running(api, creators[0]()), *(create() for create in creators[1:])]
         server.kill()
     server.start()
     assert [api.wait(job).attempts for job in jobs] == [2, 1, 1]
@@ -103,7 +102,7 @@ def test_a_run_that_floods_the_queue_does_not_starve_another(start_server, conne
     started = [event["job_id"] for event in server.events("job started")]
     assert started.index(late.id) < 30
     started.remove(late.id)
-    assert started == flooded[: len(started)]
+    assert started == [flooded[-1], *flooded[:-1]][: len(started)]
 
 
 def test_a_damaged_chunk_fails_its_job_until_it_is_sent_again(start_server, connect):

@@ -10,7 +10,6 @@ from offramp_service.base.errors import Outage
 from offramp_service.blobs import garbage, graphs
 from offramp_service.db import schema
 from offramp_service.db.model import Job, Spec
-from offramp_service.jobs.janitor import Janitor
 from tests.service.stalling import prepare
 from tests.support import eventually
 from tests.support.protocol import digest, refused, snapshot
@@ -95,7 +94,7 @@ def test_pointer_objects_follow_their_jobs(start_server, connect):
 
 
 def sweep(backend):
-    Janitor(backend.database, backend.storage, backend.lifecycle).sweep()
+    backend.janitor.sweep()
 
 
 def exists(backend, key):

@@ -47,7 +47,7 @@ def test_failed_jobs_are_neither_best_nor_latest_nor_counted(api, run_name, expo
     assert (step_of("best"), step_of("latest"), api.steps(run_name)) == (0, 0, [0, 1])
 
 
-def test_the_policy_of_the_job_submitted_last_ranks_the_whole_run(export, step_of):
+def test_the_monitor_of_the_job_submitted_last_ranks_the_whole_run(export, step_of):
     export(0, 1, at=100, monitor="loss")
     export(1, 3, at=200, monitor="loss")
     export(2, 2, at=400, monitor="loss", mode=pb.MODE_MAX)

@@ -5,6 +5,7 @@ import stat
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import urllib3
 
 from offramp_service.base.errors import BadSetting, Outage
 from offramp_service.base.settings import Settings
@@ -69,6 +70,33 @@ def test_deleting_a_prefix_spares_its_neighbours(storage):
     assert storage.get("runs/ab/1") == b"x"
 
 
+def test_a_listing_has_every_object_under_its_prefix_and_no_other(storage):
+    for key in ("runs/a/1", "runs/a/deep/b=2+3", "runs/ab/1"):
+        storage.put(key, key.encode())
+    found = storage.entries("runs/a/")
+    assert {each.key: each.size for each in found} == {"runs/a/1": 8, "runs/a/deep/b=2+3": 17}
+    assert storage.entries("runs/none/") == []
+
+
+@pytest.mark.parametrize("storage", ["s3"], indirect=True)
+@pytest.mark.parametrize("body", [b"<Error><Code>InternalError</Code></Error>", b"  "])
+def test_an_upload_that_fails_behind_a_200_is_an_outage(storage, tmp_path, monkeypatch, body):
+    forward = urllib3.PoolManager.urlopen
+
+    def fail_to_join(pool, method, url, **options):
+        if method == "POST" and "uploadId=" in url:
+            return urllib3.HTTPResponse(body, status=200)
+        return forward(pool, method, url, **options)
+
+    monkeypatch.setattr(urllib3.PoolManager, "urlopen", fail_to_join)
+    data = bytes(9 * 2**20)
+    (tmp_path / "source").write_bytes(data)
+    with pytest.raises(Outage):
+        storage.put_file("weights", tmp_path / "source")
+    with pytest.raises(Outage):
+        storage.put("chunk", data)
+
+
 def test_a_storage_that_is_gone_is_an_outage_and_not_a_missing_object(storage):
     storage.delete("offramp.json")
     with pytest.raises(Outage, match="is gone"):
@@ -83,6 +111,8 @@ def test_a_newer_format_is_refused(storage):
     storage.put("offramp.json", b'{"format": 2, "id": "x"}')
     with pytest.raises(BadSetting, match="upgrade"):
         storage.identify()
+    with pytest.raises(Outage, match="upgrade"):
+        storage.marker()
 
 
 @pytest.mark.parametrize(("root", "export"), [(0o700, 0o600), (0o750, 0o640), (0o777, 0o644)])

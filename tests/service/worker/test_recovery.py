@@ -7,7 +7,6 @@ import pytest
 from offramp_service.db import records, schema
 from offramp_service.db.model import Digest, Job, Result, Spec, State
 from offramp_service.jobs import lifecycle, workers
-from offramp_service.jobs.janitor import Janitor
 from offramp_service.worker.recovery import Recovery
 from tests.support import eventually
 
@@ -24,7 +23,7 @@ def running(backend):
     job = Job(id=JOB, spec=Spec("run"), owner="", submit_micros=0, create_time=0)
     with backend.database.write() as tx:
         records.insert(tx, job)
-        return lifecycle.claim(tx, JOB, lifecycle.enqueue(tx, job).ticket, "first")
+        return lifecycle.claim(tx, lifecycle.enqueue(tx, job).ticket, "first")
 
 
 def state(backend):
@@ -61,16 +60,16 @@ def test_a_worker_gives_up_a_job_that_none_of_its_threads_has(backend, running):
 
 def test_a_job_whose_ticket_was_used_up_gets_a_new_one(backend, running):
     backend.database.queue.withdraw([running.ticket])
-    Janitor(backend.database, backend.storage, backend.lifecycle).sweep()
+    backend.janitor.sweep()
     assert state(backend) is State.QUEUED
 
 
 def test_a_ticket_starts_one_attempt_however_often_it_is_delivered(backend, running):
     with backend.database.write() as tx:
-        assert lifecycle.claim(tx, JOB, running.ticket, "second") is None
-        assert lifecycle.claim(tx, JOB, running.ticket, "first") == running
+        assert lifecycle.claim(tx, running.ticket, "second") is None
+        assert lifecycle.claim(tx, running.ticket, "first") == running
         lifecycle.enqueue(tx, running)
-        assert lifecycle.claim(tx, JOB, running.ticket, "first") is None
+        assert lifecycle.claim(tx, running.ticket, "first") is None
 
 
 def test_a_worker_that_never_heard_of_its_own_commit_does_not_discard_the_export(backend, running):

@@ -1,0 +1,95 @@
+"""Which of a run's queued jobs is exported next, and which need not be exported at all.
+
+DBOS shares the workers fairly between runs. It fixes a ticket's priority when it is queued, but
+"newest" and "best" change with every arrival, so the choice within a run is made here, when one
+of its tickets comes up.
+"""
+
+from __future__ import annotations
+
+from itertools import chain, zip_longest
+from typing import NamedTuple
+
+import sqlalchemy as sa
+
+from offramp_service.db import records
+from offramp_service.db.database import Transaction
+from offramp_service.db.model import Job, State
+from offramp_service.db.schema import jobs
+from offramp_service.runs import removal, retention, series
+
+_ON_COURSE = (State.QUEUED.value, State.RUNNING.value, State.SUCCEEDED.value)
+_IS_QUEUED = jobs.c.state == State.QUEUED.value
+
+
+class _Row(NamedTuple):
+    submit_micros: int
+    id: str
+    state: str
+
+
+def trade(tx: Transaction, holder: Job) -> Job:
+    """Pass the ticket of a queued job to the most urgent one of its run, and return that."""
+    if holder.series is None:
+        return holder
+    chosen = _most_urgent(tx, holder)
+    if chosen.id == holder.id:
+        return holder
+    records.update(tx, holder, ticket=chosen.ticket)
+    return records.update(tx, chosen, ticket=holder.ticket)
+
+
+def superseded(tx: Transaction, job: Job) -> list[Job]:
+    """The queued jobs that may be skipped, now that this one was queued or has succeeded."""
+    if not (job.spec.skip_superseded and job.spec.policy.removes and job.series):
+        return []
+    # Only successes count. A newer job that is merely queued may yet fail.
+    successes = removal.successes_beside(tx, job)
+    queued = [job]
+    if job.state is not State.QUEUED:
+        queued = records.select(tx, jobs.c.series == job.series, _IS_QUEUED)
+    return [
+        each
+        for each in queued
+        if each.spec.skip_superseded and retention.is_superseded(each, successes)
+    ]
+
+
+def _most_urgent(tx: Transaction, holder: Job) -> Job:
+    queued = jobs.c.run == holder.run, _IS_QUEUED
+    # These are dry runs and pushed files, for which somebody is waiting.
+    if awaited := records.first(tx, *queued, jobs.c.series.is_(None), order=records.OLDEST_FIRST):
+        return awaited
+    waiting = tx.execute(
+        sa.select(jobs.c.series, sa.func.count())
+        .where(*queued)
+        .group_by(jobs.c.series)
+        .order_by(sa.func.max(jobs.c.submit_micros).desc())
+    ).all()
+    if sum(count for _, count in waiting) == 1:
+        return holder
+    for series_id, _ in waiting:
+        if (found := series.find(tx, series_id)) and (job_id := _first_to_keep(tx, found)):
+            return records.resolve(tx, job_id)
+    return records.first(tx, *queued, order=records.OLDEST_FIRST) or holder
+
+
+def _first_to_keep(tx: Transaction, of: series.Series) -> str | None:
+    """A queued job that would be among the last or the best if every job succeeded."""
+    rows = sa.select(*(jobs.c[name] for name in _Row._fields)).where(jobs.c.series == of.id)
+    count = of.policy.keep_last or 1
+    by_age = rows.order_by(*records.NEWEST_FIRST).limit(count)
+    # One query for each state, since only then does the index give the order.
+    newest = sorted(
+        (_Row(*row) for s in _ON_COURSE for row in tx.execute(by_age.where(jobs.c.state == s))),
+        reverse=True,
+    )
+    by_loss = rows.where(jobs.c.loss.is_not(None), jobs.c.state.in_(_ON_COURSE))
+    by_loss = by_loss.order_by(jobs.c.loss, *records.OLDEST_FIRST).limit(of.policy.keep_best or 1)
+    best = [_Row(*row) for row in tx.execute(by_loss)]
+    # While snapshots keep coming there is always a newer one, so the best yields only once.
+    overtaken = [
+        row for row in best[:1] if any(each > row and each.state != State.QUEUED for each in newest)
+    ]
+    in_turn = chain(overtaken, *zip_longest(newest[:count], best))
+    return next((row.id for row in in_turn if row and row.state == State.QUEUED), None)

@@ -1,0 +1,37 @@
+"""Runs as ListRuns shows them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import sqlalchemy as sa
+
+from offramp_service.db.database import Transaction
+from offramp_service.db.model import Policy
+from offramp_service.db.schema import jobs, runs
+from offramp_service.runs import pointers, ranking
+
+
+@dataclass
+class Run:
+    name: str
+    policy: Policy
+    last_submit_micros: int = 0
+    job_counts: dict[str, int] = field(default_factory=dict)
+    aliases: dict[str, str] = field(default_factory=dict)
+
+
+def page(tx: Transaction, after: str, size: int) -> list[Run]:
+    query = runs.select().where(runs.c.name > after).order_by(runs.c.name).limit(size)
+    found = {row.name: Run(row.name, ranking.decode(row.policy)) for row in tx.execute(query)}
+    for name, state, count, last in tx.execute(
+        sa.select(jobs.c.run, jobs.c.state, sa.func.count(), sa.func.max(jobs.c.submit_micros))
+        .where(jobs.c.run.in_(list(found)), jobs.c.dry_run == sa.false())
+        .group_by(jobs.c.run, jobs.c.state)
+    ):
+        found[name].job_counts[state] = count
+        found[name].last_submit_micros = max(last, found[name].last_submit_micros)
+    for pointer in pointers.of_runs(tx, list(found)):
+        if not pointer.is_pin:
+            found[pointer.run].aliases[pointer.name] = pointer.job_id or ""
+    return list(found.values())

@@ -1,0 +1,47 @@
+"""A pointer as the storage has it, for readers with no access to the API."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import msgspec
+
+from offramp_service.db.model import Job
+
+_FORMAT = 1
+
+
+class Target(NamedTuple):
+    job_id: str
+    folder: str | None
+
+
+class _Contents(msgspec.Struct):
+    job_id: str
+    folder: str | None = None
+
+
+def target(job: Job) -> Target:
+    # Beside the pointer, so that a copy of the run's folder works wherever it is put.
+    return Target(job.id, job.prefix.split("/")[-2] if job.prefix else None)
+
+
+def encode(job: Job) -> bytes:
+    contents = {
+        "format": _FORMAT,
+        "job_id": job.id,
+        "run": job.run,
+        "step": job.spec.step,
+        "folder": target(job).folder,
+        "files": {name: msgspec.structs.asdict(each) for name, each in job.artifacts.items()},
+    }
+    return msgspec.json.format(msgspec.json.encode(contents)) + b"\n"
+
+
+def decode(data: bytes) -> Target | None:
+    """None if it is some other file."""
+    try:
+        contents = msgspec.json.decode(data, type=_Contents)
+    except (msgspec.DecodeError, UnicodeError):
+        return None
+    return Target(contents.job_id, contents.folder)
