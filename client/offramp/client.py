@@ -2,23 +2,33 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import Any, Self
+from itertools import islice
+from typing import Any, Literal, Self
 
 from offramp.config import names, settings
-from offramp.errors import AuthenticationError, ServerUnavailable, WaitTimeout
+from offramp.errors import (
+    AuthenticationError,
+    JobNotFound,
+    ServerUnavailable,
+    UsageError,
+    WaitTimeout,
+)
 from offramp.job import Job
 from offramp.remote import wire
 from offramp.remote.connection import Connection
-from offramp.remote.status import JobStatus, RunStatus, WorkerStatus
+from offramp.remote.status import JobState, JobStatus, RunStatus, WorkerStatus
 from offramp.upload.delivery import Progress
 from offramp.upload.flush import flush
 from offramp.upload.spool import Spool
 from offramp.upload.spool.record import Record, in_memory
 from offramp.v1 import export_pb2 as pb
+
+log = logging.getLogger("offramp")
 
 _PAGE_SIZE = 200
 _UNFINISHED = (pb.JOB_STATE_PENDING, pb.JOB_STATE_QUEUED, pb.JOB_STATE_RUNNING)
@@ -91,21 +101,22 @@ class Client:
         return [self._job(status.id) for status in self.statuses(run)]
 
     def statuses(
-        self, run: str | None = None, *, newest_first: bool = False
+        self, run: str | None = None, *, newest_first: bool = False, include_removed: bool = False
     ) -> Iterator[JobStatus]:
         """List the statuses of the server's jobs, in far fewer calls than asking each job.
 
         Args:
             run: Only those of this run. The default is all runs.
             newest_first: Reverse the order of submission.
+            include_removed: Also list the jobs that retention removed, with their steps and
+                metrics but no files.
 
         Returns:
             An iterator that asks for one page at a time.
         """
         run = "" if run is None else names.check_run(run)
-        request = pb.ListJobsRequest(run=run, newest_first=newest_first, page_size=_PAGE_SIZE)
-        for page in self._pages("ListJobs", request):
-            yield from map(wire.job_status, page.jobs)
+        listed = self._listed(run=run, newest_first=newest_first, include_removed=include_removed)
+        yield from map(wire.job_status, listed)
 
     def unsent(self, run: str | None = None) -> list[JobStatus]:
         """List the jobs that are still on this node. This needs no server.
@@ -119,7 +130,7 @@ class Client:
         return [record.status() for record in self._unsent(run)]
 
     def latest(self, run: str, wait: float | None = None) -> Job:
-        """Find a run's newest export.
+        """Find a run's newest export, and log a warning if a newer job failed or has not ended.
 
         Args:
             run: The run's name.
@@ -132,7 +143,10 @@ class Client:
         Raises:
             JobNotFound: No job of the run has succeeded.
         """
-        return self._find(run, "latest", wait)
+        job = self._find(run, "latest", wait)
+        with suppress(JobNotFound):  # Retention has just removed it for a newer one.
+            self._warn_of_newer(job.status())
+        return job
 
     def best(self, run: str, wait: float | None = None) -> Job:
         """Find a run's best export.
@@ -179,8 +193,89 @@ class Client:
         """
         self._connection.call("DeleteAlias", pb.DeleteAliasRequest(run=run, alias=alias))
 
+    def prune(
+        self,
+        run: str,
+        confirm: Callable[[list[JobStatus]], bool],
+        *,
+        monitor: str | None = None,
+        mode: Literal["min", "max"] | None = None,
+        keep_best: int | None = None,
+        keep_last: int | None = None,
+    ) -> list[JobStatus]:
+        """Apply one policy to all of a run's exports, whatever policy and launch they came from.
+
+        Pinned jobs, those with an alias, and the newest always stay.
+
+        Args:
+            run: The run's name.
+            confirm: Called with the jobs that would go, if there are any. They are removed only
+                if it returns True.
+            monitor: The metric that `keep_best` goes by. The default is the run's.
+            mode: Whether `"min"` or `"max"` of it is better. The default is the run's.
+            keep_best: How many of the best exports to keep.
+            keep_last: How many of the newest exports to keep. With neither count, the run's hold.
+
+        Returns:
+            The jobs that were removed, as they were before.
+
+        Raises:
+            JobNotFound: There is no such run.
+            UsageError: An argument is wrong, or another `monitor` comes without its `mode`.
+        """
+        names.check_run(run)
+        if (own := next((each for each in self.runs() if each.name == run), None)) is None:
+            raise JobNotFound(f"There is no run {run!r}.")
+        if mode not in ("min", "max") and (mode is not None or monitor not in (None, own.monitor)):
+            raise UsageError(f'`mode` must be "min" or "max", for {monitor or own.monitor!r}.')
+        if keep_best is None and keep_last is None:
+            keep_best, keep_last = own.keep_best, own.keep_last
+        else:
+            keep_best = names.check_count("keep_best", keep_best, least=1)
+            keep_last = names.check_count("keep_last", keep_last, least=1)
+        policy = pb.Policy(
+            monitor=monitor or own.monitor,
+            mode=pb.MODE_MAX if (mode or own.mode) == "max" else pb.MODE_MIN,
+            keep_best=keep_best,
+            keep_last=keep_last,
+        )
+
+        def ask(jobs: list[JobStatus]) -> set[str]:
+            request = pb.PruneRunRequest(run=run, policy=policy, job_ids=[job.id for job in jobs])
+            return set(self._connection.call("PruneRun", request).job_ids)
+
+        ids = ask([])
+        surplus = [status for status in self.statuses(run) if status.id in ids]
+        if not (surplus and confirm(surplus)):
+            return []
+        removed: set[str] = set()
+        for start in range(0, len(surplus), _PAGE_SIZE):  # Each call holds up the server's writes.
+            removed |= ask(surplus[start : start + _PAGE_SIZE])
+        return [status for status in surplus if status.id in removed]
+
     def _job(self, id: str) -> Job:
         return Job(id, self._connection, self._spool)
+
+    def _listed(self, page_size: int = _PAGE_SIZE, **fields: Any) -> Iterator[pb.Job]:
+        for page in self._pages("ListJobs", pb.ListJobsRequest(page_size=page_size, **fields)):
+            yield from page.jobs
+
+    def _warn_of_newer(self, found: JobStatus) -> None:
+        states = (*_UNFINISHED, pb.JOB_STATE_FAILED, pb.JOB_STATE_SUCCEEDED)
+        listed = self._listed(1, run=found.run, states=states, newest_first=True)
+        # What is still on this node is usually newer than all that the server has.
+        for other in (*map(wire.job_status, islice(listed, 1)), *self.unsent(found.run)[-1:]):
+            if other.id != found.id and other.state is not JobState.SUCCEEDED:
+                log.warning(
+                    "Offramp: the latest export of the run %s is %s. It may be older than you "
+                    "expect, since %s is %s.%s",
+                    found.run,
+                    _label(found),
+                    _label(other),
+                    other.state,
+                    f" {other.error.message}" if other.error else "",
+                )
+                return
 
     def _pages(self, method: str, request: Any) -> Iterator[Any]:
         while True:
@@ -206,8 +301,7 @@ class Client:
             # Their uploader may be gone, and then nobody else would send them.
             with suppress(AuthenticationError):
                 flush(self._connection, self._spool, unsent, _until(deadline))
-        request = pb.ListJobsRequest(run=run, states=_UNFINISHED, newest_first=True, page_size=1)
-        for job in self._connection.call("ListJobs", request).jobs:
+        for job in self._listed(1, run=run, states=_UNFINISHED, newest_first=True):
             self._job(job.id).wait(max(0.0, deadline - time.monotonic()))
             return False
         return not unsent and not self._unsent(run)
@@ -224,6 +318,10 @@ class Client:
             and self._connection.address.is_same(record.submission.address)
         }
         return sorted(found.values(), key=lambda record: record.submission.submitted_ns)
+
+
+def _label(status: JobStatus) -> str:
+    return f"job {status.id}" + ("" if status.step is None else f" (step {status.step})")
 
 
 def _until(deadline: float) -> Progress:

@@ -69,6 +69,8 @@ class Exporter:
         mode: Whether a lower (`"min"`) or a higher (`"max"`) value of that metric is better.
         keep_best: How many of the best exports the server keeps. Needs `monitor`.
         keep_last: How many of the newest exports the server keeps. With neither count, all stay.
+        skip_superseded: Let the server skip a queued job that `keep_best` and `keep_last` would
+            remove as soon as it succeeded.
         only_improved: Skip a snapshot unless its metric beats `best_score`. Needs `monitor`.
         require_proof: Fail a job whose files cannot be compared with outputs that this process
             computed with the same weights. `watch` and `expected_outputs` provide those.
@@ -106,6 +108,7 @@ class Exporter:
         spool_dir: str | os.PathLike[str] | None = None,
         spool_bytes: int | str | None = None,
         buffer_bytes: int | str | None = None,
+        skip_superseded: bool = False,
     ) -> None:
         if mode not in ("min", "max"):
             raise UsageError(f'`mode` must be "min" or "max", not {mode!r}.')
@@ -119,6 +122,7 @@ class Exporter:
             mode,
             names.check_count("keep_best", keep_best, least=1),
             names.check_count("keep_last", keep_last, least=1),
+            skip_superseded=bool(skip_superseded),
         )
         self._only_improved = only_improved
         self._require_proof = bool(require_proof)

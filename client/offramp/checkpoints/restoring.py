@@ -2,38 +2,28 @@
 
 from __future__ import annotations
 
-import hashlib
 import logging
 import os
 import tempfile
 import time
-from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import ExitStack
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from offramp.checkpoints import candidates
+from offramp.checkpoints.candidates import Candidate, Local
 from offramp.client import Client
 from offramp.config import names, settings
-from offramp.errors import (
-    AuthenticationError,
-    IntegrityError,
-    JobNotFound,
-    ServerUnavailable,
-    SnapshotError,
-    WaitTimeout,
-)
-from offramp.remote.status import JobState, JobStatus
-from offramp.snapshot.format.assemble import Region, assemble
+from offramp.errors import AuthenticationError, JobNotFound, ServerUnavailable, WaitTimeout
+from offramp.remote.status import JobState
+from offramp.snapshot.format.assemble import assemble
 from offramp.snapshot.format.description import WEIGHTS
 from offramp.snapshot.format.tensors import load_state_dict
 from offramp.upload.spool import Spool
-from offramp.upload.spool.record import Phase, Record, in_memory
 
 log = logging.getLogger("offramp")
-
-_ARRIVAL_SECONDS = 60.0
 
 
 class Restored(NamedTuple):
@@ -60,7 +50,9 @@ def restore(
     """Get back the weights that a run submitted last, to resume training from them.
 
     They come from this node's spool or from the server, whichever has the newer ones. With the
-    server down, the spool's newest are returned with a warning.
+    server down, the spool's newest are returned with a warning. A checkpoint that `offramp push`
+    added is passed over, with a warning, unless its step is past the training's or `name` asks
+    for it.
 
     Args:
         run: The run's name.
@@ -68,7 +60,7 @@ def restore(
         token: As for `Client`.
         spool_dir: As for `Client`.
         name: Consider only jobs that were submitted with this `name`.
-        wait: How many seconds a newer job gets to end, since it has no weights to give until then.
+        wait: How many seconds in all newer jobs get to end. They have no weights until then.
 
     Returns:
         The weights and their step.
@@ -77,21 +69,15 @@ def restore(
         JobNotFound: The run has no weights, here or on the server.
         ServerUnavailable: The server does not answer, and the spool has none.
     """
+    deadline = time.monotonic() + wait
     spool = Spool(settings.spool_dir(spool_dir))
     client = Client(address, token=token, spool_dir=spool.folder)
-
-    def wanted(status: JobStatus) -> bool:
-        return status.run == run and name in (None, status.name)
-
     names.check_run(run)
     with ExitStack() as files:
-        local = next(_on_this_node(spool, wanted, files), None)
+        local = next(candidates.on_this_node(spool, run, name, files), None)
         try:
-            for status in filter(wanted, client.statuses(run, newest_first=True)):
-                if local is not None and not _is_newer(status, local.status):
-                    break
-                if restored := _from_server(client, status, wait):
-                    return restored
+            if restored := _unless_local(client, run, name, local, deadline):
+                return restored
         except (ServerUnavailable, AuthenticationError) as error:
             if local is None:
                 raise
@@ -101,7 +87,7 @@ def restore(
             raise JobNotFound(f"The run {run!r} has no weights{named}, here or on the server.")
         with tempfile.TemporaryDirectory(dir=spool.folder) as folder:
             assemble(local.parts, Path(folder))
-            return Restored(load_state_dict(Path(folder, WEIGHTS)), local.status.step)
+            return Restored(load_state_dict(Path(folder, WEIGHTS)), local.submission.step)
 
 
 def has_weights(run: str, client: Client, spool_dir: Path) -> bool:
@@ -115,75 +101,61 @@ def has_weights(run: str, client: Client, spool_dir: Path) -> bool:
     )
 
 
-@dataclass(frozen=True)
-class _Local:
-    status: JobStatus
-    parts: list[dict[str, Region]]
-
-
-def _is_newer(remote: JobStatus, local: JobStatus) -> bool:
-    assert remote.submitted_at is not None
-    assert local.submitted_at is not None
-    return remote.id != local.id and remote.submitted_at > local.submitted_at
-
-
-def _from_server(client: Client, status: JobStatus, wait: float) -> Restored | None:
-    with suppress(JobNotFound):  # Retention may take it meanwhile.
-        job = client.job(status.id)
-        if status.state in (JobState.QUEUED, JobState.RUNNING):
+def _unless_local(
+    client: Client, run: str, name: str | None, local: Local | None, deadline: float
+) -> Restored | None:
+    """The server's weights, if those are the ones to resume from."""
+    while True:  # The run is looked at afresh after each wait, in which any job may have ended.
+        left = deadline - time.monotonic()
+        found = candidates.newest_first(client, run, name, local)
+        chosen, warnings = _choose(found, can_wait=left > 0, by_name=name is not None)
+        restored = None
+        if chosen and not chosen.is_local:
             try:
-                status = job.wait(wait)
-            except WaitTimeout as error:
-                log.warning("Offramp: %s Restoring older weights instead.", error)
-        if WEIGHTS in status.artifacts:
-            if status.error is not None:
-                log.warning(
-                    "Offramp: restoring from job %s, which failed: %s", job.id, status.error
-                )
-            return Restored(job.state_dict(), status.step)
-    return None
+                job = client.job(chosen.status.id)
+                if chosen.is_unfinished:
+                    job.wait(left)
+                    continue
+                restored = Restored(job.state_dict(), chosen.status.step)
+            except (WaitTimeout, JobNotFound):  # Retention may take it meanwhile.
+                continue
+        for warning in warnings:
+            log.warning("Offramp: %s", warning)
+        return restored
 
 
-def _on_this_node(
-    spool: Spool, wanted: Callable[[JobStatus], bool], files: ExitStack
-) -> Iterator[_Local]:
-    """The snapshots that are here whole and undamaged, newest first."""
-    _await_arrivals(spool, wanted)
-    jobs: dict[str, list[Record]] = defaultdict(list)
-    for record in spool.records():
-        if record.chunks and not record.submission.dry_run and wanted(record.status()):
-            jobs[record.submission.job_id].append(record)
-    for records in reversed(jobs.values()):
-        records.sort(key=lambda record: record.submission.rank)
-        part = records[0].submission.part
-        if len(records) == (part.world_size if part else 1):
-            try:
-                yield _Local(records[0].status(), [_open(spool, r, files) for r in records])
-            except FileNotFoundError:
-                continue  # The server has just taken it.
-            except (IntegrityError, SnapshotError) as error:
-                log.warning("Offramp: passing over %s. %s", records[0].submission.label, error)
+def _choose(
+    newest_first: Iterator[Candidate], *, can_wait: bool, by_name: bool
+) -> tuple[Candidate | None, list[str]]:
+    """The job to resume from, and what its user must be told."""
+    late: list[Candidate] = []
+    pushed: list[Candidate] = []
+    chosen = None
+    for each in newest_first:
+        if each.is_unfinished and not can_wait:
+            late.append(each)
+        elif each.pushed and not by_name:
+            pushed.append(each)
+        else:
+            chosen = each
+            break
+    trained = chosen
+    chosen = next((each for each in pushed if trained is None or each.is_past(trained)), trained)
 
-
-def _await_arrivals(spool: Spool, wanted: Callable[[JobStatus], bool]) -> None:
-    """An uploader may still be writing the last snapshots of a trainer that has just died."""
-    deadline = time.monotonic() + _ARRIVAL_SECONDS
-    while time.monotonic() < deadline and any(
-        record.phase is Phase.ARRIVING
-        and wanted(record.status())
-        and not spool.is_abandoned(record)
-        for record in (*in_memory.values(), *spool.records())
-    ):
-        time.sleep(0.02)
-
-
-def _open(spool: Spool, record: Record, files: ExitStack) -> dict[str, Region]:
-    descriptor = files.enter_context(spool.data(record.submission).open("rb")).fileno()
-    for name, chunks in record.chunks.items():
-        for chunk in chunks:
-            data = Region(descriptor, chunk.start, chunk.size).read(0, chunk.size)
-            if hashlib.sha256(data).hexdigest() != chunk.sha256:
-                raise IntegrityError(f"Its {name} was damaged in the spool.")
-    return {
-        name: Region(descriptor, e.start, e.size) for name, e in record.submission.files.items()
-    }
+    warnings = [f"{each} has not ended in time. Restoring older weights." for each in late[:1]]
+    if chosen is None:
+        return None, warnings
+    if pushed and chosen is not pushed[0]:
+        warnings.append(
+            f"restoring {chosen}, and not the checkpoint that was pushed later as {pushed[0]}. "
+            "To resume from a pushed checkpoint, give it a --name and pass that as `name`."
+        )
+    others = [*pushed, *([] if by_name else islice(newest_first, 1))]
+    if further := next((each for each in others if each.is_past(chosen)), None):
+        warnings.append(
+            f"restoring {chosen}, which was submitted last, though the run had already reached "
+            f"{further}. If an old checkpoint was pushed by mistake, delete its job."
+        )
+    if chosen.status.error and not chosen.is_local:
+        warnings.append(f"restoring from {chosen}, which failed: {chosen.status.error}")
+    return chosen, warnings

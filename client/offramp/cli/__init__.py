@@ -14,6 +14,7 @@ _SERVICE = "offramp_service.app.commands"
 _COMMANDS = {
     "serve": (_SERVICE, "Run the API and workers."),
     "worker": (_SERVICE, "Run a worker alone, for a cluster."),
+    "reindex": (_SERVICE, "Rebuild the database from the storage."),
     "status": ("offramp.cli.jobs", "Show a job."),
     "wait": ("offramp.cli.jobs", "Wait until a job ends."),
     "logs": ("offramp.cli.jobs", "Print what a job's process printed."),
@@ -24,6 +25,7 @@ _COMMANDS = {
     "alias": ("offramp.cli.jobs", "Make RUN@ALIAS name a job."),
     "unalias": ("offramp.cli.jobs", "Remove an alias."),
     "delete": ("offramp.cli.jobs", "Delete jobs and their artifacts."),
+    "prune": ("offramp.cli.prune", "Apply one retention policy to a whole run."),
     "list": ("offramp.cli.listings", "List jobs."),
     "runs": ("offramp.cli.listings", "List runs."),
     "workers": ("offramp.cli.listings", "List workers."),

@@ -86,12 +86,13 @@ class JobStatus:
         pinned: Whether a pin protects it from retention and deletion.
         aliases: The aliases that name it.
         location: Where the server keeps its files.
-        submitted_at: When `submit` was called.
+        submitted_at: When `submit` was called. Once the server has the job, by the server's clock.
         started_at: When a worker last started it.
         finished_at: When it ended.
         proof: `"trainer"` if its model files matched outputs that the trainer computed with these
             weights, `"rebuild"` if they matched only the worker's copy of the model, and None if
             it has none.
+        removed: Whether its files are gone, so that it is only part of its run's history.
     """
 
     id: str
@@ -115,6 +116,7 @@ class JobStatus:
     started_at: datetime | None = None
     finished_at: datetime | None = None
     proof: Literal["trainer", "rebuild"] | None = None
+    removed: bool = False
 
 
 @dataclass(frozen=True)

@@ -43,10 +43,11 @@ def job_status(job: pb.Job) -> JobStatus:
         pinned=job.pinned,
         aliases=tuple(job.aliases),
         location=job.location,
-        submitted_at=_time(job.spec, "submit_time"),
+        submitted_at=_time(job, "order_time") or _time(job.spec, "submit_time"),
         started_at=_time(job, "start_time"),
         finished_at=_time(job, "finish_time"),
         proof=_PROOFS.get(job.proof),
+        removed=job.removed,
     )
 
 

@@ -26,8 +26,11 @@ def create_job(record: Record) -> pb.CreateJobRequest:
                 mode=pb.MODE_MAX if policy.mode == "max" else pb.MODE_MIN,
                 keep_best=policy.keep_best,
                 keep_last=policy.keep_last,
+                skip_superseded=policy.skip_superseded,
             ),
             dry_run=submission.dry_run,
+            launch=pb.Launch(id=submission.launch, first_step=submission.first_step),
+            pushed=submission.pushed,
         ),
         files=[pb.File(name=name, chunks=digests(file)) for name, file in record.chunks.items()],
     )

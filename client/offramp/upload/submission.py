@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import UTC, datetime, timedelta
@@ -27,6 +27,7 @@ class Policy(Struct, frozen=True):
     mode: Literal["min", "max"] = "min"
     keep_best: int | None = None
     keep_last: int | None = None
+    skip_superseded: bool = False
 
     def loss(self, metrics: Mapping[str, float]) -> float | None:
         """The monitored value, signed so that less is better. None where it cannot be ranked."""
@@ -107,13 +108,17 @@ class Launch:
 
     def __init__(self) -> None:
         self._id = uuid.uuid4().hex[:16]
-        self._last_ns = 0
+        self._last_ns = self._last_uptime_ns = 0
         self._first_step: int | None = None
         self._last_step: int | None = None
 
     def submission(self, address: str, run: str, policy: Policy, **fields: Any) -> Submission:
-        # Strictly rising, even if the clock is set back: it is what orders a launch's jobs.
-        self._last_ns = max(time.time_ns(), self._last_ns + 1000)
+        # It keeps rising even if the clock is set back: it is what orders a launch's jobs.
+        now_ns, uptime_ns = time.time_ns(), _uptime_ns()
+        if now_ns < self._last_ns + 1000:
+            now_ns = self._last_ns + max(1000, uptime_ns - self._last_uptime_ns)
+        self._last_ns = now_ns
+        self._last_uptime_ns = uptime_ns
         if (step := fields.get("step")) is not None and not fields.get("dry_run"):
             self._reach(step)
         return Submission(
@@ -126,7 +131,7 @@ class Launch:
             first_step=self._first_step,
             pushed=_pushing.get(),
             boot=_boot(),
-            uptime_ns=_uptime_ns(),
+            uptime_ns=uptime_ns,
             **fields,
         )
 
@@ -137,6 +142,17 @@ class Launch:
             # One exporter can outlive a training, as in a notebook whose cell is run again.
             self._id, self._first_step = uuid.uuid4().hex[:16], step
         self._last_step = step
+
+
+def oldest_first(submissions: Iterable[Submission]) -> list[Submission]:
+    """In the order in which they were taken, even if the node's clock has been set meanwhile."""
+    booted_ns = time.time_ns() - _uptime_ns()
+
+    def taken_ns(each: Submission) -> int:
+        is_of_this_boot = each.boot and each.boot == _boot()
+        return booted_ns + each.uptime_ns if is_of_this_boot else each.submitted_ns
+
+    return sorted(submissions, key=taken_ns)
 
 
 @contextmanager

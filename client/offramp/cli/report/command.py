@@ -23,7 +23,8 @@ from offramp.remote.status import JobStatus
 @with_client
 def report(client: Client, run: str, output: Path | None) -> None:
     """Write a run's metrics, stages, validation errors and failures as one HTML page."""
-    jobs = list(client.statuses(run))
+    history = list(client.statuses(run, include_removed=True))
+    jobs = [job for job in history if not job.removed]
     summary = next((found for found in client.runs() if found.name == run), None)
     if summary is None or not jobs:
         raise JobNotFound(f"The run {run!r} has no jobs. `offramp runs` lists those that have.")
@@ -37,5 +38,5 @@ def report(client: Client, run: str, output: Path | None) -> None:
     with ThreadPoolExecutor(8) as pool:
         manifests = dict(zip((job.id for job in jobs), pool.map(read, jobs), strict=True))
     output = output or Path(f"{run}.html")
-    output.write_text(page(summary, jobs, manifests), encoding="utf-8")
+    output.write_text(page(summary, history, manifests), encoding="utf-8")
     click.echo(output)

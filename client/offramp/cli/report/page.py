@@ -21,13 +21,17 @@ _MOST_CHARTS = 4
 _SMALLEST_SHARE = 1e-6
 
 
-def page(run: RunStatus, jobs: Sequence[JobStatus], manifests: Mapping[str, Manifest]) -> str:
+def page(run: RunStatus, history: Sequence[JobStatus], manifests: Mapping[str, Manifest]) -> str:
+    """Jobs that retention removed are only points on the metrics' curves."""
+    jobs = [job for job in history if not job.removed]
     style = Markup(resources.files(__package__).joinpath("style.css").read_text())
     counts = ", ".join(f"{count} {state.lower()}" for state, count in run.job_counts.items())
+    if removed := len(history) - len(jobs):
+        counts += f", {removed} more since removed"
     body = [
         tag("h1", run.name),
         tag("p", counts, class_="quiet"),
-        _metrics(run, jobs),
+        _metrics(run, history),
         _timeline(run, jobs),
         _validation(jobs, manifests),
         _problems(jobs),
