@@ -1,8 +1,13 @@
 """`python -m tests.chaos --jobs 200 --seed 1`. The seed fixes each lane's faults and their
 durations. How the lanes interleave is up to the machine.
+
+A conversion costs some twenty times what the rest of a job does. For a long run, convert few jobs
+and space the faults out: `--jobs 2000 --convert-every 100 --calm 4`. The others hold weights alone,
+and are checked in the same way.
 """
 
 import argparse
+import math
 import shutil
 import signal
 import subprocess
@@ -17,6 +22,8 @@ from random import Random
 
 import grpc
 import psutil
+import urllib3
+from minio.error import MinioException
 
 from offramp.upload.spool import Spool
 from offramp.upload.spool.record import Phase
@@ -24,49 +31,63 @@ from offramp.v1 import export_pb2 as pb
 from offramp_service.sandbox import kernel
 from tests.chaos import audit, faults
 from tests.chaos.cluster import Cluster
+from tests.chaos.model import Net
+from tests.chaos.witness import Witness
 from tests.support import eventually
 from tests.support.protocol import FINAL, Api
 
 _SETTLE_SECONDS = 100
+_LONG_QUEUE = 15
+_UNFINISHED = (pb.JOB_STATE_PENDING, pb.JOB_STATE_QUEUED, pb.JOB_STATE_RUNNING)
 
 
 class Storm:
     """Deals out faults until enough jobs are secured and every kind of fault has struck."""
 
-    def __init__(self, cluster, api, jobs, seed):
-        self._cluster, self._api, self._jobs, self._seed = cluster, api, jobs, seed
+    def __init__(self, cluster, api, options):
+        self._cluster, self._api = cluster, api
+        self._jobs, self._seed, self._calm = options.jobs, options.seed, options.calm
+        self._seconds = options.seconds
+        self._model = Net()
+        self.witness = Witness(cluster)
+        self.verified = set()
+        self.problems = []
         self._began = time.monotonic()
-        self._stopping = False
+        self._stopping = self._is_queue_long = False
         self.secured = set()
         self.struck = Counter({fault.__name__: 0 for lane, _ in faults.LANES for fault in lane})
 
     def run(self):
-        deadline = self._began + 200 + 4 * self._jobs
-        with ThreadPoolExecutor(len(faults.LANES) + 1) as pool:
+        deadline = self._began + 400 + 4 * self._jobs
+        with ThreadPoolExecutor(len(faults.LANES) + 2) as pool:
             tasks = [pool.submit(self._lane, *each) for each in enumerate(faults.LANES)]
             tasks.append(pool.submit(self._watch_server))
+            tasks.append(pool.submit(self._watch_bucket))
             try:
                 while time.monotonic() < deadline and any(self.shortfalls()):
                     if any(task.done() and task.exception() for task in tasks):
                         break
                     self._look_at_spools()
-                    time.sleep(0.05)
+                    time.sleep(0.2)
             finally:
                 self._stopping = True
         for task in tasks:
             task.result()
 
     def shortfalls(self):
-        if len(self.secured) < self._jobs:
+        if self._wants_more_jobs():
             yield f"Only {len(self.secured)} snapshots were taken in the time allowed."
         yield from (f"{name} never struck." for name, count in self.struck.items() if not count)
+
+    def _wants_more_jobs(self):
+        return len(self.secured) < self._jobs and time.monotonic() < self._began + self._seconds
 
     def _lane(self, number, lane):
         kinds, calm = lane
         random = Random(f"{self._seed}/{number}")
-        while len(self.secured) < self._jobs or not all(self.struck[k.__name__] for k in kinds):
+        while self._wants_more_jobs() or not all(self.struck[k.__name__] for k in kinds):
             for fault in random.sample(kinds, len(kinds)):
-                until = time.monotonic() + random.uniform(0, calm)
+                until = time.monotonic() + random.uniform(0, calm * self._calm)
                 while time.monotonic() < until and not self._stopping:
                     time.sleep(0.1)
                 if self._stopping:
@@ -76,22 +97,48 @@ class Storm:
                 self.struck[fault.__name__] += bool(fault(self._cluster, Random(random.random())))
 
     def _look_at_spools(self):
-        for spool in self._cluster.spools:
-            records = Spool(spool).records()
-            self.secured.update(r.submission.job_id for r in records if r.phase is Phase.WAITING)
+        records = [record for spool in self._cluster.spools for record in Spool(spool).records()]
+        self.secured.update(r.submission.job_id for r in records if r.phase is Phase.WAITING)
+        slow = self._cluster.folder / "slow"
+        if self._is_queue_long or sum(record.is_unsent for record in records) > _LONG_QUEUE:
+            slow.touch()
+        else:
+            slow.unlink(missing_ok=True)
 
     def _watch_server(self):
         while not self._stopping:
-            with suppress(grpc.RpcError):
-                self.secured.update(job.id for job in self._api.ListJobs(newest_first=True).jobs)
             time.sleep(1)
+            with suppress(grpc.RpcError):
+                newest = self._api.ListJobs(newest_first=True, include_removed=True).jobs
+                self.secured.update(job.id for job in newest)
+                queued = self._api.ListJobs(states=[pb.JOB_STATE_QUEUED], page_size=_LONG_QUEUE)
+                self._is_queue_long = bool(queued.next_page_token)
+                for job in newest:
+                    if job.state == pb.JOB_STATE_SUCCEEDED:
+                        self.witness.saw(job)
+                # Retention may soon remove these. The others are read at the end.
+                for job in newest:
+                    policy = job.spec.policy
+                    if (policy.keep_last or policy.keep_best) and job.id not in self.verified:
+                        self.verify(job)
+
+    def _watch_bucket(self):
+        while not self._stopping:
+            time.sleep(2 + len(self.secured) / 300)
+            with suppress(MinioException, urllib3.exceptions.HTTPError):
+                self.witness.look()
+
+    def verify(self, job):
+        if job.state == pb.JOB_STATE_SUCCEEDED and not job.removed:
+            self.problems += audit.artifacts(self._cluster, self._api, job, self._model)
+            self.verified.add(job.id)
 
 
-def all_jobs(api):
-    page = api.ListJobs()
+def all_jobs(api, **fields):
+    page = api.ListJobs(**fields)
     jobs = list(page.jobs)
     while page.next_page_token:
-        page = api.ListJobs(page_token=page.next_page_token)
+        page = api.ListJobs(page_token=page.next_page_token, **fields)
         jobs += page.jobs
     return jobs
 
@@ -114,36 +161,43 @@ def flush(cluster):
             yield f"`offramp flush` failed: {done.stdout}{done.stderr}"
 
 
-def run(folder, jobs, seed):
+def run(folder, options):
     with ExitStack() as stack:
-        cluster = Cluster(folder, stack)
+        cluster = Cluster(folder, stack, options.convert_every)
         api = stack.enter_context(closing(Api(cluster.apis[0])))
-        eventually(lambda: cluster.workers[0].events("job succeeded"), timeout=300)
+        eventually(lambda: all(job.state in FINAL for job in all_jobs(api) or [pb.Job()]), 300, 0.5)
         at_first = audit.count_descriptors(cluster)
         (folder / "go").touch()
-        storm = Storm(cluster, api, jobs, seed)
+        storm = Storm(cluster, api, options)
         storm.run()
         problems = list(storm.shortfalls())
 
         (folder / "rest").touch()
+        (folder / "slow").unlink(missing_ok=True)
         problems += flush(cluster)
 
         def unfinished():
-            if any(job.state not in FINAL for job in all_jobs(api)):
+            if api.ListJobs(states=_UNFINISHED, page_size=1).jobs:
                 yield "Some jobs never became final."
             if any(each.is_unsent for spool in cluster.spools for each in Spool(spool).records()):
                 yield "Some snapshots never left their spool."
 
-        problems += settled(unfinished, _SETTLE_SECONDS + 3 * jobs)
+        problems += settled(unfinished, _SETTLE_SECONDS + 3 * options.jobs)
         problems += settled(lambda: audit.descriptors(at_first, audit.count_descriptors(cluster)))
         at_last = audit.count_descriptors(cluster)
         (folder / "leave").touch()
         exits = [trainer.process.wait(_SETTLE_SECONDS) for trainer in cluster.trainers]
         problems += settled(unfinished)
 
-        on_server = all_jobs(api)
+        on_server = all_jobs(api, include_removed=True)
         problems += audit.jobs(cluster, on_server, storm.secured)
-        problems += audit.artifacts(api, on_server)
+        problems += audit.runs(cluster, api, on_server)
+        for job in on_server:
+            storm.witness.saw(job)
+            storm.verify(job)
+        for _ in range(2):
+            storm.witness.look()
+        problems += storm.problems + storm.witness.problems
         problems += settled(lambda: audit.files(cluster))
         problems += settled(lambda: audit.objects(cluster, on_server))
         exits += [service.stop() for service in (*cluster.workers, *cluster.apis)]
@@ -162,8 +216,17 @@ def summarise(cluster, storm, on_server, at_first, at_last):
         f"\n{len(on_server)} jobs,",
         f"{sum(job.state == pb.JOB_STATE_SUCCEEDED for job in on_server)} succeeded,",
         f"{sum(job.attempts > 1 for job in on_server)} after more than one attempt.",
-        f"{len(submitted - {job.id for job in on_server})} more snapshots never reached a spool.",
+        f"{sum(job.removed for job in on_server)} were removed by retention.",
+        f"The files of {len(storm.verified)} were checked.",
     )
+    absent = submitted - {job.id for job in on_server}
+    forgotten = absent & set().union(*(restore.job_ids for restore in cluster.restores))
+    print(
+        f"{len(absent - forgotten)} more snapshots never reached a spool, and {len(forgotten)}",
+        "that were newer than a backup had no export to adopt when it was restored.",
+    )
+    adopted = sum(len(each.events("job adopted")) for each in (*cluster.apis, *cluster.workers))
+    print(f"{adopted} exports were adopted after {len(cluster.restores)} restores.")
     print(f"{storm.struck.total()} faults:", dict(storm.struck))
     for (name, kind), count in sorted(at_last.items()):
         print(f"Descriptors of the {name} ({kind}): {at_first[name, kind]} at first, then {count}")
@@ -173,13 +236,18 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", type=int, default=200)
     parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--convert-every", type=int, default=3, help="Convert one job in so many.")
+    parser.add_argument("--calm", type=float, default=1, help="Scales the pauses between faults.")
+    parser.add_argument(
+        "--seconds", type=float, default=math.inf, help="Settle for fewer jobs then."
+    )
     options = parser.parse_args()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     kernel.prctl(kernel.PR_SET_CHILD_SUBREAPER, 1)
     folder, began = Path(tempfile.mkdtemp(prefix="offramp-chaos-")), time.monotonic()
     print(f"Seed {options.seed}. The logs are in {folder}, and stay if something is wrong.")
     try:
-        problems = run(folder, options.jobs, options.seed)
+        problems = run(folder, options)
     finally:
         for process in psutil.Process().children(recursive=True):
             with suppress(psutil.NoSuchProcess):

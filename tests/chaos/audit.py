@@ -3,9 +3,11 @@
 import hashlib
 import io
 import json
+import os
 import re
 from collections import Counter
 from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 
 import onnxruntime
@@ -15,8 +17,13 @@ import safetensors.torch
 import torch
 
 from offramp.v1 import export_pb2 as pb
-from tests.chaos.model import Net, example
+from tests.chaos.model import example, formats
+from tests.chaos.witness import keepers
 
+_FILES = {"onnx": "model.onnx", "torchscript": "model.pt"}
+_POINTER = re.compile(r"runs/[^/]+/(latest|best|release-\d+|pins/\w+)\.json")
+_IN_FLIGHT_SECONDS = 15
+"""How long a write that began before a restore can go on, in a process that was frozen."""
 # Pools of connections fill up as a run goes on. A leak of one for each job is far past this.
 _SPARE_DESCRIPTORS = {"socket": 30, "other": 6}
 # A chunk must have exactly as many pins as there are snapshots that name it and will expire.
@@ -29,38 +36,62 @@ _DUE_FOR_DELETION = """
 """
 
 
-def jobs(cluster, on_server, secured):
+def jobs(cluster, history, secured):
     """`secured` has the ids that were ever seen in a spool or on the server."""
-    ids = {(job.spec.run, job.spec.step): job.id for job in on_server}
-    for (run, step), count in Counter((job.spec.run, job.spec.step) for job in on_server).items():
+    ids = {(job.spec.run, int(job.spec.name)): job.id for job in history}
+    for (run, name), count in Counter((job.spec.run, job.spec.name) for job in history).items():
         if count > 1:
-            yield f"Step {step} of {run} became {count} jobs."
-    for job_id in secured - set(ids.values()):
+            yield f"Snapshot {name} of {run} became {count} jobs."
+    forgotten = set().union(*(restore.job_ids for restore in cluster.restores))
+    for job_id in secured - set(ids.values()) - forgotten:
         yield f"Job {job_id} reached a spool or the server, and is gone."
     for trainer in cluster.trainers:
-        for step, job_id in trainer.submitted().items():
-            life = trainer.life_at(step)
-            may_have_died_in_memory = life.trainer_killed and life.uploader_killed
-            if ids.get((trainer.run, step)) != job_id and not may_have_died_in_memory:
-                yield f"Step {step} of {trainer.run}, job {job_id}, never reached the server."
-    for job in on_server:
-        if job.state != pb.JOB_STATE_SUCCEEDED:
+        for serial, job_id in trainer.submitted().items():
+            life = trainer.life_at(serial)
+            may_be_lost = (life.trainer_killed and life.uploader_killed) or job_id in forgotten
+            if ids.get((trainer.run, serial)) != job_id and not may_be_lost:
+                yield f"Snapshot {serial} of {trainer.run}, job {job_id}, never reached the server."
+    for job in history:
+        if job.state != pb.JOB_STATE_SUCCEEDED and job.error.code != "already_removed":
             yield f"Job {job.id} is {pb.JobState.Name(job.state)}: {job.error.message}"
 
 
-def artifacts(api, on_server):
-    model = Net()
-    for job in on_server:
-        if job.state == pb.JOB_STATE_SUCCEEDED:
-            model.learn(int(job.spec.run.removeprefix("seat-")), job.spec.step)
-            files = {each.name: api.read(job.id, each.name) for each in job.artifacts}
-            yield from (f"Job {job.id}: {fault}." for fault in _compare(job, files, model))
+def runs(cluster, api, history):
+    """Each run is in its true order, and lists just the exports that it should keep."""
+    for trainer in cluster.trainers:
+        own = {int(job.spec.name): job for job in history if job.spec.run == trainer.run}
+        for earlier, later in pairwise(own):
+            if earlier > later:
+                yield f"{trainer.run} lists snapshot {earlier} before {later}."
+        if (latest := api.job(f"{trainer.run}@latest")).id != own[max(own)].id:
+            yield f"{trainer.run}@latest is snapshot {latest.spec.name}, and not {max(own)}."
+        listed = {serial for serial, job in own.items() if job.artifacts}
+        due = {serial for serial, job in own.items() if job.id in cluster.protected}
+        for number, life in {life.series: life for life in trainer.lives}.items():
+            series = [serial for serial in own if trainer.life_at(serial).series == number]
+            due |= keepers(series, life.policy)
+        if due - listed:
+            yield f"{trainer.run} has lost the exports {sorted(due - listed)}."
+        # Reindexing applies no retention, so only a series that went on is sure to be trimmed.
+        current = trainer.lives[-1].series
+        if extra := [s for s in listed - due if trainer.life_at(s).series == current]:
+            yield f"{trainer.run} still has the exports {sorted(extra)}."
+    marked = {job.id for job in history if job.pinned or job.aliases}
+    yield from (f"Job {each} lost its pin or its alias." for each in cluster.protected - marked)
+
+
+def artifacts(cluster, api, job, model):
+    """`model` is any `Net`, which is costly to make."""
+    serial = int(job.spec.name)
+    model.learn(int(job.spec.run.removeprefix("seat-")), serial)
+    files = {each.name: api.read(job.id, each.name) for each in job.artifacts}
+    faults = _compare(job, files, model, formats(serial, cluster.convert_every))
+    return [f"Job {job.id}: {fault}." for fault in faults]
 
 
 @torch.no_grad()
-def _compare(job, files, model):
-    names = {"manifest.json", "weights.safetensors", "model.onnx"}
-    if set(files) != (names if job.spec.step % 4 else names | {"model.pt"}):
+def _compare(job, files, model, wanted):
+    if set(files) != {"manifest.json", "weights.safetensors", *map(_FILES.get, wanted)}:
         yield f"it has the files {sorted(files)}"
         return
     for each in job.artifacts:
@@ -68,9 +99,12 @@ def _compare(job, files, model):
             yield f"{each.name} does not match its digest"
     if json.loads(files["manifest.json"])["step"] != job.spec.step:
         yield "its manifest names another step"
-    stored, true = safetensors.torch.load(files["weights.safetensors"]), model.state_dict()
+    stored = safetensors.torch.load(files["weights.safetensors"])
+    true = model.state_dict() if wanted else model.trained()
     if stored.keys() != true.keys() or not all(stored[key].equal(true[key]) for key in true):
         yield "its weights are not those of its step"
+    if not wanted:
+        return
     session = onnxruntime.InferenceSession(files["model.onnx"])
     outputs = {"model.onnx": torch.from_numpy(session.run(None, {"x": example().numpy()})[0])}
     if "model.pt" in files:
@@ -122,15 +156,20 @@ def files(cluster):
 
 def objects(cluster, on_server):
     """An object is part of an export, or the database lists it and will delete it in time."""
-    bucket, _, prefix = cluster.env["OFFRAMP_STORAGE_URL"].removeprefix("s3://").partition("/")
-    stored = cluster.minio.client().list_objects(bucket_name=bucket, recursive=True)
-    keys = [each.object_name.removeprefix(f"{prefix}/") for each in stored]
+    stored = cluster.objects()
     with psycopg.connect(cluster.env["OFFRAMP_DATABASE_URL"]) as database:
         known = [key for (key,) in database.execute(_DUE_FOR_DELETION)]
-    known += (job.location.partition(f"/{prefix}/")[2] for job in on_server if job.location)
-    for key in keys:
-        is_fixture = re.fullmatch(r"offramp\.json|runs/[^/]+/latest\.json", key)
-        if not is_fixture and not key.startswith(tuple(known)):
+    known += (job.location[job.location.index("runs/") :] for job in on_server if job.location)
+    prefixes = tuple(known)
+    for key, each in stored.items():
+        if key == "offramp.json" or _POINTER.fullmatch(key) or key.startswith(prefixes):
+            continue
+        # A write that a restored database forgot is left alone, but not a complete export.
+        written = each.last_modified.timestamp()
+        is_forgotten = any(
+            r.began <= written <= r.ended + _IN_FLIGHT_SECONDS for r in cluster.restores
+        )
+        if not is_forgotten or key.endswith("manifest.json"):
             yield f"Nothing will ever delete the object {key}."
 
 
@@ -140,5 +179,7 @@ def processes(expected=()):
     allowed = {each for root in roots for each in (root, *root.children(recursive=True))}
     for process in set(psutil.Process().children(recursive=True)) - allowed:
         with suppress(psutil.NoSuchProcess):
-            if process.status() != psutil.STATUS_ZOMBIE:
+            # What forks the trainers lasts as long as this process does.
+            is_ours = process.ppid() == os.getpid() and "multiprocessing" in str(process.cmdline())
+            if process.status() != psutil.STATUS_ZOMBIE and not is_ours:
                 yield f"Process {process.pid} is still running: {' '.join(process.cmdline())}"

@@ -2,55 +2,117 @@
 a leak has the whole run in which to show.
 """
 
+import multiprocessing
 import os
 import re
 import secrets
-import sys
 from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import psutil
 
-from tests.chaos import STEPS_PER_LIFE
+from tests.chaos import SERIALS_PER_LIFE, trainer
 from tests.chaos.balancer import Balancer
 from tests.support import Minio, Postgres, Server, Worker
 from tests.support.processes import Daemon
 
 ROOT = Path(__file__).parents[2]
 WORKER_TIMEOUT_SECONDS = 4
+POLICIES = (
+    {},
+    {"monitor": "loss", "keep_best": 3, "keep_last": 2},
+    {"keep_last": 3},
+    {"monitor": "loss", "mode": "max", "keep_best": 2},
+)
+
+# Importing torch afresh would be nearly all that killing a trainer costs.
+_FORKS = multiprocessing.get_context("forkserver")
+_FORKS.set_forkserver_preload([trainer.__name__])
 
 
 @dataclass
 class Life:
     """One process of a trainer."""
 
+    first_serial: int = 0
+    first_step: int = 0
+    policy: dict = field(default_factory=dict)
+    series: int = 0
+    """The same for the lives among whose jobs retention may choose."""
     trainer_killed: bool = False
     uploader_killed: bool = False
 
 
+@dataclass
+class Restore:
+    """What a restored database is allowed to have forgotten."""
+
+    job_ids: set
+    began: float
+    ended: float
+
+
+class _Fork(_FORKS.Process):
+    """With as much of `Popen` as a `Daemon` needs."""
+
+    def poll(self):
+        return self.exitcode
+
+    def wait(self, timeout=None):
+        self.join(timeout)
+        return self.exitcode
+
+    def send_signal(self, number):
+        with suppress(ProcessLookupError):
+            os.kill(self.pid, number)
+
+    returncode = property(poll)
+
+
 class Trainer(Daemon):
-    def __init__(self, folder, seat, env):
+    def __init__(self, folder, seat, env, convert_every):
         super().__init__(folder / f"trainer-{seat}")
         self.seat, self.run, self.env = seat, f"seat-{seat}", env
+        self._convert_every = convert_every
         self.lives = []
+        self._next = Life(policy=POLICIES[seat])
+        self.set_clock(0)
 
     def spawn(self):
-        arguments = [self.seat, len(self.lives) * STEPS_PER_LIFE, self.folder.parent]
-        self.lives.append(Life())
-        command = [sys.executable, "-m", "tests.chaos.trainer", *map(str, arguments)]
-        return self.popen(command, env=os.environ | self.env, cwd=ROOT)
+        """It resumes after the last step, unless `start_over` was called."""
+        life, self._next = self._next, None
+        if life is None:
+            last = self.lives[-1]
+            step = last.first_step + max(self.submitted()) - last.first_serial + 1
+            life = Life(first_step=step, policy=last.policy, series=last.series)
+        # The small shift keeps each life from beginning with a conversion.
+        life.first_serial = len(self.lives) * SERIALS_PER_LIFE + len(self.lives)
+        self.lives.append(life)
+        self._log_path.touch()
+        self._log_start = self._log_path.stat().st_size
+        arguments = self.seat, life, self.folder, self.env, self._convert_every
+        process = _Fork(target=trainer.main, args=arguments)
+        process.start()
+        return process
+
+    def start_over(self, policy):
+        self._next = Life(policy=policy, series=self.lives[-1].series + 1)
+
+    def set_clock(self, seconds_ahead):
+        (self.folder / "new-clock").write_text(str(seconds_ahead))
+        (self.folder / "new-clock").replace(self.folder / "clock")
 
     def is_ready(self):
         return "submitted" in self.latest_log
 
     def submitted(self):
-        """The job ids that `submit()` returned, by step."""
+        """The job ids that `submit()` returned, by serial."""
         found = re.findall(r"^submitted (\d+) (\S+) \.", self.log, re.MULTILINE)
-        return {int(step): job_id for step, job_id in found}
+        return {int(serial): job_id for serial, job_id in found}
 
-    def life_at(self, step):
-        return self.lives[step // STEPS_PER_LIFE]
+    def life_at(self, serial):
+        return self.lives[serial // SERIALS_PER_LIFE]
 
     def uploader(self):
         with suppress(psutil.Error):
@@ -61,8 +123,11 @@ class Trainer(Daemon):
 
 
 class Cluster:
-    def __init__(self, folder, stack: ExitStack):
-        self.folder = folder
+    def __init__(self, folder, stack: ExitStack, convert_every):
+        self.folder, self.convert_every = folder, convert_every
+        self.restores = []
+        self.protected = set()
+        """The ids of the jobs that were given a pin or an alias."""
         self.temporary = folder / "tmp"
         self.temporary.mkdir()
         self.postgres = stack.enter_context(Postgres())
@@ -84,10 +149,12 @@ class Cluster:
             for n in range(2)
         ]
         self.workers = [Worker(folder / f"worker-{n}", env=self.env) for n in range(2)]
+        self.workers[1].env["OFFRAMP_WARM_START"] = False  # It often dies before it would convert.
         self.balancer = stack.enter_context(closing(Balancer([api.port for api in self.apis])))
         self.spools = [folder / f"spool-{n}" for n in range(2)]
         self.trainers = [
-            Trainer(folder, seat, self.client_env(self.spools[seat % 2])) for seat in range(3)
+            Trainer(folder, seat, self.client_env(self.spools[seat % 2]), convert_every)
+            for seat in range(3)
         ]
         for process in self.processes:
             stack.callback(process.kill)
@@ -98,6 +165,13 @@ class Cluster:
     @property
     def processes(self):
         return [*self.workers, *self.apis, *self.trainers]
+
+    def objects(self, prefix=""):
+        """The bucket's objects, by their keys within the storage."""
+        bucket, _, root = self.env["OFFRAMP_STORAGE_URL"].removeprefix("s3://").partition("/")
+        listing = {"bucket_name": bucket, "prefix": prefix and f"{root}/{prefix}"}
+        stored = self.minio.client().list_objects(**listing, recursive=True)
+        return {each.object_name.removeprefix(f"{root}/"): each for each in stored}
 
     def client_env(self, spool):
         return {

@@ -5,11 +5,16 @@ The lanes run side by side, so faults overlap, but no two lanes touch the same p
 
 import signal
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 
+import grpc
 import psutil
+import psycopg
 
-from tests.chaos.cluster import WORKER_TIMEOUT_SECONDS
+from offramp.v1 import export_pb2 as pb
+from tests.chaos.cluster import POLICIES, WORKER_TIMEOUT_SECONDS, Restore
+from tests.support import eventually
+from tests.support.protocol import Api
 
 _PATIENCE_SECONDS = 30
 
@@ -37,9 +42,14 @@ def _freeze(process, seconds):
     return False
 
 
-def _is_in_a_job(worker):
-    """Idle, it has only a fork server and a keeper that stands by."""
-    return len(psutil.Process(worker.pid).children(recursive=True)) >= 3
+def _await_a_job(worker):
+    process, log = psutil.Process(worker.pid), worker.folder / "log"
+    with log.open("rb") as lines:
+        lines.seek(0, 2)
+        # Idle, it has only a fork server and a keeper that stands by.
+        return _wait_for(
+            lambda: b"job started" in lines.read() or len(process.children(recursive=True)) >= 3
+        )
 
 
 def kill_trainer(cluster, random):
@@ -87,6 +97,38 @@ def freeze_uploader(cluster, random):
     return bool(uploader) and _freeze(uploader, seconds)
 
 
+def launch_again(cluster, random):
+    """From the first step and under the same policy."""
+    return _start_over(cluster, cluster.trainers[1], cluster.trainers[1].lives[-1].policy)
+
+
+def change_policy(cluster, random):
+    trainer = cluster.trainers[2]
+    others = [policy for policy in POLICIES if policy != trainer.lives[-1].policy]
+    return _start_over(cluster, trainer, random.choice(others))
+
+
+def _start_over(cluster, trainer, policy):
+    trainer.lives[-1].trainer_killed = True
+    trainer.start_over(policy)
+    _crash(trainer, 0)
+
+    # Until the storage shows this launch, nothing could tell that the next one resumes it.
+    def is_published():
+        with suppress(grpc.RpcError):
+            found = api.ListJobs(run=trainer.run, states=[pb.JOB_STATE_SUCCEEDED], **newest)
+            return any(int(job.spec.name) >= trainer.lives[-1].first_serial for job in found.jobs)
+
+    newest = {"newest_first": True, "page_size": 1}
+    with closing(Api(cluster.apis[0])) as api:
+        return eventually(is_published, timeout=300, interval=0.5)
+
+
+def jump_clock(cluster, random):
+    random.choice(cluster.trainers).set_clock(random.choice([-86_400, -600, 0, 600, 86_400 * 365]))
+    return True
+
+
 def kill_api(cluster, random):
     return _crash(cluster.apis[1], random.uniform(0, 2))
 
@@ -101,13 +143,13 @@ def cut_upload(cluster, random):
 
 def kill_worker(cluster, random):
     worker, seconds = cluster.workers[1], random.uniform(0, 2)
-    return _wait_for(lambda: _is_in_a_job(worker)) and _crash(worker, seconds)
+    return _await_a_job(worker) and _crash(worker, seconds)
 
 
 def freeze_worker(cluster, random):
     """For long enough that its job moves, so that it wakes to a job that is no longer its own."""
     worker, seconds = random.choice(cluster.workers), WORKER_TIMEOUT_SECONDS * random.uniform(1, 2)
-    return _wait_for(lambda: _is_in_a_job(worker)) and _freeze(worker, seconds)
+    return _await_a_job(worker) and _freeze(worker, seconds)
 
 
 def crash_postgres(cluster, random):
@@ -118,10 +160,42 @@ def crash_minio(cluster, random):
     return _crash(cluster.minio, random.uniform(0, 4))
 
 
+def restore_backup(cluster, random):
+    """Under running servers. Between the backup and its return, jobs succeed and are protected."""
+    postgres, began = cluster.postgres, time.time()
+    with psycopg.connect(cluster.env["OFFRAMP_DATABASE_URL"]) as database:
+        query = "SELECT id FROM jobs UNION SELECT job_id FROM tombstones"
+        known = {job_id for (job_id,) in database.execute(query)}
+    postgres.kill()
+    postgres.back_up()
+    postgres.start()
+    with closing(Api(cluster.apis[0])) as api:
+        before = _latest(api)
+        struck = _wait_for(lambda: _latest(api) not in (None, before) or time.sleep(0.2))
+        with suppress(grpc.RpcError):
+            alias = f"release-{len(cluster.restores)}"
+            cluster.protected.add(api.SetAlias(job="seat-1@latest", alias=alias).job.id)
+            cluster.protected.add(api.PinJob(job="seat-2@latest", pinned=True).job.id)
+    time.sleep(random.uniform(0, 3))
+    postgres.kill()
+    submitted = {job_id for each in cluster.trainers for job_id in each.submitted().values()}
+    postgres.restore()
+    postgres.start()
+    cluster.restores.append(Restore(submitted - known, began, time.time()))
+    return bool(struck)
+
+
+def _latest(api):
+    with suppress(grpc.RpcError):
+        return api.job("seat-1@latest").id
+
+
+_OF_TRAINERS = (kill_trainer, kill_uploader, kill_trainer_and_uploader, freeze_trainer)
 # Each with the longest calm between two of its faults, in seconds.
 LANES = (
-    ((kill_trainer, kill_uploader, kill_trainer_and_uploader, freeze_trainer, freeze_uploader), 3),
+    ((*_OF_TRAINERS, freeze_uploader, launch_again, change_policy), 3),
     ((kill_api, freeze_api, cut_upload), 6),
     ((kill_worker, freeze_worker), 10),
-    ((crash_postgres, crash_minio), 16),
+    ((crash_postgres, crash_minio, restore_backup), 16),
+    ((jump_clock,), 20),
 )

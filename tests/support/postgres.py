@@ -55,6 +55,16 @@ class Postgres(Daemon):
             self.send_signal(signal.SIGQUIT)
             self.process.wait()
 
+    def back_up(self):
+        """Copy its files, while it is not running."""
+        assert not self.running
+        subprocess.run(["cp", "-a", "data", "backup"], cwd=self.folder, check=True)
+
+    def restore(self):
+        assert not self.running
+        shutil.rmtree(self.folder / "data")
+        (self.folder / "backup").rename(self.folder / "data")
+
     def url(self, name):
         return f"postgresql://offramp:{self._password}@127.0.0.1:{self.port}/{name}"
 
