@@ -24,7 +24,10 @@ _ENDED = ["SUCCESS", "ERROR", "CANCELLED", "MAX_RECOVERY_ATTEMPTS_EXCEEDED"]
 
 
 def _is_worth_logging(record: logging.LogRecord) -> bool:
-    """A worker that was frozen finds its ticket withdrawn. DBOS would log that as a crash."""
+    """DBOS would log these as crashes."""
+    if str(record.msg).startswith("DBOS failed to launch"):
+        return False  # It raises the error too, and an outage is then waited out.
+    # A worker that was frozen finds its ticket withdrawn.
     kind = record.exc_info[0] if record.exc_info else None
     return kind not in (
         error.DBOSNonExistentWorkflowError,
