@@ -1,9 +1,8 @@
 """`python -m tests.chaos --jobs 200 --seed 1`. The seed fixes each lane's faults and their
 durations. How the lanes interleave is up to the machine.
 
-A conversion costs some twenty times what the rest of a job does. For a long run, convert few jobs
-and space the faults out: `--jobs 2000 --convert-every 100 --calm 4`. The others hold weights alone,
-and are checked in the same way.
+For a long run, convert few jobs and space the faults out: `--jobs 2000 --convert-every 100
+--calm 4`. The other jobs hold weights alone, and are checked in the same way.
 """
 
 import argparse
