@@ -6,6 +6,7 @@ may also hold the server's own files (think of `PYTHONPATH=.`). Then only its mo
 
 from __future__ import annotations
 
+import mimetypes
 import os
 import sys
 from collections.abc import Iterable, Iterator
@@ -84,6 +85,8 @@ class _BlindFinder:
 
 def _libraries() -> Iterator[Path]:
     yield from map(Path, _SYSTEM.split())
+    # Python's `mimetypes` raises if one of its tables exists and cannot be read.
+    yield from map(Path, mimetypes.knownfiles)
     yield from map(Path, filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)))
     for prefix in {sys.prefix, sys.base_prefix}:
         yield from (Path(prefix, name) for name in ("bin", "lib", "lib64", "pyvenv.cfg"))

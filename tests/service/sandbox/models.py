@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import mimetypes
 import os
 import socket
 import subprocess
@@ -91,3 +92,11 @@ class CrashesInTorchScript(nn.Linear):
         if torch.jit.is_tracing() and not torch.onnx.is_in_onnx_export():
             ctypes.string_at(0)
         return super().forward(x)
+
+
+class ReadsMimeTypes(torch.nn.Module):
+    """fastai does so when it is imported."""
+
+    def forward(self, x):
+        mimetypes.init()
+        return x + 1

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from offramp import Exporter, JobState
-from tests.service.sandbox.models import CrashesInTorchScript, Faulty, Prober
+from tests.service.sandbox.models import CrashesInTorchScript, Faulty, Prober, ReadsMimeTypes
 from tests.service.sandbox.scripts import needs_confinement
 from tests.support import Server
 
@@ -31,6 +31,11 @@ def export(strict_server, run_name):
         return job
 
     return export
+
+
+@needs_confinement
+def test_forward_may_read_the_systems_mime_types(export):
+    assert export(ReadsMimeTypes()).status().state is JobState.SUCCEEDED
 
 
 @needs_confinement
