@@ -23,6 +23,8 @@ def children(node: Any) -> list[tuple[Any, Any]] | None:
         return None
     if isinstance(node, Mapping):
         return list(node.items())
+    if _is_graph(node):
+        return [(Field(name), value) for name, value in node.items()]
     if isinstance(node, tuple) and hasattr(node, "__match_args__"):
         return list(zip(map(Field, node.__match_args__), node, strict=True))
     if isinstance(node, tuple | list):
@@ -32,6 +34,14 @@ def children(node: Any) -> list[tuple[Any, Any]] | None:
     if _is_record(node):
         return [(Field(name), value) for name, value in vars(node).items()]
     return None
+
+
+def _is_graph(node: Any) -> bool:
+    """PyG's `Data` keeps its tensors in a store of its own, and shows them as attributes."""
+    return any(
+        (cls.__module__, cls.__name__) == ("torch_geometric.data.data", "Data")
+        for cls in type(node).__mro__
+    )
 
 
 def _is_record(node: Any) -> bool:
@@ -65,7 +75,7 @@ def rebuilt(node: Any, changed: dict[Any, Any]) -> Any:
         return changed
     result = copy.copy(node)
     for step, child in changed.items():
-        if isinstance(step, Field):
+        if isinstance(step, Field) and not _is_graph(node):
             object.__setattr__(result, step, child)
         else:
             result[step] = child
