@@ -1,14 +1,17 @@
 """The private APIs that the pipeline leans on still do what it needs."""
 
 import cProfile
+import operator
 import pstats
 
 import onnx_ir as ir
 import onnxscript.optimizer
+import pytest
 import torch
 from torch.export import Dim
 
 from offramp_service.pipeline import internals
+from offramp_service.pipeline.internals import guards, symbolic
 
 
 class Branch(torch.nn.Module):
@@ -18,7 +21,7 @@ class Branch(torch.nn.Module):
 
 
 def test_an_export_tells_its_assumptions_and_their_lines():
-    with internals.symbolic_sizes(), internals.assumptions_of([("n",)]) as read:
+    with internals.symbolic_sizes(), guards.assumptions_of([("n",)]) as read:
         program = torch.export.export(
             Branch(), (torch.ones(1),), dynamic_shapes=(({0: Dim.AUTO},),)
         )
@@ -26,7 +29,7 @@ def test_an_export_tells_its_assumptions_and_their_lines():
     bound, branch = read(program)
     assert [bound.holds({"n": n}) for n in (50, 51)] == [True, False]
     assert [branch.holds({"n": n}) for n in (13, 14)] == [True, False]
-    assert (branch.where, branch.incidental) == (" (test_internals.py:17)", False)
+    assert (branch.where, branch.incidental) == (" (test_internals.py:20)", False)
     internals.drop_assumptions(program)
     assert program.module()(torch.ones(14)).sum() == 14
 
@@ -104,3 +107,45 @@ def test_only_the_first_export_parses_the_translations():
 
     parsed = pstats.Stats(profile).get_stats_profile().func_profiles.get("getsource")
     assert parsed is None or int(parsed.ncalls) < 20
+
+
+def test_a_shape_follows_its_symbols_unless_values_decide_it_or_an_operator_fixes_one():
+    sizes = symbolic.SymbolicSizes()
+    length = sizes.symbol(16, 1)
+    x = symbolic.SymbolicTensor((2, 3, length), torch.float32, None)
+
+    [(_, _, pooled)] = sizes.shapes(torch.nn.functional.avg_pool1d, ((x, 3, 2), {}))
+    condition = sizes.apply(operator.gt, pooled, 100)
+    lookups = {length: operator.itemgetter("n")}
+    assert [symbolic.evaluator(condition, lookups)({"n": n}) for n in (202, 203)] == [False, True]
+    assert [gap({"n": 201}) for gap in symbolic.gaps_of(condition, lookups)] == [0]
+    assert sizes.shapes(torch.nonzero, ((x,), {})) == [(None, 3)]
+    assert sizes.shapes(torch.Tensor.unbind, ((x, 2), {})) is None
+    assert sizes.shapes(torch.Tensor.flatten, ((x,), {})) == [(6 * length,)]
+
+
+def twice(x):
+    return x + x
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_trace_can_be_paused_and_denied_and_shows_its_compiled_calls():
+    compiled, seen = torch.jit.script(twice), []
+
+    class Graphs(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen.append("aten::add" in func.graph())
+            return func(*args)
+
+    def function(x):
+        with internals.tracing_paused():
+            seen.append(type(x.shape[0]))
+        with internals.tracing_denied(lambda: True):
+            seen.append(torch.jit.is_tracing())
+        with Graphs(), internals.script_calls_seen():
+            return compiled(x)
+
+    traced = torch.jit.trace(function, torch.ones(2), check_trace=False)
+
+    assert seen == [int, False, True]
+    assert traced(torch.ones(3)).tolist() == [2, 2, 2]

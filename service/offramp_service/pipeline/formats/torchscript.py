@@ -8,8 +8,9 @@ from pathlib import Path
 import torch
 
 from offramp_service.pipeline.formats.base import Format, Route
-from offramp_service.pipeline.model.flat import as_tuple
+from offramp_service.pipeline.model.flat import as_tuple, plain
 from offramp_service.pipeline.model.signature import Tensors
+from offramp_service.pipeline.tracing.caches import caches_used
 from offramp_service.pipeline.tracing.scripted import around_trace, compiled
 from offramp_service.pipeline.validation.artifact import Runner
 
@@ -29,7 +30,10 @@ class TorchScript(Format):
     def _script(self, path: Path) -> None:
         conversion = self.conversion
         paths = conversion.reference.output_paths
-        torch.jit.save(compiled(conversion.flat, conversion.signature, paths, guarded=True), path)
+        # The compiler learns an attribute's type from its value, which an unused cache lacks.
+        with caches_used(conversion.reference):
+            module = compiled(conversion.flat, conversion.signature, paths, guarded=True)
+            torch.jit.save(module, path)
 
     def load(self, path: Path) -> Runner:
         module = torch.jit.load(path)
@@ -37,6 +41,6 @@ class TorchScript(Format):
         def run(inputs: Tensors) -> Tensors:
             # Otherwise the executor profiles and recompiles, at a cost of seconds for no result.
             with torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
-                return as_tuple(module(*inputs))
+                return as_tuple(module(*map(plain, inputs)))
 
         return run

@@ -71,9 +71,17 @@ def as_tuple(outputs: Any) -> Tensors:
     return (outputs,) if isinstance(outputs, Tensor) else tuple(outputs)
 
 
+def plain(tensor: Tensor) -> Tensor:
+    """A tensor as an artifact has it, without a class that only labels it, such as fastai's."""
+    is_label = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+    if type(tensor) is Tensor or isinstance(tensor, nn.Parameter) or not is_label:
+        return tensor
+    return Tensor.as_subclass(tensor, Tensor)
+
+
 def _as_tensor(steps: Steps, leaf: Any) -> Tensor:
     if isinstance(leaf, Tensor):
-        return leaf
+        return plain(leaf)
     for kinds, dtype in _NUMBERS:
         if isinstance(leaf, kinds):
             return torch.scalar_tensor(leaf, dtype=dtype)  # type: ignore[arg-type]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
-from contextlib import nullcontext as unobserved
 from typing import Any, Self
 
 import torch
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 
 from offramp.snapshot.nesting import leaves
 from offramp.snapshot.origin import is_user_module
+from offramp_service.pipeline.internals import unobserved
 
 _MODULE_OWN = frozenset(vars(nn.Module()))
 _DEPTH = 3

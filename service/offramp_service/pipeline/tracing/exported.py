@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from torch.export import Dim, ExportedProgram
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from offramp_service.pipeline.internals import Assumption, assumptions_of, require, symbolic_sizes
+from offramp.snapshot.origin import origin
+from offramp_service.pipeline.internals import require, symbolic_sizes
+from offramp_service.pipeline.internals.guards import Assumption, assumptions_of
 from offramp_service.pipeline.model.flat import FlatModel
 from offramp_service.pipeline.model.signature import Signature, Tensors
-from offramp_service.pipeline.refusal import Refusal, frames_of, place, user_lines
+from offramp_service.pipeline.refusal import Refusal, frames_of, user_lines
+from offramp_service.pipeline.tracing.recorder import Prompter
+from offramp_service.pipeline.tracing.tape import Read
 
 _NUMBER_FROM_TENSOR = (torch.ops.aten.item.default, torch.ops.aten._local_scalar_dense.default)
 
@@ -21,6 +26,7 @@ _NUMBER_FROM_TENSOR = (torch.ops.aten.item.default, torch.ops.aten._local_scalar
 @dataclass(frozen=True)
 class Exported:
     program: ExportedProgram
+    signature: Signature
     assumptions: Callable[[], list[Assumption]]
     """Decomposing the program can add more."""
 
@@ -29,7 +35,36 @@ class Exported:
         return any(n.target in _NUMBER_FROM_TENSOR and n.users for n in self.program.graph.nodes)
 
 
-def export(flat: FlatModel, signature: Signature, inputs: Tensors) -> Exported:
+class NeedsValue(Refusal):
+    """Python read a tensor's elements, and a graph would keep the example's."""
+
+    def __init__(self, method: str, places: Sequence[str], lines: str, cures: str = "") -> None:
+        """`places` read as `net.py:41`. `cures` are those that only some routes have."""
+        where = f" ({', '.join(places)})" if places else ""
+        super().__init__(
+            "value_dependent_branch",
+            f"{method}() branches on a tensor's value{where}, or computes with it in Python, and "
+            "an export would record the example's side of this data-dependent control flow only. "
+            f"Use torch.where or torch.cond there{cures}.",
+            lines,
+        )
+        self.places = places
+
+
+def export(
+    flat: FlatModel, signature: Signature, inputs: Tensors, answered: Sequence[Read] = ()
+) -> Exported:
+    """Run torch.export.
+
+    Args:
+        flat: The model.
+        signature: Its axes, with their bounds.
+        inputs: What to export it with.
+        answered: Reads of a trace on these inputs, whose answers the program may keep.
+
+    Raises:
+        NeedsValue: Python read another value.
+    """
     shapes = [spec.shape for spec in signature.inputs]
     # With AUTO, a size that the model depends on is recorded as an assumption and not an error.
     dynamic = tuple(
@@ -47,7 +82,8 @@ def export(flat: FlatModel, signature: Signature, inputs: Tensors) -> Exported:
                 require(first >= axis.min)
             if axis.max is not None:
                 require(first <= axis.max)
-        yield
+        with Prompter(answered) if answered else nullcontext():
+            yield
 
     try:
         with (
@@ -60,15 +96,7 @@ def export(flat: FlatModel, signature: Signature, inputs: Tensors) -> Exported:
     except RuntimeError as error:
         if not isinstance(error, GuardOnDataDependentSymNode) and ".numpy()" not in str(error):
             raise
-        raise value_dependent(flat.method, place(frames_of(error)), user_lines(error)) from error
-    return Exported(program, lambda: read(program))
-
-
-def value_dependent(method: str, where: str, lines: str) -> Refusal:
-    return Refusal(
-        "value_dependent_branch",
-        f"{method}() branches on a tensor's value{where}, or computes with it in Python, and an "
-        "export would record the example's side of this data-dependent control flow only. Use "
-        "torch.where or torch.cond there, or make the model one that torch.jit.script compiles.",
-        lines,
-    )
+        frames = [frame for frame in frames_of(error) if origin(frame.filename) != "runtime"]
+        where = [f"{Path(frame.filename).name}:{frame.lineno}" for frame in frames[-1:]]
+        raise NeedsValue(flat.method, where, user_lines(error)) from error
+    return Exported(program, signature, lambda: read(program))

@@ -9,9 +9,11 @@ from typing import Any
 
 import torch
 
-from offramp.snapshot.nesting import Field, Steps
+from offramp.snapshot.nesting import Field, Steps, leaves
 from offramp_service.pipeline.model.flat import FlatModel
 from offramp_service.pipeline.model.signature import Signature
+from offramp_service.pipeline.model.state import State
+from offramp_service.pipeline.validation.reference import copies
 
 
 class _Variable(str):
@@ -21,17 +23,21 @@ class _Variable(str):
         return str(self)
 
 
-class _Shell(torch.jit.ScriptModule):
-    def __init__(self, model: Any, names: Sequence[str], body: Sequence[str]) -> None:
-        super().__init__()
-        self.model = model
-        self.define("\n    ".join([f"def forward(self, {', '.join(names)}):", *body]) + "\n")
+def _shell(model: Any, names: Sequence[str], body: Sequence[str]) -> torch.jit.ScriptModule:
+    # torch compiles a class once for equal children, and would keep an earlier shell's `forward`.
+    class Shell(torch.jit.ScriptModule):
+        def __init__(self) -> None:
+            super().__init__()
+            self.model = model
+            self.define("\n    ".join([f"def forward(self, {', '.join(names)}):", *body]) + "\n")
+
+    return Shell().eval()
 
 
 def around_trace(traced: Any, signature: Signature, *, guarded: bool) -> torch.jit.ScriptModule:
     names = _identifiers(signature)
     guards = _guards(signature, names) if guarded else []
-    return _Shell(traced, names, [*guards, f"return self.model({', '.join(names)})"]).eval()
+    return _shell(traced, names, [*guards, f"return self.model({', '.join(names)})"])
 
 
 def compiled(
@@ -43,13 +49,31 @@ def compiled(
     names = _identifiers(signature)
     args, kwargs = flat.call.with_tensors(list(map(_Variable, names)), flat.positional)
     arguments = [*map(repr, args), *(f"{name}={value!r}" for name, value in kwargs.items())]
-    outputs = ["result_" + "".join(map(_access, steps)) for steps in output_paths]
+    module = torch.jit.script(flat.model)
+    prefix = _prefix(getattr(module, flat.method), flat, output_paths)
+    outputs = ["result_" + "".join(map(_access, (*prefix, *steps))) for steps in output_paths]
     body = [
         *(_guards(signature, names) if guarded else []),
         f"result_ = self.model.{flat.method}({', '.join(arguments)})",
         f"return {', '.join(outputs)}",
     ]
-    return _Shell(torch.jit.script(flat.model), names, body).eval()
+    return _shell(module, names, body)
+
+
+def _prefix(method: Any, flat: FlatModel, paths: Sequence[Steps]) -> Steps:
+    """Where the eager result lies within the compiled one.
+
+    A compiled method has one return type. So torchvision's detectors, which return either losses or
+    detections, return the pair of both when compiled.
+    """
+    if not isinstance(method.schema.returns[0].type, torch.TupleType):
+        return ()
+    args, kwargs = flat.call.with_tensors(copies(flat.call.tensors().values()), flat.positional)
+    with State(flat.model), torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
+        result = method(*args, **kwargs)
+    found = {steps for steps, _ in leaves(result)}
+    prefixes = [(), *((index,) for index in range(len(result)))]
+    return next((p for p in prefixes if found >= {(*p, *steps) for steps in paths}), ())
 
 
 def _access(step: Any) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -13,13 +14,16 @@ from offramp.snapshot.nesting import Steps
 from offramp_service.pipeline.journal import Journal
 from offramp_service.pipeline.model.flat import FlatModel, as_tuple
 from offramp_service.pipeline.model.signature import Signature, Sizes, Tensors, TensorSpec, narrowed
-from offramp_service.pipeline.refusal import summary
+from offramp_service.pipeline.model.state import State
+from offramp_service.pipeline.refusal import Refusal, some, summary
 from offramp_service.pipeline.validation import values
 from offramp_service.pipeline.validation.compare import AverageTolerance, Tolerance
 from offramp_service.pipeline.validation.observe import Observation
 from offramp_service.pipeline.validation.rounding import rounding_slack
 from offramp_service.pipeline.validation.sizes import Boundary, SizePlanner
 from offramp_service.pipeline.validation.values import Kind, Template, Variation
+
+_LOUDER = (10, -1, -10, 100, -100, 1000, -1000)
 
 Check = Callable[[Callable[[Tensors], Tensors], AverageTolerance | None], None]
 """Takes an artifact's runner and any tolerance of its format, and raises a refusal if it fails."""
@@ -36,6 +40,8 @@ class Probe:
     in_range: bool = True
     """Whether its values lie within the range of the example's."""
     slack: list[Tensor] | None = field(default=None, repr=False)
+    replaced: tuple[str, ...] = ()
+    """The attributes in which the model put other tensors, at other sizes than the base's."""
 
 
 def copies(tensors: Iterable[Tensor]) -> Tensors:
@@ -55,6 +61,8 @@ class Reference:
         journal: Journal,
     ) -> None:
         self.flat = flat
+        # A model may reduce its inputs at once, but making and copying them is work too.
+        planner = replace(planner, work=planner.work + _elements(example.inputs))
         self.planner = planner
         self.signature: Signature = planner.signature
         """As declared, but narrowed where sizes could not be checked."""
@@ -66,16 +74,43 @@ class Reference:
         self.checks: list[Check] = []
         """What an artifact must pass besides the probes."""
         self.boundaries: list[Boundary] = []
+        """Of those that a failing probe lies past, the first is the likeliest cause."""
+        self._harmless: list[Boundary] = []
         self._templates = templates
         self._journal = journal
         self._by_size: dict[tuple[int, ...], Probe | None] = {
             tuple(example.sizes.values()): example
         }
-        self.base = self.first_accepted(planner.bases()) or example
+        self._fresh: Variation = values.fresh
+        self.base = example
         """The probe at whose sizes most others are made."""
+        self.base = self.first_accepted(planner.bases()) or example
+        if self.base.replaced:
+            self.run(self.base.inputs)
 
     def run(self, inputs: Tensors) -> Tensors:
-        return copies(as_tuple(self.flat(*copies(inputs))))
+        """The model's outputs. What it caches for other sizes than the base's is undone.
+
+        Otherwise an answer would depend on the order of the probes, and a trace would keep what the
+        last one left. Calls at the base's sizes do add up, which is how a stateful model is found.
+        """
+        return self._run(inputs)[0]
+
+    def _run(self, inputs: Tensors) -> tuple[Tensors, tuple[str, ...]]:
+        if self.signature.sizes_of(inputs) == self.base.sizes:
+            return copies(as_tuple(self.flat(*copies(inputs)))), ()
+        with State(self.flat.model) as state:
+            return copies(as_tuple(self.flat(*copies(inputs)))), state.replaced()
+
+    def caches(self, probe: Probe) -> list[str]:
+        """The attributes that the model makes anew at the probe's sizes, and not in every call."""
+        return [name for name in probe.replaced if name not in self._always_replaced]
+
+    @cached_property
+    def _always_replaced(self) -> tuple[str, ...]:
+        with State(self.flat.model) as state:
+            self.run(self.base.inputs)
+            return state.replaced()
 
     def add_routine_probes(self) -> None:
         sizes = self.base.sizes
@@ -86,15 +121,54 @@ class Reference:
             for name, factor in values.SCALES.items():
                 if probe := self._try(name, sizes, values.scaled(factor)):
                     probe.in_range = False
+        self._fill_empty_outputs()
         for choice in self.planner.choices(sizes):
             self.first_accepted(choice)
+        self._report_empty_outputs()
+
+    def _filled(self, probe: Probe) -> set[str]:
+        outputs = zip(self.output_names, probe.outputs, strict=False)
+        return {name for name, output in outputs if output.numel()}
+
+    def _never_filled(self) -> list[str]:
+        filled = set().union(*map(self._filled, self.probes))
+        return [name for name in self.output_names if name not in filled]
+
+    def _fill_empty_outputs(self) -> None:
+        """Where the example selects nothing, find values that do, and use them at every size."""
+        if len(self._filled(self.example)) == len(self.output_names):
+            return
+        if not any(template.kind is Kind.REAL for template in self._templates):
+            return
+        for factor in _LOUDER:
+            name, variation = f"values times {factor}", values.scaled(factor)
+            known = (probe for probe in self.probes if probe.name == name)
+            probe = next(known, None) or self._try(name, self.base.sizes, variation)
+            if probe and self._filled(probe) > self._filled(self.example):
+                probe.in_range, self._fresh = True, variation
+                return
+
+    def _report_empty_outputs(self) -> None:
+        empty = self._never_filled()
+        cure = "Give an input for which the model finds something, in check_inputs."
+        if len(empty) == len(self.output_names):
+            raise Refusal(
+                "bad_outputs",
+                "Every output is empty for the example and for all probes, so nothing can be "
+                f"compared. {cure}",
+            )
+        if empty:
+            self._journal.warn(
+                f"The example and all probes leave {some(empty)} empty, so the artifacts' values "
+                f"there are unchecked. {cure}"
+            )
 
     def first_accepted(self, choice: Iterable[Sizes]) -> Probe | None:
         for sizes in choice:
             key = tuple(sizes[axis] for axis in self.example.sizes)
             if key not in self._by_size:
                 name = ", ".join(f"{axis}={size}" for axis, size in sizes.items())
-                self._by_size[key] = self._try(name, sizes, values.fresh) or self._try(
+                self._by_size[key] = self._try(name, sizes, self._fresh) or self._try(
                     name, sizes, values.unchanged
                 )
             if probe := self._by_size[key]:
@@ -111,7 +185,7 @@ class Reference:
     def _try(self, name: str, sizes: Sizes, variation: Variation) -> Probe | None:
         inputs = self._inputs(name, sizes, variation)
         try:
-            outputs = self.run(inputs)
+            outputs, replaced = self._run(inputs)
         except Exception as error:
             if variation is not values.unchanged:  # That is a second try, and says nothing new.
                 self._journal.log(f"PyTorch rejects the probe '{name}': {summary(error)}")
@@ -119,15 +193,14 @@ class Reference:
         if not any(output.numel() and _has_finite(output) for output in outputs):
             self._journal.log(f"PyTorch gives no finite value for the probe '{name}'.")
             return None
-        self.probes.append(Probe(name, copies(inputs), outputs, sizes))
+        self.probes.append(Probe(name, copies(inputs), outputs, sizes, replaced=replaced))
         return self.probes[-1]
 
     def cover(self, boundaries: Iterable[Boundary]) -> None:
         """Probe past each boundary. Where that would cost too much, end the axis there."""
         for boundary in boundaries:
-            if boundary in self.boundaries:
+            if any(boundary.adds_nothing_to(known) for known in self.boundaries):
                 continue
-            self.boundaries.append(boundary)
             must_check = boundary.outside > boundary.inside and not boundary.incidental
             outside, *further = self.planner.past(boundary, self.base.sizes)
             if must_check and not outside and boundary.axis not in self.planner.squared:
@@ -135,14 +208,34 @@ class Reference:
                 outside, *_ = self.planner.past(boundary, self.base.sizes)
             if must_check and not outside:
                 self._stop_short_of(boundary)
-            for choice in (outside, *further):
+            probe = self.first_accepted(outside)
+            for choice in further if probe or not must_check else further[:1]:
                 self.first_accepted(choice)
+            self.boundaries.append(boundary.explained(self.caches(probe)) if probe else boundary)
+        self.boundaries.sort(key=self._precedence)
         for axis in self.unchecked_axes():
             size = self.example.sizes[axis]
             if any(
                 e.axis == axis and e.outside == size + 1 and not e.others for e in self.boundaries
             ):
                 self._narrow(axis, size, size)
+
+    def beyond(self, boundary: Boundary) -> Probe | None:
+        """The probe just past a boundary that was covered, if the artifacts take its sizes."""
+        probe = self.first_accepted(next(self.planner.past(boundary, self.base.sizes)))
+        return probe if probe and self.signature.allows(probe.sizes) else None
+
+    def note_harmless(self, boundary: Boundary) -> None:
+        """The model gives the same on both sides of this boundary, so blame it last."""
+        self._harmless.append(boundary)
+        self.boundaries.sort(key=self._precedence)
+
+    def _precedence(self, boundary: Boundary) -> tuple[bool, bool, bool, int]:
+        is_upper = boundary.outside > boundary.inside
+        # A single point of several axes counts as a lower boundary, and is the least one crossed.
+        order = boundary.outside if is_upper or boundary.others else -boundary.outside
+        # Many probes have a smaller batch only to be cheaper.
+        return boundary in self._harmless, self.planner.is_batch(boundary.axis), is_upper, order
 
     def _stop_short_of(self, boundary: Boundary) -> None:
         bounds = boundary.corner or {boundary.axis: boundary.inside}
@@ -167,7 +260,7 @@ class Reference:
                     self.run(inputs)
             except Exception:
                 return
-            work.append(seen.work)
+            work.append(seen.work + _elements(inputs))
         # Doubling the axis doubles the linear part of the work, and quadruples the rest.
         share = max(work[1] / max(work[0], 1) / 2 - 1, 0)
         self.planner = replace(self.planner, squared={**self.planner.squared, axis: share})
@@ -184,10 +277,19 @@ class Reference:
         ]
 
     def for_tracing(self) -> Probe:
-        """The example, with no dynamic axis of size 1: exporters take that for a broadcast."""
+        """The example, with no dynamic axis of size 1: exporters take that for a broadcast.
+
+        If it selects nothing, a probe that does: the model may have a short cut for that.
+        """
         sizes = self.example.sizes
         grown = [{axis: n if size == 1 else size for axis, size in sizes.items()} for n in (2, 3)]
-        return self.first_accepted(filter(self.signature.allows, grown)) or self.example
+        probe = self.first_accepted(filter(self.signature.allows, grown)) or self.example
+        others = [other for other in self.probes if self.can_be_traced(other)]
+        return max((probe, *others), key=lambda candidate: len(self._filled(candidate)))
+
+    def can_be_traced(self, probe: Probe) -> bool:
+        """Whether the artifacts take the probe's sizes, and none of them is 1."""
+        return 1 not in probe.sizes.values() and self.signature.allows(probe.sizes)
 
     def slack(self, probe: Probe) -> list[Tensor]:
         if probe.slack is None:
@@ -208,6 +310,10 @@ class Reference:
                 shape.append(size if len(set(seen)) == 1 else axes[0] if axes else f"{name}_{dim}")
             specs.append(TensorSpec(name, example.dtype, tuple(shape)))
         return specs
+
+
+def _elements(tensors: Tensors) -> int:
+    return sum(tensor.numel() for tensor in tensors)
 
 
 def _has_finite(output: Tensor) -> bool:

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import math
-from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
-from offramp_service.pipeline.internals import Assumption
 from offramp_service.pipeline.model.signature import Signature, Sizes, within
+from offramp_service.pipeline.refusal import some
 
 # Budgets count elements computed. BERT-base computes about 0.13 million for a token.
 ROUTINE = 4_000_000
@@ -20,7 +18,6 @@ BOUNDARY = 2_000_000_000
 
 _PRIMES = (1031, 521, 263, 131, 67, 37, 19)
 _SMALL = 8
-_FARTHEST = 2**30
 
 
 class Boundary(Struct, frozen=True):
@@ -35,6 +32,24 @@ class Boundary(Struct, frozen=True):
     incidental: bool
     corner: dict[str, int] = {}
     """For an assumption about several axes, how far they can grow together before it fails."""
+    in_python: bool = False
+    """Whether it is a branch of the model's own code, behind which more branches may lie."""
+
+    def explained(self, caches: Sequence[str]) -> Boundary:
+        """The same, with the other axes' sizes and the caches that it renews added to `where`."""
+        if not self.in_python:
+            return self
+        where = self.where.partition("), ")[0].removesuffix(")") + ")"
+        if self.others:
+            where += ", with " + " and ".join(f"{a!r} at {n}" for a, n in self.others.items())
+        if caches:
+            where += f", where it renews its cache in {some(caches)}"
+        return structs.replace(self, where=where)
+
+    def adds_nothing_to(self, known: Boundary) -> bool:
+        """Whether the probes of a known boundary serve for this one too."""
+        same = (self.axis, self.outside, self.others) == (known.axis, known.outside, known.others)
+        return same and self.in_python <= known.in_python and known.incidental <= self.incidental
 
 
 @dataclass(frozen=True)
@@ -50,11 +65,12 @@ class SizePlanner:
         cost = float(self.work)
         for axis, size in sizes.items():
             ratio = size / max(self.example[axis], 1)
-            share = self.squared.get(axis, 0 if self._is_batch(axis) else 1)
+            share = self.squared.get(axis, 0 if self.is_batch(axis) else 1)
             cost *= ratio * (1 + share * max(ratio - 1, 0))
         return cost
 
-    def _is_batch(self, axis: str) -> bool:
+    def is_batch(self, axis: str) -> bool:
+        """Whether the axis is the first of the inputs that have it, and the first declared."""
         return all(dim == 0 for _, dim in self.signature.places(axis)) and (
             len(self.example) == 1 or axis == next(iter(self.example))
         )
@@ -75,7 +91,7 @@ class SizePlanner:
 
     def _with_batch(self, sizes: Sizes, most: int) -> dict[str, int]:
         return {
-            axis: self._clamp(axis, min(size, most)) if self._is_batch(axis) else size
+            axis: self._clamp(axis, min(size, most)) if self.is_batch(axis) else size
             for axis, size in sizes.items()
         }
 
@@ -124,80 +140,23 @@ class SizePlanner:
 
     def past(self, boundary: Boundary, base: Sizes) -> Iterator[list[Sizes]]:
         """Probes on both sides of a boundary. The first list lies just outside."""
-        outside = [boundary.outside]
-        if boundary.outside > boundary.inside and not boundary.incidental:
-            outside += [
-                boundary.outside + 1,
-                *(_next_multiple(boundary.outside, n) for n in (8, 32)),
-            ]
-        for wish, budget in (
-            (outside, WIDE if boundary.incidental else BOUNDARY),
-            ([boundary.inside], WIDE),
-            ([2 * boundary.outside], WIDE),
-        ):
-            options = [
-                {**self.around(base, boundary.axis, size), **boundary.others} for size in wish
-            ]
-            yield [s for s in options if self.signature.allows(s) and self.cost(s) <= budget]
+
+        def affordable(budget: int, *wish: int) -> list[Sizes]:
+            options = ({**self.around(base, boundary.axis, n), **boundary.others} for n in wish)
+            return [s for s in options if self.signature.allows(s) and self.cost(s) <= budget]
+
+        size, further = boundary.outside, affordable(WIDE, 2 * boundary.outside)
+        if size > boundary.inside and not boundary.incidental:
+            steps = (8, 32, max(self.example[boundary.axis], 1))
+            yield affordable(BOUNDARY, size, size + 1, *(_next_multiple(size, n) for n in steps))
+            if boundary.in_python and not further:  # Two paths may meet at the boundary.
+                most = self.signature.axes[boundary.axis].max or 2 * size
+                further = affordable(BOUNDARY, min(_next_multiple(size + size // 8, 32), most))
+        else:
+            yield affordable(WIDE if boundary.incidental else BOUNDARY, size)
+        yield affordable(WIDE, boundary.inside)
+        yield further
 
 
 def _next_multiple(size: int, step: int) -> int:
     return (size // step + 1) * step
-
-
-def find_boundaries(
-    assumptions: Sequence[Assumption], signature: Signature, traced: Sizes
-) -> list[Boundary]:
-    """For each assumption and axis, the nearest size on either side at which it fails."""
-    boundaries: dict[tuple[str, int], Boundary] = {}
-    for assumption in assumptions:
-        for axis in sorted(assumption.axes):
-            others = {other: traced[other] for other in sorted(assumption.axes - {axis})}
-            for step in (1, -1):
-                outside = _first_failure(assumption, traced, axis, step)
-                if outside is not None and within(signature.axes[axis], outside):
-                    boundary = Boundary(
-                        axis,
-                        outside - step,
-                        outside,
-                        others,
-                        assumption.where,
-                        assumption.incidental,
-                        _corner(assumption, traced) if others else {},
-                    )
-                    if (
-                        boundaries.setdefault((axis, outside), boundary).incidental
-                        and not boundary.incidental
-                    ):
-                        boundaries[axis, outside] = boundary
-    return list(boundaries.values())
-
-
-def _corner(assumption: Assumption, traced: Sizes) -> dict[str, int]:
-    def grown(sixteenths: int) -> dict[str, int]:
-        return {axis: traced[axis] * sixteenths // 16 for axis in sorted(assumption.axes)}
-
-    steps = range(16, _FARTHEST)
-    first = bisect_left(steps, True, key=lambda n: not assumption.holds({**traced, **grown(n)}))
-    return grown(steps[first - 1]) if 0 < first < len(steps) else {}
-
-
-def _first_failure(assumption: Assumption, traced: Sizes, axis: str, step: int) -> int | None:
-    """Scan the sizes nearby, then gallop and bisect."""
-    start = traced[axis]
-    reach = _FARTHEST if step > 0 else start - 1
-
-    def fails(distance: int) -> bool:
-        return not assumption.holds({**traced, axis: start + step * distance})
-
-    nearby = range(1, min(reach, 2048) + 1)
-    far = (min(2**power, reach) for power in range(12, math.ceil(math.log2(_FARTHEST)) + 1))
-    good = 0
-    for bad in (*nearby, *far):
-        if bad and fails(bad):
-            while bad - good > 1:
-                middle = (good + bad) // 2
-                good, bad = (good, middle) if fails(middle) else (middle, bad)
-            return start + step * bad
-        good = bad
-    return None

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import re
-import traceback
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any
@@ -18,15 +15,8 @@ from onnxscript.rewriter import MatchResult
 from onnxscript.rewriter._matcher import SimplePatternMatcher
 from torch.autograd.function import FunctionCtx, _SingleLevelFunction
 from torch.export import ExportedProgram, _patches, _unlift, exported_program
-from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, ShapeEnv
 from torch.onnx._internal._lazy_import import onnxscript_apis  # type: ignore[attr-defined]
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._sympy.printers import PythonPrinter
-
-from offramp.snapshot.origin import origin
-from offramp_service.pipeline.refusal import place
-
-_SYMBOLIC = re.compile(r"/torch/(fx/experimental/|__init__\.py)|/pipeline/internals\.py")
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 require: Callable[[Any], None] = torch._check
 """Make torch.export assume something of a size, and its program check that."""
@@ -45,6 +35,10 @@ class OperatorMode(TorchDispatchMode):
 
     def run(self, name: str, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError
+
+
+unobserved: Callable[[], AbstractContextManager[Any]] = _disable_current_modes
+"""Hide the operators of a block from every `OperatorMode`."""
 
 
 @contextmanager
@@ -157,74 +151,68 @@ def drop_assumptions(program: ExportedProgram) -> None:
     program._guards_code = []
 
 
-@dataclass(frozen=True)
-class Assumption:
-    """Something that was true of the sizes while torch.export ran, and that steered the model."""
-
-    axes: frozenset[str]
-    holds: Callable[[Mapping[str, int]], bool]
-    where: str
-    incidental: bool = False
-    """An operator excluded one size, to settle a broadcast or a stride. The model did not ask."""
+_tracing_state = torch._C._get_tracing_state
 
 
 @contextmanager
-def assumptions_of(
-    shapes: list[tuple[int | str, ...]],
-) -> Iterator[Callable[[ExportedProgram], list[Assumption]]]:
-    """Watch an export, whose inputs have `shapes`. Gives a function that reads its assumptions."""
-    stacks: dict[Any, traceback.StackSummary] = {}
-    record = ShapeEnv._log_guard
-
-    def locate(environment: Any, prefix: str, guard: Any, *args: Any, **kwargs: Any) -> Any:
-        frames = traceback.StackSummary.extract(traceback.walk_stack(None), lookup_lines=False)
-        stacks.setdefault(guard, frames)
-        return record(environment, prefix, guard, *args, **kwargs)
-
-    with mock.patch.object(ShapeEnv, "_log_guard", locate):
-        yield lambda program: _assumptions(program, shapes, stacks)
+def tracing_paused() -> Iterator[None]:
+    """Keep what happens here out of a `torch.jit.trace`. Sizes are plain numbers again."""
+    state = _tracing_state()
+    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
 
 
-def _assumptions(
-    program: ExportedProgram, shapes: list[tuple[int | str, ...]], stacks: dict[Any, Any]
-) -> list[Assumption]:
-    values = {
-        node.name: node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")
-    }
-    environment = None
-    for value in values.values():
-        if mode := getattr(value, "fake_mode", None):
-            environment = mode.shape_env
-    if environment is None:
-        return []
-    axis_of = {}
-    for symbol, sources in environment.var_to_sources.items():
-        # The source of a size reads L['tensors'][index].size()[dim].
-        index = getattr(getattr(sources[0], "base", None), "index", None) if sources else None
-        if isinstance(index, int) and isinstance(axis := shapes[index][sources[0].idx], str):
-            axis_of[symbol] = axis
-    return [
-        _compile(guard, axis_of, stacks.get(guard, []))
-        for guard in dict.fromkeys(guard.expr for guard in environment.guards)
-        if guard.free_symbols and guard.free_symbols <= axis_of.keys()
-    ]
+@contextmanager
+def tracing_denied(when: Callable[[], bool]) -> Iterator[None]:
+    """Tell code that asks whether it is being traced that it is not, whenever `when` says so."""
+
+    def unless_denied(ask: Callable[[], Any], denial: Any) -> Any:
+        return denial if when() else ask()
+
+    with mock.patch.multiple(
+        torch._C,
+        _is_tracing=partial(unless_denied, torch._C._is_tracing, False),
+        _get_tracing_state=partial(unless_denied, _tracing_state, None),
+    ):
+        yield
 
 
-def _compile(guard: Any, axis_of: dict[Any, str], innermost_first: Any) -> Assumption:
-    code = compile(PythonPrinter().doprint(guard), "<guard>", "eval")
-    names = {str(symbol): axis_of[symbol] for symbol in guard.free_symbols}
-    functions = dict(SYMPY_INTERP)
+class ScriptCall:
+    """A compiled function or method, in the form that a `TorchFunctionMode` expects."""
 
-    def holds(sizes: Mapping[str, int]) -> bool:
-        try:
-            return bool(eval(code, functions, {name: sizes[axis] for name, axis in names.items()}))
-        except ArithmeticError:
-            return False
+    def __init__(self, call: Callable[..., Any], script: Any) -> None:
+        self._call, self._script = call, script
+        owner = getattr(script, "owner", None)
+        self.__name__ = f"script {script.name if owner else script.qualified_name} {hash(owner)}"
 
-    asker = next(
-        (f.filename for f in innermost_first if not _SYMBOLIC.search(f.filename)), __file__
-    )
-    incidental = getattr(guard, "rel_op", "") == "!=" and origin(asker) == "runtime"
-    return Assumption(
-        frozenset(names.values()), holds, place(reversed(innermost_first)), incidental
-    )
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with mock.patch.object(type(self._script), "__call__", self._call):
+            return self._script(*args, **kwargs)
+
+    def graph(self) -> str:
+        """Its operators, with those of the functions that it calls."""
+        return str(self._script.inlined_graph)
+
+
+@contextmanager
+def script_calls_seen() -> Iterator[None]:
+    """Show calls of TorchScript code to the current `TorchFunctionMode`, as one function each."""
+
+    def through_mode(call: Any) -> Any:
+        def dispatch(script: Any, *args: Any, **kwargs: Any) -> Any:
+            function = ScriptCall(call, script)
+            if not torch._C._is_torch_function_mode_enabled():
+                return function(*args, **kwargs)
+            with torch.overrides._pop_mode_temporarily() as mode:
+                return mode.__torch_function__(function, (), args, kwargs)
+
+        return dispatch
+
+    with ExitStack() as stack:
+        for kind in (torch.jit.ScriptFunction, torch.ScriptMethod):
+            call = through_mode(vars(kind)["__call__"])
+            stack.enter_context(mock.patch.object(kind, "__call__", call))
+        yield
