@@ -111,6 +111,7 @@ class CompilesWithDistantValueBranch(Head):
 )
 def test_a_later_job_of_the_run_keeps_both_sides_too(tmp_path, make, reused):
     model, options = built(make), {"dynamic_axes": LENGTH, "formats": None}
+    torch.jit.script(model)  # It leaves marks that change the key, where jobs share a process.
     first = export(tmp_path, model, torch.randn(1, 16, 6), **options)
     second = export(tmp_path, model, torch.randn(1, 16, 6), after=first, **options)
 
