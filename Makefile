@@ -8,7 +8,7 @@ export PYTHON
 export ORT_DISABLE_TELEMETRY := 1
 export PATH := $(PATH):$(TOOLS)/bin
 
-.PHONY: demo quick test lint format test-models test-compose chaos bench stubs constraints tools
+.PHONY: demo quick test lint format test-models test-operators test-compose chaos bench stubs constraints tools
 
 demo: $(VENV)/.server
 	$(BIN)/python examples/demo.py
@@ -37,6 +37,10 @@ test-models: $(VENV)/.dev
 	[ -d $(TOOLS)/timm ] || $(BIN)/pip install --quiet --no-deps --target $(TOOLS)/timm \
 		timm==1.0.31 torchvision==0.28.0
 	$(BIN)/pytest -m 'models or large' tests/service
+
+# PyTorch's own operator samples, through the whole pipeline.
+test-operators: $(VENV)/.dev
+	$(BIN)/pytest -m operators --capture no tests/service/pipeline/operators
 
 test-compose: $(VENV)/.dev
 	$(BIN)/pytest -m compose tests/compose
