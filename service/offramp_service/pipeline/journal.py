@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import io
+import logging
+import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from typing import Any, TextIO
 
 from offramp_service.workspace import ARTIFACTS, Failure, Proof, Report, Workspace
 
@@ -21,6 +24,7 @@ class Journal:
         self._warnings: list[str] = []
         self._before_attempts: list[str] | None = None
         self._timings: dict[str, float] = {}
+        self._log: TextIO | None = None
         self._stage = ""
         self._since = time.perf_counter()
 
@@ -40,8 +44,21 @@ class Journal:
         yield
         self.enter(before)
 
+    @contextmanager
+    def muted(self) -> Iterator[None]:
+        """Keep all but the journal's own lines out of the log. Exporters print whole graphs."""
+        before = self._log, logging.root.manager.disable
+        self._log = self._log or sys.stdout
+        logging.disable()
+        try:
+            with redirect_stdout(io.StringIO()) as unread, redirect_stderr(unread):
+                yield
+        finally:
+            self._log = before[0]
+            logging.disable(before[1])
+
     def log(self, message: str) -> None:
-        print(message, flush=True)
+        print(message, file=self._log, flush=True)
 
     def warn(self, message: str) -> None:
         if message not in self._warnings:

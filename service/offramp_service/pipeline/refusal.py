@@ -10,6 +10,8 @@ from pathlib import Path
 from offramp.snapshot.origin import origin
 
 _MAX_SUMMARY = 400
+_MAX_TEXT = 1000
+_INNERMOST = 4
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 
 
@@ -42,27 +44,46 @@ def _is_modelling(filename: str) -> bool:
     return origin(filename) == "library" and "/models/" in filename
 
 
+def causes(error: BaseException) -> list[BaseException]:
+    """An error, then the one that it was raised from, and so on."""
+    return [error, *causes(error.__cause__)] if error.__cause__ else [error]
+
+
 def frames_of(error: BaseException) -> list[traceback.FrameSummary]:
     """The frames of an error, followed by those of its causes."""
-    frames = list(traceback.extract_tb(error.__traceback__))
-    return frames + frames_of(error.__cause__) if error.__cause__ else frames
+    return [frame for cause in causes(error) for frame in traceback.extract_tb(cause.__traceback__)]
+
+
+def format_user_lines(frames: Iterable[traceback.FrameSummary]) -> str:
+    return "".join(traceback.format_list([f for f in frames if origin(f.filename) == "user"]))
 
 
 def user_lines(error: BaseException) -> str:
-    frames = [frame for frame in frames_of(error) if origin(frame.filename) == "user"]
-    return "".join(traceback.format_list(frames))
+    return format_user_lines(frames_of(error))
+
+
+def short_traceback(error: BaseException) -> str:
+    """The model's frames, the innermost few, and the start of the first cause's own text."""
+    frames, cause = frames_of(error), causes(error)[-1]
+    outer = [frame for frame in frames[:-_INNERMOST] if origin(frame.filename) != "runtime"]
+    text = _COLOURS.sub("", str(cause)).strip()
+    lines = traceback.format_list([*outer[-_INNERMOST:], *frames[-_INNERMOST:]])
+    return f"{''.join(lines)}{type(cause).__name__}: {_cut(text, _MAX_TEXT)}"
+
+
+def _cut(text: str, most: int) -> str:
+    return text if len(text) <= most else f"{text[:most]}..."
 
 
 def summary(error: BaseException) -> str:
-    """One line for an error. Exporters wrap the cause in pages of advice, which go to the log."""
+    """One line for an error. Exporters wrap the cause in pages of advice."""
     while error.__cause__ is not None and type(error).__module__.startswith("torch.onnx"):
         error = error.__cause__
     text = _COLOURS.sub("", str(error)).strip()
     if text.startswith("The following operation failed in the TorchScript interpreter"):
         text = text.splitlines()[-1]
     text = " ".join(text.split("\n\n")[0].split())
-    cut = text if len(text) <= _MAX_SUMMARY else f"{text[:_MAX_SUMMARY]}..."
-    return f"{type(error).__name__}: {cut}".rstrip(".: ")
+    return f"{type(error).__name__}: {_cut(text, _MAX_SUMMARY)}".rstrip(".: ")
 
 
 def some(names: Sequence[str]) -> str:

@@ -37,7 +37,8 @@ def test_artifacts_are_right_on_inputs_that_validation_never_saw(exported, name)
         run = outcome.open(format)
         for args in calls:
             assert_matches(run, model, *args, tolerance=tolerance)
-    assert not outcome.report.warnings
+    # onnxruntime's maxima and comparisons pass NaN on in other ways than PyTorch's.
+    assert all("inputs that hold NaN" in warning for warning in outcome.report.warnings)
 
 
 @pytest.mark.parametrize(("name", "format"), REFUSED)

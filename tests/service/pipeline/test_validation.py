@@ -16,7 +16,7 @@ from offramp_service.pipeline.model.signature import Signature, TensorSpec
 from offramp_service.pipeline.tracing import scripted
 from offramp_service.pipeline.validation import sizes
 from offramp_service.pipeline.validation.compare import Tolerance
-from offramp_service.pipeline.validation.sizes import LARGE, Planner
+from offramp_service.pipeline.validation.sizes import LARGE, SizePlanner
 from offramp_service.workspace import DISK_FULL
 from tests.service.pipeline.cases.case import BATCH, Head
 from tests.service.pipeline.harness import export
@@ -130,10 +130,30 @@ def test_the_tolerance_follows_the_outputs_scale(expected, actual, passes):
     assert difference.passes == passes
 
 
+@pytest.mark.parametrize("precision", [1e-4, 5e-3, 5e-2])
+@pytest.mark.parametrize(("shape", "axis"), [((1, 5), 1), ((2, 30, 5), 2), ((2, 5, 300), 1)])
+def test_scores_are_judged_apart_from_the_pixels_beside_them(precision, shape, axis):
+    expected = 100 + 500 * torch.rand(shape)
+    scores = expected.select(axis, 4).uniform_(0.7, 1)
+    rounded, inverted = expected * (1 + precision / 2), expected.clone()
+    inverted.select(axis, 4).copy_(1 - scores)
+
+    assert Tolerance(precision).compare(expected, rounded).passes
+    assert not Tolerance(precision).compare(expected, inverted).passes
+
+
+@pytest.mark.parametrize("shape", [(1, 10), (1, 1000), (8, 10)])
+@pytest.mark.parametrize("scale", [1, 10, 30])
+def test_a_logit_that_is_small_by_chance_may_err_as_much_as_the_others(shape, scale):
+    for expected in scale * torch.randn(100, *shape):
+        on_a_gpu = expected + 3e-4 * scale * torch.randn(shape)
+        assert Tolerance(5e-3).compare(expected, on_a_gpu).passes
+
+
 def test_the_probes_of_a_large_model_cost_less_than_its_example():
     axes = {name: Axis(name) for name in ("batch", "length")}
     signature = Signature((TensorSpec("x", torch.int64, ("batch", "length")),), axes)
-    planner = Planner(signature, {"batch": 16, "length": 512}, work=50 * LARGE)
+    planner = SizePlanner(signature, {"batch": 16, "length": 512}, work=50 * LARGE)
 
     probes = [choice[0] for choice in planner.choices(next(planner.bases())) if choice]
 
@@ -157,7 +177,7 @@ def test_a_branch_on_two_axes_that_is_too_costly_to_probe_bounds_both(tmp_path, 
         def forward(self, x):
             return x.sum() * 2 if x.shape[0] * x.shape[1] > 100 * 100 else x.sum()
 
-    for budget in ("ROUTINE", "WIDE", "LARGE", "EDGE"):
+    for budget in ("ROUTINE", "WIDE", "LARGE", "BOUNDARY"):
         monkeypatch.setattr(sizes, budget, 100)
     outcome = export(tmp_path, Area(), torch.ones(8, 8), dynamic_axes={"x": {0: "h", 1: "w"}})
     assert "'h' exceeds 100 or 'w' exceeds 100" in outcome.report.warnings[0]

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import errno
 import shutil
-import traceback
+import textwrap
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, ClassVar
 
-from offramp_service.pipeline.refusal import NoRoom, Refusal, refusal_for
+from offramp_service.pipeline.formats.failure import route_failed
+from offramp_service.pipeline.refusal import NoRoom, Refusal, short_traceback
 from offramp_service.pipeline.tracing.conversion import Conversion
 from offramp_service.pipeline.validation.artifact import Runner, validate_artifact
 from offramp_service.pipeline.validation.compare import AverageTolerance
@@ -28,9 +29,6 @@ _MOST_TELLING = (
     "precision_lost",
     "mismatch",
     "conversion_failed",
-)
-_ADVICE = (
-    "The job's log has each route's traceback. Rewrite that operation, or pick another format."
 )
 
 
@@ -71,17 +69,21 @@ class Format(ABC):
         entry: dict[str, Any] = {"rejected_routes": []}
         journal.details["formats"][self.name] = entry
         journal.enter(self.stage)
-        refusals = []
+        refusals: dict[str, Refusal] = {}
         for name, route in self.routes().items():
             try:
                 run, findings = self._attempt(name, route)
             except Refusal as refusal:
                 self.discard()
                 # A copy, since the traceback holds the loaded artifact and its memory.
-                refusals.append(Refusal(refusal.code, refusal.message, refusal.lines))
+                refusals[name] = Refusal(refusal.code, refusal.message, refusal.lines)
                 entry["rejected_routes"].append({"route": name, "reason": refusal.message})
                 journal.log(f"{self.name}: rejected the route '{name}'. {refusal.message}")
+                if refusal.__cause__:
+                    journal.log(textwrap.indent(short_traceback(refusal.__cause__), "    "))
                 continue
+            for caveat in findings.pop("caveats"):
+                journal.warn(f"{self.file} {caveat}")
             size = sum(path.stat().st_size for path in self.files())
             entry.update(file=self.file, size=size, route=name, **findings)
             self.passed(entry, run)
@@ -90,9 +92,16 @@ class Format(ABC):
                 f"The largest error is {entry['max_abs_error']:.3g}."
             )
             return
-        worst = min(refusals, key=lambda refusal: _MOST_TELLING.index(refusal.code))
-        lines = worst.lines or next((refusal.lines for refusal in refusals if refusal.lines), "")
-        raise Refusal(worst.code, f"No route gave a correct {self.file}. {worst.message}", lines)
+        raise self._most_telling(refusals)
+
+    def _most_telling(self, refusals: Mapping[str, Refusal]) -> Refusal:
+        worst = min(refusals.values(), key=lambda refusal: _MOST_TELLING.index(refusal.code))
+        lines = worst.lines or next((each.lines for each in refusals.values() if each.lines), "")
+        message = f"No route gave a correct {self.file}. {worst.message}"
+        script = refusals.get("script")
+        if worst.code == "size_dependent_branch" and script and script.code == "conversion_failed":
+            message += " A model that torch.jit.script compiles keeps both sides of the branch."
+        return Refusal(worst.code, message, lines)
 
     def _check_room(self, error: Exception) -> None:
         """A full disk is no fault of the route's. It shows only until the partial file is gone."""
@@ -104,7 +113,8 @@ class Format(ABC):
         journal = self.conversion.journal
         try:
             journal.enter(self.stage)
-            route(self.path)
+            with journal.muted():
+                route(self.path)
             journal.enter("validate")
             run = self.load(self.path)
         except MemoryError:
@@ -113,6 +123,5 @@ class Format(ABC):
             if isinstance(error, Refusal) and error.code in _MOST_TELLING:
                 raise
             self._check_room(error)
-            journal.log("".join(traceback.format_exception(error)))
-            raise refusal_for(error, "conversion_failed", f"The route '{name}'", _ADVICE) from None
+            raise route_failed(error, name, self.conversion.reference) from error
         return run, asdict(validate_artifact(run, self.conversion.reference, self.tolerance))

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 import torch
 
 from offramp_service.pipeline.model.signature import Tensors
-from offramp_service.pipeline.refusal import Refusal, summary
-from offramp_service.pipeline.validation.compare import AverageTolerance, Difference, scale_of
-from offramp_service.pipeline.validation.reference import Probe, Reference, copies
+from offramp_service.pipeline.refusal import Refusal
+from offramp_service.pipeline.validation.compare import AverageTolerance
+from offramp_service.pipeline.validation.extremes import NanWatch, extremes_of
+from offramp_service.pipeline.validation.mismatch import finding, mismatch
+from offramp_service.pipeline.validation.reference import Probe, Reference
+from offramp_service.pipeline.validation.verdict import Runner, Verdict, is_extreme, judge
 
-Runner = Callable[[Tensors], Tensors]
+__all__ = ["Findings", "Runner", "validate_artifact"]
 
-_BLURRED = 0.05  # An error of this share of the scale could hide a real fault.
-_NEGLIGIBLE = 1e-5
 _MOST_ELEMENTS = 2**26
 
 
@@ -25,124 +27,107 @@ class Findings:
     tolerance_used: float
     probes: int
     rounding_sensitive_probes: list[str]
-    """Those that passed only with the error that rounding causes in PyTorch itself."""
+    """Those that passed only with the error that ties or rounding cause in PyTorch itself."""
+    caveats: list[str]
+    """Differences that the user should know of. Each continues a sentence about the file."""
 
 
 def validate_artifact(
     run: Runner, reference: Reference, average: AverageTolerance | None = None
 ) -> Findings:
-    """Raise a refusal unless the artifact matches on every probe, and rejects other shapes."""
-    differences: list[Difference] = []
-    sensitive, counted = [], 0
-    for probe in list(reference.probes):
-        if not reference.signature.allows(probe.sizes) or (average and not probe.in_range):
-            continue
-        outputs = _answer(run, reference, probe)
-        found = _compare(reference, probe, outputs, average)
-        chosen = reference.tolerance.atol is not None or reference.tolerance.rtol is not None
-        if not all(d.passes for d in found) and not average and not chosen:
-            found = _allow_for_rounding(reference, probe, outputs, found)
-            sensitive.append(probe.name)
-        for name, difference in zip(reference.output_names, found, strict=False):
-            if not difference.passes:
-                raise _mismatch(
-                    reference, probe, f"the output {name!r} {difference.detail}", average
-                )
-        differences += found
-        counted += bool(found)
+    """Check that an artifact matches on every probe, and rejects other shapes.
+
+    Args:
+        run: The artifact, loaded from its file.
+        reference: The probes, with PyTorch's answers.
+        average: The tolerance of a format with reduced precision. Such a format is made from a
+            file that has passed, and is judged only on values like the example's.
+
+    Raises:
+        Refusal: It does not.
+    """
+    probes = list(reference.probes)
+    if average:
+        probes = [probe for probe in probes if probe.in_range and not is_extreme(reference, probe)]
+    else:
+        probes += extremes_of(reference).large
+    probes = [probe for probe in probes if reference.signature.allows(probe.sizes)]
+    verdicts: dict[Probe, Verdict] = {}
+    for probe in probes:
+        verdict = judge(run, reference, probe, average or reference.tolerance)
+        if verdict.problem and average:
+            advice = "The model needs more precision: use 'onnx'."
+            raise Refusal("precision_lost", f"{finding(probe, verdict.problem)} {advice}")
+        if verdict.problem and not _is_undefined(reference, probe, verdict):
+            raise mismatch(run, reference, probes, probe, verdict)
+        if verdict.differences and not verdict.problem:
+            verdicts[probe] = verdict
     for check in reference.checks:
         check(run, average)
+    caveats = [*_ties(verdicts), *([] if average else _nan_rule(run, reference))]
     for description, inputs in _forbidden(reference):
         try:
             run(inputs)
         except Exception:
             continue
         raise Refusal("mismatch", f"The artifact answers {description}, which it must reject.")
+    differences = [each for verdict in verdicts.values() for each in verdict.differences]
     return Findings(
         max(difference.max_abs_error for difference in differences),
         max(difference.tolerance_used for difference in differences),
-        counted,
-        sensitive,
+        sum(probe in reference.probes for probe in verdicts),
+        [probe.name for probe, verdict in verdicts.items() if verdict.sensitive],
+        caveats,
     )
 
 
-def _answer(run: Runner, reference: Reference, probe: Probe) -> Tensors:
-    try:
-        outputs = run(copies(probe.inputs))
-    except Exception as error:
-        raise _mismatch(reference, probe, f"it raises {summary(error)}") from error
-    if len(outputs) != len(probe.outputs):
-        problem = f"it has {len(outputs)} outputs where PyTorch gives {len(probe.outputs)}"
-        raise _mismatch(reference, probe, problem)
-    return outputs
+def _watch_nan(reference: Reference, probe: Probe) -> NanWatch:
+    watch = NanWatch()
+    with suppress(Exception), watch:
+        reference.run(probe.inputs)
+    return watch
 
 
-def _compare(
-    reference: Reference, probe: Probe, outputs: Tensors, average: AverageTolerance | None
-) -> list[Difference]:
-    if average is None:
-        return list(map(reference.tolerance.compare, probe.outputs, outputs))
-    scales = map(scale_of, reference.example.outputs)
-    return list(map(average.compare, probe.outputs, outputs, scales))
+def _is_undefined(reference: Reference, probe: Probe, verdict: Verdict) -> bool:
+    """Whether the model made NaN of an extreme probe, as by 0 / 0, and then an index of that."""
+    shows = verdict.output is not None and probe.outputs[verdict.output].isnan().any()
+    if shows or not is_extreme(reference, probe):
+        return False
+    watch = _watch_nan(reference, probe)
+    return watch.seen and not watch.test
 
 
-def _allow_for_rounding(
-    reference: Reference, probe: Probe, outputs: Tensors, found: list[Difference]
-) -> list[Difference]:
-    """Compare again with slack. Gives nothing for a probe on which PyTorch itself is all noise."""
-    try:
-        slack = reference.slack(probe)
-    except Exception:
-        return found
-    again = list(map(reference.tolerance.compare, probe.outputs, outputs, slack))
-    for index, (expected, allowed) in enumerate(zip(probe.outputs, slack, strict=True)):
-        blurred = allowed > max(_BLURRED * scale_of(expected), _NEGLIGIBLE)
-        if found[index].passes or blurred.float().mean() <= 0.5:
+def _ties(verdicts: dict[Probe, Verdict]) -> Iterator[str]:
+    for probe, verdict in verdicts.items():
+        if probe.given and verdict.ties:
+            yield (
+                f"differs from PyTorch on {probe.name}, where {verdict.ties} meets ties: it may "
+                "pick other elements among equal ones, or order them differently. To fix the "
+                "order, use sort(stable=True)."
+            )
+            return
+
+
+def _nan_rule(run: Runner, reference: Reference) -> Iterator[str]:
+    """A difference on NaN inputs is a caveat, unless the model is meant to get them."""
+    caveat = ""
+    for probe, is_given in extremes_of(reference).with_nan:
+        if not reference.signature.allows(probe.sizes):
             continue
-        if probe.given:
-            raise Refusal(
-                "unstable",
-                f"On {probe.name}, rounding in the last digit changes most of the output "
-                f"{reference.output_names[index]!r} in PyTorch itself, so no artifact can be told "
-                "from a wrong one. Use a real input as the example, or set atol and rtol.",
-            )
-        if all(difference.passes for other, difference in enumerate(again) if other != index):
-            return []
-    return again
-
-
-def _mismatch(
-    reference: Reference, probe: Probe, problem: str, average: AverageTolerance | None = None
-) -> Refusal:
-    occasion = probe.name if probe.given else f"the probe '{probe.name}'"
-    finding = f"The artifact differs from PyTorch on {occasion}: {problem}."
-    if average:
-        return Refusal("precision_lost", f"{finding} The model needs more precision: use 'onnx'.")
-    for boundary in reference.boundaries:
-        size = probe.sizes[boundary.axis]
-        if (
-            size >= boundary.outside
-            if boundary.outside > boundary.inside
-            else size <= boundary.outside
-        ):
-            return Refusal(
-                "size_dependent_branch",
-                f"{reference.flat.method}() has control flow that depends on the size of "
-                f"{boundary.axis!r}{boundary.where}, and the exported branch ends at size "
-                f"{boundary.inside}. {finding} Bound the axis or leave it fixed in dynamic_axes, "
-                "or make the model one that torch.jit.script compiles.",
-            )
-    if probe.sizes != reference.base.sizes and probe is not reference.example:
-        advice = (
-            "The export may have fixed a size: use x.shape[i] rather than int() or len(), or "
-            "bound the axis or leave it fixed in dynamic_axes."
+        verdict = judge(run, reference, probe, reference.tolerance)
+        if not verdict.problem:
+            continue
+        test = _watch_nan(reference, probe).test
+        if is_given or test:
+            reason = f"the model tests for it with {test}" if test else "the example has it"
+            problem = f"{verdict.problem}. NaN matters here, since {reason}"
+            raise mismatch(run, reference, [probe], probe, replace(verdict, problem=problem))
+        caveat = caveat or (
+            f"differs from PyTorch on inputs that hold NaN, and only on those. With {probe.name}, "
+            f"{verdict.problem}. If NaN can occur, replace it before the model runs."
         )
-    else:
-        advice = (
-            "An operator was translated wrongly, or Python code computed on a tensor's values. "
-            "If an error of this size is acceptable, set atol and rtol."
-        )
-    return Refusal("mismatch", f"{finding} {advice}")
+    if caveat:
+        yield caveat
 
 
 def _forbidden(reference: Reference) -> Iterator[tuple[str, Tensors]]:

@@ -14,6 +14,7 @@ PRECISION = {torch.bfloat16: 5e-2, torch.float16: 1e-2, torch.float32: 1e-4, tor
 _BLOCK = 2**17  # Temporaries of this many elements stay in the cache.
 _SAMPLE = 2**16
 _MASKED = -1e4  # The mildest value in common use for a masked logit.
+_GAP = 4  # Scales this far apart, with none between them, belong to different quantities.
 
 
 @dataclass(frozen=True)
@@ -42,16 +43,22 @@ class Tolerance:
         if misfit := _misfit(expected, actual):
             return misfit
         shape, exact = expected.shape, not _is_continuous(expected)
+        share = max(self.precision, PRECISION.get(expected.dtype.to_real(), 0))
+        atol = (
+            share * _scales(expected)
+            if self.atol is None
+            else torch.tensor(self.atol, dtype=torch.float64)
+        )
         expected, actual = _real(expected), _real(actual)
-        share = max(self.precision, PRECISION.get(expected.dtype, 0))
-        atol = share * scale_of(expected) if self.atol is None else self.atol
         rtol = share if self.rtol is None else self.rtol
         largest, worst, detail = 0.0, 0.0, ""
         for start in range(0, len(expected), _BLOCK):
             block = slice(start, start + _BLOCK)
             error = _errors(expected[block], actual[block])
             size = expected[block].to(error.dtype).abs().nan_to_num_(0, 0)
-            allowed = size.zero_().add_(0.5) if exact else size.mul_(rtol).add_(atol)
+            allowed = size.zero_().add_(0.5) if exact else size.mul_(rtol)
+            if not exact:
+                allowed += atol[block] if atol.dim() else atol
             if slack is not None:
                 allowed += slack[block]
             used = (error / allowed).nan_to_num_(0, math.inf)
@@ -106,6 +113,32 @@ def scale_of(output: Tensor) -> float:
     return float(sample.square().mean().sqrt()) if len(sample) else 0.0
 
 
+def _scales(output: Tensor) -> Tensor:
+    """The output's scale, or one for each element, flat, if it holds quantities of several scales.
+
+    Scores beside pixel coordinates would otherwise pass whatever their values. The slices along
+    each axis are grouped by scale. A slice may also be small by chance, with an error as large as
+    its neighbours': so a group gets some times its own scale, and none counts as below 1.
+    """
+    scale = scale_of(output)
+    scales = torch.tensor(scale, dtype=torch.float64)
+    if scale <= _GAP or output.dim() < 2 or not output.is_floating_point():
+        return scales
+    for axis, count in enumerate(output.shape):
+        if count == 1:
+            continue
+        others = [other for other in range(output.dim()) if other != axis]
+        dtype = torch.promote_types(output.dtype, torch.float32)
+        norms = torch.linalg.vector_norm(output.detach(), dim=others, keepdim=True, dtype=dtype)
+        own = (norms / math.sqrt(output.numel() / count)).nan_to_num(scale, scale).clamp(min=1)
+        rising = own.flatten().sort().values
+        tops = rising[:-1][(rising[1:] >= _GAP * rising[:-1]) & (_GAP * rising[:-1] < scale)]
+        if len(tops):
+            groups = torch.cat([_GAP * tops, tops.new_tensor([scale])])
+            scales = torch.minimum(scales, groups[torch.bucketize(own, tops)])
+    return scales.expand(output.shape).flatten() if scales.dim() else scales
+
+
 def deviation(expected: Tensor, actual: Tensor) -> Tensor:
     """The error of each element, flat. It is infinite everywhere if the shapes differ."""
     if expected.shape != actual.shape:
@@ -143,6 +176,15 @@ def _is_continuous(tensor: Tensor) -> bool:
 def _real(tensor: Tensor) -> Tensor:
     tensor = tensor.detach()
     return (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).flatten()
+
+
+def lost_nan(expected: Tensor, actual: Tensor) -> str:
+    """Where PyTorch gives NaN and the artifact a number, which `compare` lets pass."""
+    lost = (expected.isnan() & ~actual.isnan()).nonzero()
+    if not len(lost):
+        return ""
+    position = lost[0].tolist()
+    return f"is {actual[tuple(position)].item():.7g} at {position} where PyTorch gives nan"
 
 
 def _position(index: int, shape: torch.Size) -> list[int]:

@@ -132,6 +132,18 @@ def repeated(template: Template, generator: Generator) -> Tensor:
     return fresh(replace(template, levels=(max(low, high - distinct + 1), high)), generator)
 
 
+def zeros_and_repeats(template: Template, generator: Generator) -> Tensor:
+    """What noise never has and real data often does: rows of zeros, flat regions, and ties."""
+    tensor = fresh(template, generator)
+    if template.kind is not Kind.REAL:
+        return tensor
+    flat = tensor.flatten()
+    levels = torch.cat([flat.new_zeros(1), flat[:1], flat[-1:]])
+    drawn = levels[torch.randint(len(levels), flat.shape, generator=generator)]
+    drawn[: (len(drawn) + 1) // 2] = 0
+    return drawn.view(tensor.shape)
+
+
 def _is_constant(template: Template) -> bool:
     return template.kind is Kind.INDEX and template.levels[0] == template.levels[1]
 
@@ -167,8 +179,11 @@ def padded(*, left: bool) -> Variation:
     return vary
 
 
+ZEROS = "zeros and repeated values"
+
 VARIATIONS: dict[str, tuple[Callable[[Template], bool], Variation]] = {
     "other values": (lambda template: template.kind in (Kind.REAL, Kind.INDEX), fresh),
+    ZEROS: (lambda template: template.kind is Kind.REAL, zeros_and_repeats),
     "other integers": (_is_constant, shifted),
     "repeated indices": (lambda template: template.kind is Kind.INDEX, repeated),
     "padding on the right": (lambda d: d.kind is Kind.MASK or d.is_token, padded(left=False)),

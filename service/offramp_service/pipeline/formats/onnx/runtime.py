@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import numpy
+import onnx
 import onnxruntime
 import torch
+from torch import Tensor
 
 from offramp_service.pipeline.model.signature import Tensors
 from offramp_service.pipeline.validation.artifact import Runner
@@ -29,15 +34,44 @@ def _session(path: Path, options: Any) -> Any:
     return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
 
 
-def open_session(path: Path) -> Runner:
-    session = _session(path, _options())
+def _run(session: Any, inputs: Tensors) -> list[Any]:
     names = [value.name for value in session.get_inputs()]
+    feed = {name: tensor.numpy() for name, tensor in zip(names, inputs, strict=True)}
+    return session.run(None, feed)  # type: ignore[no-any-return]
 
-    def run(inputs: Tensors) -> Tensors:
-        feed = {name: tensor.numpy() for name, tensor in zip(names, inputs, strict=True)}
-        return tuple(map(torch.from_numpy, session.run(None, feed)))
 
-    return run
+class _Session:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._session = _session(path, _options())
+
+    def __call__(self, inputs: Tensors) -> Tensors:
+        return tuple(map(torch.from_numpy, _run(self._session, inputs)))
+
+    def intermediates(self, inputs: Tensors) -> Iterable[Tensor]:
+        # Beside the file, which names its external data by a relative path.
+        with tempfile.NamedTemporaryFile(dir=self._path.parent, suffix=".onnx") as copy:
+            _expose_values(self._path, Path(copy.name))
+            values = _run(_session(Path(copy.name), _options()), inputs)
+        return [torch.from_numpy(value) for value in values if isinstance(value, numpy.ndarray)]
+
+
+def _expose_values(source: Path, target: Path) -> None:
+    """Make an output of every value that depends on the inputs."""
+    model = onnx.load(source, load_external_data=False)
+    graph = model.graph
+    varying, outputs = {value.name for value in graph.input}, {v.name for v in graph.output}
+    for node in graph.node:
+        if node.op_type in ("If", "Loop") or varying.intersection(node.input):
+            varying.update(filter(None, node.output))
+            for name in filter(None, node.output):
+                if name not in outputs:
+                    graph.output.add(name=name)
+    onnx.save(model, target)
+
+
+def open_session(path: Path) -> Runner:
+    return _Session(path)
 
 
 def fold_constants(source: Path, target: Path) -> None:
