@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from tests.service.pipeline.cases.case import Head, Stack
-from tests.service.pipeline.harness import eager, export
+from tests.service.pipeline.harness import assert_matches, eager, export
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -53,3 +53,16 @@ def test_a_model_that_overflows_float16_is_refused(tmp_path):
     outcome = export(tmp_path, Large(), 8 + torch.rand(3, 6), formats=("onnx", "onnx-fp16"))
 
     assert outcome.code == "precision_lost"
+
+
+def test_float16_picks_the_same_pixels_as_float32(tmp_path):
+    resizes = nn.Upsample(scale_factor=0.7, mode="linear"), nn.Upsample(size=64)
+    model, axes = Stack(nn.Conv1d(2, 2, 1), *resizes), {"x": {2: "length"}}
+    outcome = export(
+        tmp_path, model, torch.randn(1, 2, 32), dynamic_axes=axes, formats=("onnx-fp16",)
+    )
+
+    assert outcome.entry("onnx-fp16")["route"] == "all"
+    run = outcome.open("onnx-fp16")
+    for length in (*range(20, 200), 5001):
+        assert_matches(run, model, torch.randn(1, 2, length), tolerance=1e-2)

@@ -38,7 +38,7 @@ def adaptive_pool_dynamic_size():
     return Stack(nn.Conv2d(3, 2, 3, padding=1), nn.AdaptiveAvgPool2d((3, 2)), nn.Flatten())
 
 
-@case(IMAGES, IMAGE, refused="size_dependent_branch", formats=("onnx",))
+@case(IMAGES, IMAGE)
 def adaptive_max_pool_dynamic_size():
     return Stack(nn.Conv2d(3, 2, 3, padding=1), nn.AdaptiveMaxPool2d(3))
 
@@ -184,3 +184,72 @@ class SelectionOfVariableSize(Head):
     def forward(self, x):
         scores = self.head(x)
         return scores[scores[:, 0] > 0]
+
+
+def squares(*sizes):
+    return normal(*((1, 3, size, size) for size in sizes))
+
+
+@case(squares(32, 26, 30, 52, 60, 120), IMAGE)
+def nearest_resize_to_size():
+    return Stack(nn.Upsample(size=(64, 64)), nn.Conv2d(3, 2, 1))
+
+
+@case(squares(32, 10, 21, 30, 90, 100), IMAGE)
+def fractional_scale_factor():
+    return Stack(nn.Upsample(scale_factor=0.7, mode="bilinear"), nn.Conv2d(3, 2, 1))
+
+
+@case(normal((1, 3, 96, 128), (1, 3, 17, 40), (1, 3, 224, 224), (1, 3, 720, 1280)), IMAGE)
+def bilinear_resize_to_224():
+    return Stack(nn.Upsample(size=(224, 224), mode="bilinear"), nn.Conv2d(3, 4, 4, 4))
+
+
+@case(
+    lambda: [(torch.randn(2, 6, 6),), (torch.randint(4, (2, 6, 6)) / 3,), (torch.zeros(1, 6, 6),)]
+)
+class DirectionOfFlatGradients(nn.Module):
+    def forward(self, x):
+        return torch.atan2(x[:, 1:, 1:] - x[:, :-1, 1:], x[:, 1:, 1:] - x[:, 1:, :-1])
+
+
+@case(
+    lambda: [(torch.randint(10**5, (2, 4)),), (1_700_000_000 + torch.randint(10**6, (8, 64)),)],
+    SEQUENCE,
+)
+class SmallTimestampsInExample(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.hours = nn.Embedding(24, 3)
+
+    def forward(self, x):
+        return self.hours(torch.div(x, 3600, rounding_mode="trunc") % 24)
+
+
+@case(normal((12, 8), (1, 8), (50, 8)))
+class GroupedMatmulExperts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.router = nn.Linear(8, 4)
+        self.experts = nn.Parameter(torch.randn(4, 8, 8))
+
+    def forward(self, x):
+        chosen, order = self.router(x).argmax(1).sort()
+        ends = torch.histc(chosen.float(), bins=4, min=0, max=3).cumsum(0, dtype=torch.int32)
+        return functional.grouped_mm(x[order], self.experts, offs=ends)[order.argsort()]
+
+
+@case(STEPS, SEQUENCE)
+class StableArgsortCompaction(Head):
+    def forward(self, x):
+        order = torch.argsort((self.head(x)[..., 0] < 0).float(), dim=1, stable=True)
+        return x.gather(1, order.unsqueeze(-1).expand_as(x))
+
+
+@case(
+    lambda: [(torch.randn(n, 5, 6), torch.randn(n, 4, 4) + 4 * torch.eye(4)) for n in (2, 1, 4)],
+    {**BATCH, "camera": {0: "batch"}},
+)
+class CameraMatrixInverse(Head):
+    def forward(self, x, camera):
+        return self.head(x) @ torch.linalg.inv(camera)

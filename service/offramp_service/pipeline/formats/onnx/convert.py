@@ -6,16 +6,25 @@ A weight is an input named as in the model, so that no optimizer folds its value
 from __future__ import annotations
 
 import io
-import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import onnx
 import onnx_ir as ir
 import onnxscript.optimizer
 import torch
+from torch import Tensor
 
-from offramp_service.pipeline.formats.onnx.translations import TRANSLATIONS
+from offramp_service.pipeline.formats.onnx import sparse
+from offramp_service.pipeline.formats.onnx.internals import (
+    decomposing,
+    exact_constants,
+    legacy_graph_unprinted,
+    signatures_read_once,
+    translation_table,
+)
+from offramp_service.pipeline.formats.onnx.legacy import legacy_translations
+from offramp_service.pipeline.formats.onnx.translations import DECOMPOSITIONS, TRANSLATIONS
 from offramp_service.pipeline.internals import (
     linear_in_nodes,
     symbolic_sizes,
@@ -26,39 +35,47 @@ from offramp_service.pipeline.model.prepare import named_tensors
 from offramp_service.pipeline.model.signature import Tensors
 from offramp_service.pipeline.tracing.conversion import Conversion
 from offramp_service.pipeline.tracing.scripted import around_trace, compiled
-
-# It warns on every export that torchvision is not installed.
-logging.getLogger("torch.onnx._internal.exporter._registration").setLevel(logging.ERROR)
+from offramp_service.pipeline.validation.observe import address
 
 
 def _dynamo(conversion: Conversion) -> ir.Model:
+    sparse.make_exportable(conversion.flat.model)
     exported = conversion.exported().program
-    with torch.compiler.set_stance("default"), symbolic_sizes(), translations_listed_once():
+    with (
+        torch.compiler.set_stance("default"),
+        symbolic_sizes(),
+        translations_listed_once(),
+        signatures_read_once(),
+        decomposing(DECOMPOSITIONS),
+    ):
         program = torch.onnx.export(
             exported,
             opset_version=conversion.options.opset,
-            custom_translation_table=TRANSLATIONS,
+            custom_translation_table=translation_table(TRANSLATIONS),
             optimize=False,
             verbose=False,
         )
     assert program is not None
     conversion.probe_boundaries(again=True)
-    graph = program.model.graph
-    tensors = named_tensors(conversion.flat.model)
-    for name, value in list(graph.initializers.items()):
-        tensor, held = (
-            tensors.get(name.removeprefix(PREFIX)),
-            getattr(value.const_value, "raw", None),
-        )
-        if tensor is not None and held is not None and held.data_ptr() == tensor.data_ptr():
-            del graph.initializers[name]
-            value.const_value = None
-            value.name = name.removeprefix(PREFIX)
-            value.metadata_props["weight"] = value.name
-            graph.inputs.append(value)
-    with linear_in_nodes():
+    _weights_to_inputs(program.model.graph, named_tensors(conversion.flat.model))
+    with linear_in_nodes(), exact_constants():
         onnxscript.optimizer.optimize_ir(program.model)
     return program.model
+
+
+def _weights_to_inputs(graph: ir.Graph, tensors: Mapping[str, Tensor]) -> None:
+    for name, value in list(graph.initializers.items()):
+        source, held = name.removeprefix(PREFIX), getattr(value.const_value, "raw", None)
+        if not isinstance(held, Tensor):
+            continue
+        is_weight = source in tensors and address(held) == address(tensors[source])
+        parts = {"": value} if held.layout == torch.strided else sparse.split(graph, value, held)
+        for part, dense in parts.items() if is_weight else ():
+            del graph.initializers[str(dense.name)]
+            dense.const_value = None
+            dense.name = str(dense.name).removeprefix(PREFIX)
+            dense.metadata_props.update(weight=source, part=part)
+            graph.inputs.append(dense)
 
 
 def _trace(conversion: Conversion) -> ir.Model:
@@ -79,6 +96,8 @@ def _script(conversion: Conversion) -> ir.Model:
     return _legacy(conversion, module, conversion.tracing_inputs(), PREFIX)
 
 
+@legacy_translations()
+@legacy_graph_unprinted()
 def _legacy(conversion: Conversion, module: Any, inputs: Tensors, prefix: str) -> ir.Model:
     specs = {f"input/{index}": spec for index, spec in enumerate(conversion.signature.inputs)}
     file = io.BytesIO()

@@ -19,7 +19,10 @@ def finish(model: ir.Model, conversion: Conversion) -> Graph:
     graph, signature, outputs = model.graph, conversion.signature, conversion.reference.outputs()
     _check_expressible(model, conversion, [*signature.inputs, *outputs])
     inputs, weights = graph.inputs[: len(signature.inputs)], graph.inputs[len(signature.inputs) :]
-    sources = {value: value.metadata_props["weight"] for value in weights}
+    sources = {
+        value: (value.metadata_props["weight"], value.metadata_props.get("part", ""))
+        for value in weights
+    }
     _name_axes(graph, inputs, signature)
     for value, spec in zip(inputs, signature.inputs, strict=True):
         value.name, value.shape = spec.name, ir.Shape(spec.shape)
@@ -30,14 +33,18 @@ def finish(model: ir.Model, conversion: Conversion) -> Graph:
     for value in weights:
         value.name = f"{value.name}.value" if value.name in taken else value.name
     NameFixPass()(model)
+    # That pass lets a loop's body use a name that the outer graph takes later, which is invalid.
+    for number, body in enumerate(graph.subgraphs()):
+        for value in (*body.inputs, *(value for node in body for value in node.outputs)):
+            value.name = value.name and f"body{number}/{value.name}"
     # Nodes carry stack traces, with the paths of the user's machine.
     ClearMetadataAndDocStringPass()(model)
     del graph.inputs[len(inputs) :]
     for value in (*inputs, *graph.outputs):
         value.metadata_props.clear()
     bound = {
-        str(value.name): Weight(sources[value], int(value.dtype or 0), _fixed_shape(value))
-        for value in weights
+        str(value.name): Weight(source, int(value.dtype or 0), _fixed_shape(value), part)
+        for value, (source, part) in sources.items()
         if value.uses()
     }
     return Graph(ir.to_proto(model), bound)
@@ -52,7 +59,10 @@ def _check_expressible(
 ) -> None:
     wanted, reached = conversion.options.opset, model.opset_imports[""]
     if wanted not in (None, reached):
-        raise Refusal("conversion_failed", f"The graph needs opset {reached}, not {wanted}.")
+        raise Refusal(
+            "conversion_failed",
+            f"The graph needs opset {reached}, not {wanted}. Leave opset unset.",
+        )
     for spec in specs:
         if spec.dtype.is_complex:
             raise Refusal(

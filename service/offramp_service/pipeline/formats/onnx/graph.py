@@ -13,6 +13,7 @@ from onnx_ir.tensor_adapters import from_torch_dtype
 from torch import Tensor
 
 from offramp.transport import protobuf
+from offramp_service.pipeline.formats.onnx.sparse import parts_of
 from offramp_service.pipeline.refusal import Refusal
 
 PROTOBUF_LIMIT = 2**31 - 2**24
@@ -27,6 +28,8 @@ class Weight(Struct, frozen=True, array_like=True):
     """The tensor's name in the model."""
     dtype: int
     shape: tuple[int, ...]
+    part: str = ""
+    """Of a sparse tensor, `indices` or `values`."""
 
 
 @dataclass(frozen=True)
@@ -74,6 +77,8 @@ class Graph:
 
 def _bytes_of(weight: Weight, tensors: Mapping[str, Tensor]) -> memoryview:
     tensor = tensors.get(weight.source)
+    if tensor is not None and weight.part:
+        tensor = parts_of(tensor)[weight.part]
     if tensor is not None and tensor.is_complex():
         tensor = torch.view_as_real(tensor)
     if tensor is None or (from_torch_dtype(tensor.dtype), tensor.shape) != (

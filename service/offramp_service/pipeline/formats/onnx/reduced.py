@@ -5,6 +5,7 @@ The tools are imported where they are used: they configure logging and extend `s
 
 from __future__ import annotations
 
+import math
 import statistics
 import time
 from collections.abc import Mapping
@@ -13,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import onnx
+from onnx import numpy_helper
 
 from offramp_service.pipeline.formats.base import Format, Route
 from offramp_service.pipeline.formats.onnx.float32 import Onnx
@@ -27,6 +29,7 @@ from offramp_service.pipeline.validation.overflow import Overflow
 _PRODUCTS = ("MatMul", "Gemm", "Conv", "ConvTranspose", "Gather")
 _INTEGER_PRODUCTS = {"MatMulInteger", "ConvInteger", "DynamicQuantizeLSTM", "MatMulNBits"}
 _IN_FLOAT32, _IN_INT8 = 1, 4  # How MatMulNBits may compute: its `accuracy_level`.
+_MASK = 1e4  # The converter clamps such a constant, and a cast would make it infinite.
 _TIMED_SECONDS = 1.0
 _TIMED_RUNS = range(3, 51)
 
@@ -100,10 +103,43 @@ class OnnxFloat16(_Reduced):
         if only:
             blocked |= {node.op_type for node in model.graph.node} - {*only}
         model = convert_float_to_float16(
-            model, keep_io_types=True, op_block_list=sorted(blocked), disable_shape_infer=True
+            model,
+            keep_io_types=True,
+            op_block_list=sorted(blocked),
+            node_block_list=_set_apart_positions(model.graph),
+            disable_shape_infer=True,
         )
         OnnxModel(model).topological_sort()  # The converter appends its casts at the end.
         self.save(model, path)
+
+
+def _set_apart_positions(graph: onnx.GraphProto) -> list[str]:
+    """The nodes that compute on sizes alone, as for a resize. float16 would pick other pixels.
+
+    The converter puts casts around every value whose type is listed, so theirs are removed.
+    """
+    if any(attribute.HasField("g") for node in graph.node for attribute in node.attribute):
+        return []  # A subgraph may read any value.
+    plain = {  # Numbers and vectors. Anything larger is a weight.
+        tensor.name
+        for tensor in graph.initializer
+        if math.prod(tensor.dims) == max(tensor.dims, default=1)
+        and (abs(numpy_helper.to_array(tensor)) < _MASK).all()
+    }
+    nodes, positions, read_elsewhere = [], set[str](), {value.name for value in graph.output}
+    for node in graph.node:
+        if node.op_type == "Shape":
+            plain.update(node.output)
+        elif node.input and plain.issuperset(node.input):
+            nodes.append(node.name)
+            plain.update(node.output)
+            positions.update(node.output)
+        else:
+            read_elsewhere.update(node.input)
+    kept = [v for v in graph.value_info if v.name not in positions or v.name in read_elsewhere]
+    del graph.value_info[:]
+    graph.value_info.extend(kept)
+    return nodes
 
 
 class OnnxInt8(_Reduced):
