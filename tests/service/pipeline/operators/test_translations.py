@@ -118,7 +118,7 @@ def test_the_other_routes_have_a_stable_sort_too(tmp_path, only_route, route):
 def test_replaced_translations_take_other_dtypes(tmp_path, only_route, dtype):
     def mixed(x):
         results = [x // 7, x // 2.5, x % 7, x % 2.5, x.fmod(7), x.sort().values, x.topk(2).values]
-        results.append(functional.interpolate(x[None, None], size=(5, 9)))
+        results.append(functional.interpolate(x[None, None] * 1.0, size=(5, 9)))
         return [*results, functional.logsigmoid(x)] if x.is_floating_point() else results
 
     only_route("dynamo")

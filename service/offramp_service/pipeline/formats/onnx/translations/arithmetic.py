@@ -72,7 +72,7 @@ def _remainder(a: Value, b: Value) -> Value:
     return op.Where(_rounded_up(rest, b), rest + b, rest)
 
 
-@translates("aten::floor_divide")
+@translates("aten::floor_divide", "aten::floor_divide.Scalar")
 def _floor_divide(a: Value, b: Value) -> Value:
     b = like(b, a)
     if a.dtype.is_integer():
