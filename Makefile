@@ -8,7 +8,8 @@ export PYTHON
 export ORT_DISABLE_TELEMETRY := 1
 export PATH := $(PATH):$(TOOLS)/bin
 
-.PHONY: demo quick test lint format test-models test-operators test-compose chaos bench stubs constraints tools
+.PHONY: demo quick test lint format test-models test-operators test-zoo test-compose
+.PHONY: chaos bench stubs constraints tools
 
 demo: $(VENV)/.server
 	$(BIN)/python examples/demo.py
@@ -42,6 +43,11 @@ test-models: $(VENV)/.dev
 test-operators: $(VENV)/.dev
 	$(BIN)/pytest -m operators --capture no tests/service/pipeline/operators
 
+# torchvision's operators load only beside the torch that they were built for, so the detectors,
+# PyG and fastai get an environment of their own (6 GB).
+test-zoo: .venv-zoo/.installed
+	.venv-zoo/bin/pytest -m zoo tests/zoo
+
 test-compose: $(VENV)/.dev
 	$(BIN)/pytest -m compose tests/compose
 
@@ -68,4 +74,11 @@ $(BIN)/pip:
 
 $(VENV)/.server $(VENV)/.dev: $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) --editable '.[$*]'
+	touch $@
+
+.venv-zoo/.installed: pyproject.toml constraints.txt tests/zoo/requirements.txt
+	$(PYTHON) -m venv .venv-zoo
+	grep -v -E '^(torch|sympy|fsspec|networkx|filelock)==' constraints.txt >.venv-zoo/constraints.txt
+	.venv-zoo/bin/pip install --quiet --constraint .venv-zoo/constraints.txt \
+		--requirement tests/zoo/requirements.txt --editable '.[server]'
 	touch $@
