@@ -91,6 +91,8 @@ class Formulas:
         try:
             formula = self._derive(read)
             is_right = formula.on_values or repr(formula.at(self._traced)) == repr(read.answer)
+        except OutOfReach:  # Only probes can judge it, as with a detector's resized image.
+            return formula
         except Exception:
             return _ON_VALUES
         return formula if is_right else _ON_VALUES
