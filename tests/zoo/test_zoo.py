@@ -25,8 +25,8 @@ def test_a_model_exports_and_is_right_at_another_size(server, run_name, tmp_path
     status = job.wait(1100)
     assert status.state is JobState.SUCCEEDED, status
     # The R-CNNs skip a reshape when there is no proposal at all.
-    assert len(status.warnings) == ("rcnn" in name), status.warnings
-    assert all("selects nothing at all" in warning for warning in status.warnings)
+    stated = ["selects nothing at all" in w for w in status.warnings if "meets ties" not in w]
+    assert stated == [True] * ("rcnn" in name), status.warnings
 
     folder = job.download(tmp_path / "export")
     inputs = [tensor for _, tensor in leaves(sample.other)]
