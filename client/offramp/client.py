@@ -317,7 +317,7 @@ class Client:
             and run in (None, record.submission.run)
             and self._connection.address.is_same(record.submission.address)
         }
-        return sorted(found.values(), key=lambda record: record.submission.submitted_ns)
+        return sorted(found.values(), key=lambda record: record.submission.taken_ns)
 
 
 def _label(status: JobStatus) -> str:

@@ -78,7 +78,7 @@ def test_no_clock_of_a_trainer_decides_what_is_latest_or_restored(client, run_na
         train(run_name, [2, 3], keep_last=2)
     assert (steps(client, run_name), offramp.restore(run_name).step) == ([2, 3], 3)
 
-    with clock_off_by(-7200), Exporter(run=run_name, keep_local=3) as exporter:
+    with clock_off_by(-7200), Exporter(run=run_name, keep_local=1) as exporter:
         submit(exporter, 4).wait(200)
         submit(exporter, 5, local_only=True)
     assert (client.latest(run_name).status().step, offramp.restore(run_name).step) == (4, 5)

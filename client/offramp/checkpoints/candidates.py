@@ -18,7 +18,7 @@ from offramp.snapshot.format.assemble import Region
 from offramp.snapshot.format.description import WEIGHTS
 from offramp.upload.spool import Spool
 from offramp.upload.spool.record import Phase, Record, in_memory
-from offramp.upload.submission import Submission, oldest_first
+from offramp.upload.submission import Submission
 from offramp.v1 import export_pb2 as pb
 
 log = logging.getLogger("offramp")
@@ -85,8 +85,8 @@ def on_this_node(spool: Spool, run: str, name: str | None, files: ExitStack) -> 
             jobs[record.submission.job_id].append(record)
     for records in jobs.values():
         records.sort(key=lambda record: record.submission.rank)
-    by_age = oldest_first(records[0].submission for records in jobs.values())
-    for first in sorted(by_age, key=lambda submission: not submission.pushed)[::-1]:
+    firsts = (records[0].submission for records in jobs.values())
+    for first in sorted(firsts, key=lambda each: (not each.pushed, each.taken_ns), reverse=True):
         records = jobs[first.job_id]
         if len(records) == (first.part.world_size if first.part else 1):
             try:

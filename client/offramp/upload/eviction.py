@@ -68,10 +68,10 @@ class Expendable:
         key, policy = submission.key, submission.policy
         series = self._series.setdefault(_series_of(submission), _Series(policy.keep_best or 1))
         unsure = series.protected() | {key}
-        self._order[key] = not is_spare_copy, submission.submitted_ns
-        series.by_age.put(key, submission.submitted_ns)
+        self._order[key] = not is_spare_copy, submission.taken_ns
+        series.by_age.put(key, submission.taken_ns)
         if (loss := policy.loss(submission.metrics)) is not None:
-            series.by_loss.put(key, loss, submission.submitted_ns)
+            series.by_loss.put(key, loss, submission.taken_ns)
         self._decide(unsure, series)
 
     def remove(self, submission: Submission) -> None:

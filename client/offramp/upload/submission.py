@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 import uuid
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import UTC, datetime, timedelta
@@ -70,6 +70,12 @@ class Submission(Struct, frozen=True):
         if self.boot and self.boot == _boot():
             return max(0, _uptime_ns() - self.uptime_ns) / 1e9
         return max(0, time.time_ns() - self.submitted_ns) / 1e9
+
+    @property
+    def taken_ns(self) -> int:
+        """Orders a node's snapshots, even if its clock was set between two launches."""
+        is_of_this_boot = self.boot and self.boot == _boot()
+        return _booted_ns() + self.uptime_ns if is_of_this_boot else self.submitted_ns
 
     @property
     def rank(self) -> int:
@@ -144,17 +150,6 @@ class Launch:
         self._last_step = step
 
 
-def oldest_first(submissions: Iterable[Submission]) -> list[Submission]:
-    """In the order in which they were taken, even if the node's clock has been set meanwhile."""
-    booted_ns = time.time_ns() - _uptime_ns()
-
-    def taken_ns(each: Submission) -> int:
-        is_of_this_boot = each.boot and each.boot == _boot()
-        return booted_ns + each.uptime_ns if is_of_this_boot else each.submitted_ns
-
-    return sorted(submissions, key=taken_ns)
-
-
 @contextmanager
 def pushing() -> Iterator[None]:
     """Mark what is submitted inside as a checkpoint from a file, not the state of a trainer."""
@@ -172,6 +167,11 @@ def _boot() -> str:
         return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     except OSError:
         return ""
+
+
+@cache
+def _booted_ns() -> int:
+    return time.time_ns() - _uptime_ns()
 
 
 def _uptime_ns() -> int:

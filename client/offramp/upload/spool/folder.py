@@ -104,7 +104,7 @@ class Spool:
     def records(self) -> list[Record]:
         """Those that have not ended, oldest first."""
         found = filter(None, map(self.read, self.keys()))
-        return sorted(found, key=lambda record: record.submission.submitted_ns)
+        return sorted(found, key=lambda record: record.submission.taken_ns)
 
     def keys(self) -> list[str]:
         """Of the entries that have not ended, in any order. Some may have no record yet."""

@@ -77,9 +77,9 @@ class Index:
             stored, kept = (each[newest.run, newest.rank] for each in (self._stored, self._kept))
             if not 0 < newest.keep_local < len(stored):
                 return []
-            first_ns = self._records[stored[-newest.keep_local]].submission.submitted_ns
+            first_ns = self._records[stored[-newest.keep_local]].submission.taken_ns
             submissions = (self._records[key].submission for key in kept)
-            return list(itertools.takewhile(lambda s: s.submitted_ns < first_ns, submissions))
+            return list(itertools.takewhile(lambda s: s.taken_ns < first_ns, submissions))
 
     def _visit(self, key: str) -> None:
         try:
@@ -109,13 +109,13 @@ class Index:
             submission = record.submission
             self.stored_bytes += submission.size
             self._expendable.add(submission, is_spare_copy=record.is_spare_copy)
-            self._stored[submission.run, submission.rank].put(key, submission.submitted_ns)
+            self._stored[submission.run, submission.rank].put(key, submission.taken_ns)
             if record.phase is Phase.KEPT:
-                self._kept[submission.run, submission.rank].put(key, submission.submitted_ns)
+                self._kept[submission.run, submission.rank].put(key, submission.taken_ns)
 
 
 def _state(record: Record | None) -> tuple[object, ...] | None:
     """Records themselves cannot be compared, since a metric may be NaN."""
     if record is None:
         return None
-    return (record.phase, bool(record.chunks), record.submission.submitted_ns)
+    return (record.phase, bool(record.chunks), record.submission.taken_ns)

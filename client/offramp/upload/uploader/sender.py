@@ -129,7 +129,7 @@ class Sender:
             record = self._index.get(key)
             if record and self._is_ours_to_send(record):
                 if key not in self._waiting:
-                    self._waiting.put(key, 0, record.submission.submitted_ns)
+                    self._waiting.put(key, 0, record.submission.taken_ns)
                     self._unsynced.add(key)
                 continue
             self._waiting.discard(key)
@@ -173,7 +173,7 @@ class Sender:
                 raise
             # Another trainer's snapshot may need a role that our own do not, so it goes last.
             self._denials[key] += 1
-            self._waiting.put(key, self._denials[key], submission.submitted_ns)
+            self._waiting.put(key, self._denials[key], submission.taken_ns)
             if self._denials[self._waiting[0]]:
                 raise
         self._index.reread(key)
