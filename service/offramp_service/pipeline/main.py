@@ -46,8 +46,8 @@ def reported(workspace: Workspace, work: Callable[[Journal], None]) -> Report:
     try:
         work(journal)
     except (Exception, SystemExit) as error:
-        if not isinstance(error, Refusal):  # That says all there is to say.
-            traceback.print_exception(error, limit=-_FRAMES_LOGGED)
+        if cause := error.__cause__ if isinstance(error, Refusal) else error:
+            traceback.print_exception(cause, limit=-_FRAMES_LOGGED)
         sys.stderr.flush()
         return journal.report(_failure(error))
     return journal.report()
