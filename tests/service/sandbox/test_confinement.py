@@ -248,7 +248,9 @@ def test_without_the_kernels_help_processes_are_still_counted_and_killed(
     """
     outcome = run(script, on=older_kernel(abi=0, release=release))
     assert outcome.report.failure.code == "process_limit"
-    assert all(is_dead(int(pid)) for pid in outcome.log.split()[:2])
+    cause, _, printed = outcome.log.partition("\n\n")
+    assert cause == outcome.report.failure.message
+    assert all(is_dead(int(pid)) for pid in printed.split()[:2])
 
 
 @pytest.mark.parametrize("machine", ARCHITECTURES)
