@@ -134,7 +134,7 @@ def test_torchscript_is_left_out_with_a_warning_unless_it_was_listed(tmp_path):
 
     outcome = export(tmp_path, Normalised(), X, formats=None)
     assert outcome.report.artifacts == ("model.onnx",)
-    assert "model.pt was left out" in outcome.report.warnings[0]
+    assert "model.pt was left out" in outcome.report.warnings[-1]
 
     outcome = export(tmp_path, Normalised(), X, formats=("onnx", "torchscript"))
     assert (outcome.code, outcome.report.artifacts) == ("value_dependent_branch", ())
