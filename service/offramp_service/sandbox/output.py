@@ -42,8 +42,8 @@ def read_stage(workspace: Workspace, otherwise: str) -> str:
     return stage if stage in STAGES else otherwise
 
 
-def read_report(workspace: Workspace, path: Path) -> Report:
-    data = read_plain(path, MAX_REPORT_BYTES)
+def read_report(workspace: Workspace, *, interim: bool = False) -> Report:
+    data = read_plain(workspace.interim_report if interim else workspace.report, MAX_REPORT_BYTES)
     if data is None:
         raise InvalidOutput(f"left a report that is no plain file within {MAX_REPORT_BYTES} bytes")
     try:

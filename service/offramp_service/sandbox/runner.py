@@ -132,11 +132,11 @@ class Sandbox:
     def _verdict(self, workspace: Workspace, ended: Ended, stage: str) -> Report:
         try:
             if not (ended.exceeded or ended.exit_code) and os.path.lexists(workspace.report):
-                return output.read_report(workspace, workspace.report)
+                return output.read_report(workspace)
             failure = postmortem.explain(ended, self._limits, workspace)
             if not os.path.lexists(workspace.interim_report):
                 return Report(failure, stage)
-            report = output.read_report(workspace, workspace.interim_report)
+            report = output.read_report(workspace, interim=True)
             warning = f"The optional formats were left out. {failure.message}"
             return msgspec.structs.replace(report, warnings=(*report.warnings, warning))
         except output.InvalidOutput as error:
