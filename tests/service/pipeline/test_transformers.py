@@ -19,6 +19,10 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 BATCH, SEQUENCE = {0: "batch"}, {0: "batch", 1: "length"}
 DECODER = {0: "batch", 1: "target"}
 TEXT = {"input_ids": SEQUENCE, "attention_mask": SEQUENCE}
+SENTENCES = [
+    "The train leaves the station at noon on every working day.",
+    "She opened the window and looked out over the garden.",
+]
 LAYERS = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 LAYERS |= {"intermediate_size": 16}
 
@@ -116,6 +120,9 @@ def check(apart, folder, name, model, *, watched=False):
     architecture = MODELS[name]
     example = architecture.inputs(model.config, 2, 8, padded=False)
     formats = ("onnx", "torchscript")
+    if model.dtype is torch.bfloat16:  # On random tokens, its rounding alone moves logits by 16%.
+        tokenize = transformers.AutoTokenizer.from_pretrained(name)
+        example = dict(tokenize(SENTENCES, max_length=8, truncation=True, return_tensors="pt"))
     if watched:
         outcome = apart.export_watched(folder, model, lambda: model(**example), formats=None)
         assert (outcome.report.failure, outcome.report.proof) == (None, "trainer")
