@@ -45,7 +45,16 @@ def watched(apart, folder, model, example=X, **options):
 
 both_ways = pytest.mark.parametrize("submit", [plain, watched])
 
+
+@functools.cache
+def _is_capped():
+    return bool(os.getenv("SOFT_CAP"))
+
+
 SWITCHES = {
+    "cached": ("1", lambda y: y.tanh() if _is_capped() else y),
+    "level": ("7", lambda y: y.tanh() if int(os.getenv("SOFT_CAP", "0")) == 7 else y),
+    "threshold": ("64", lambda y: y.tanh() if int(os.getenv("SOFT_CAP", "0")) > 32 else y),
     "get": ("1", lambda y: y.tanh() if os.environ.get("SOFT_CAP", "0") == "1" else y),
     "in": ("any", lambda y: y.tanh() if "SOFT_CAP" in os.environ else y),
     "number": ("0.37", lambda y: y * float(os.getenv("SOFT_CAP", "1"))),

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from types import CodeType
+from typing import Any
 
 from torch import nn
 
@@ -178,7 +181,7 @@ class Evidence:
 
         def is_unchanged() -> bool | None:
             try:
-                with State(reference.flat.model):
+                with State(reference.flat.model), _without_memos(self.coverage.user_code):
                     outputs: Tensors = reference.run(base.inputs)
             except Exception:
                 return None
@@ -193,3 +196,23 @@ class Evidence:
             set_order.check(sets, trainer, reference.tolerance.precision)
             if "transformers" in differing:
                 libraries.check_second_build(reference, differing["transformers"])
+
+
+@contextmanager
+def _without_memos(user_code: Mapping[CodeType, dict[str, Any]]) -> Iterator[None]:
+    """A function under `functools.cache` would give its first answer, whatever has changed."""
+    memos = []
+    for code, namespace in user_code.items():
+        first, *rest = code.co_qualname.split(".")
+        function: Any = namespace.get(first)
+        for name in rest:
+            function = getattr(function, name, None)
+        if hasattr(function, "cache_clear"):
+            memos.append(function.cache_clear)
+    for clear in memos:
+        clear()
+    try:
+        yield
+    finally:
+        for clear in memos:
+            clear()

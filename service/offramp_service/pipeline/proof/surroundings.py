@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import PurePath
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 from unittest import mock
 
@@ -47,6 +47,7 @@ _NOT_THE_MODEL = (
     "offramp_service.pipeline.model",
 )
 _ON = ("1", "true", "True", "yes", "on", "2", "0.5")
+_MOST_CONSTANTS = 40
 _CURE = "call exporter.watch(model), so that the export is compared with the trainer's outputs"
 
 Outcome = Callable[[], bool | None]
@@ -60,6 +61,7 @@ class Lookup:
     is_direct: bool
     """Whether the model's code asked itself, and not some function of Python's or torch's."""
     constants: frozenset[str]
+    """Values with which the function that asked may compare the answer."""
 
 
 class Lookups:
@@ -104,7 +106,9 @@ class Lookups:
             if hashed(name) not in trainer.variables:
                 continue
             is_off = hashed(name) in trainer.variables_off
-            values = (*OFF, "False") if is_off else (*_ON, *sorted(lookup.constants)[:20])
+            values = (
+                (*OFF, "False") if is_off else (*_ON, *sorted(lookup.constants)[:_MOST_CONSTANTS])
+            )
             text = (
                 f"The model reads the environment variable {name}{lookup.where}, which is set in "
                 "the trainer"
@@ -205,7 +209,12 @@ def _note(found: dict[str, Lookup], name: str) -> None:
         code = frame.f_code
         where = f" ({PurePath(code.co_filename).name}:{frame.f_lineno})"
         is_users = origin(code.co_filename) == "user"
-        found.setdefault(name, Lookup(where, is_users, is_direct, mentions(code).strings))
+        found.setdefault(name, Lookup(where, is_users, is_direct, _constants(code)))
+
+
+def _constants(code: CodeType) -> frozenset[str]:
+    numbers = [value for value in code.co_consts if type(value) in (int, float)]
+    return mentions(code).strings | {str(n + step) for n in numbers for step in (-1, 0, 1)}
 
 
 def _exists(trainer: Surroundings, path: str) -> bool | None:
