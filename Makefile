@@ -15,7 +15,7 @@ demo: $(VENV)/.server
 	$(BIN)/python examples/demo.py
 
 QUICK := tests/client/snapshot tests/client/submit/test_mistakes.py tests/service/api/test_jobs.py \
-	$(addprefix tests/service/pipeline/test_,reuse.py validation.py)
+	$(addprefix tests/service/pipeline/test_,axes.py reuse.py validation.py)
 quick: $(VENV)/.dev
 	$(BIN)/pytest --quiet --numprocesses 2 --dist loadgroup -k 'not postgresql' $(QUICK)
 
