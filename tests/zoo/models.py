@@ -73,6 +73,15 @@ def gat_on_data():
     return Sample(Net(), (Data(*graph(12, 30)),), (Data(*graph(40, 170)),), axes)
 
 
+def mixtral():
+    from transformers import MixtralConfig, MixtralForCausalLM
+
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
+    model = MixtralForCausalLM(MixtralConfig(vocab_size=500, use_cache=False, **sizes))
+    example, other = torch.randint(500, (2, 6)), torch.randint(500, (3, 41))
+    return Sample(model, (example,), (other,), {"input_ids": {0: "batch", 1: "length"}})
+
+
 def fastai_learner():
     from fastai.vision.all import DataLoaders, TensorImage, resnet18, vision_learner
 

@@ -13,7 +13,7 @@ from tests.zoo import models
 
 pytestmark = [pytest.mark.zoo, pytest.mark.timeout(1200), pytest.mark.filterwarnings("ignore")]
 
-NAMES = ["faster_rcnn", "ssdlite", "mask_rcnn", "gat", "gat_on_data", "fastai_learner"]
+NAMES = ["faster_rcnn", "ssdlite", "mask_rcnn", "gat", "gat_on_data", "mixtral", "fastai_learner"]
 
 
 @pytest.mark.parametrize("name", NAMES)

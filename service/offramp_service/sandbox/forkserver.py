@@ -29,6 +29,7 @@ def main(entry_module: str, control: socket.socket) -> None:
     # Otherwise a job's first collection would touch, and so copy, every inherited page.
     gc.collect()
     gc.freeze()
+    gc.set_threshold(50_000)  # An export makes millions of objects, and keeps most.
     gc.enable()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
 

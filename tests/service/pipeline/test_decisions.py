@@ -312,9 +312,11 @@ def test_a_short_cut_without_which_the_graph_raises_is_stated(tmp_path):
                 kept = kept.reshape(kept.shape[0], -1)
             return kept
 
-    outcome = export(tmp_path, Net(), X, formats=SCRIPT)
+    outcome = export(tmp_path, Net(), X, formats=("onnx", *SCRIPT))
+    later = export(tmp_path, Net(), X, formats=("onnx", *SCRIPT), after=outcome)
 
     assert "selects nothing at all (test_decisions.py" in outcome.report.warnings[0]
+    assert later.report.warnings == outcome.report.warnings
     with pytest.raises(RuntimeError, match="reshape"):
         outcome.open("torchscript")(X + 1e6)
 

@@ -11,7 +11,7 @@ import torch
 from torch.export import Dim
 
 from offramp_service.pipeline import internals
-from offramp_service.pipeline.internals import guards, symbolic
+from offramp_service.pipeline.internals import guards, speed, symbolic
 
 
 class Branch(torch.nn.Module):
@@ -68,7 +68,7 @@ def test_decomposing_a_program_does_not_walk_all_weights_for_each_one():
     def walks(layers):
         model = torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(layers)))
         program, x = torch.export.export(model, (torch.ones(2),)), torch.randn(2)
-        with internals.linear_in_weights(), cProfile.Profile() as profile:
+        with speed.linear_in_weights(), cProfile.Profile() as profile:
             decomposed = program.run_decompositions().module()
         torch.testing.assert_close(decomposed(x), model(x))
         calls = pstats.Stats(profile).get_stats_profile().func_profiles
@@ -76,6 +76,23 @@ def test_decomposing_a_program_does_not_walk_all_weights_for_each_one():
         return {name: calls[name].ncalls for name in walking & calls.keys()}
 
     assert walks(20) == walks(2) != {}
+
+
+def test_remembering_arithmetic_on_sizes_gives_the_same_program_for_less_work():
+    def exported():
+        layer = torch.nn.TransformerEncoderLayer(4, 2, 4, batch_first=True)
+        model, sizes = torch.nn.Sequential(*[layer] * 3).eval(), {0: Dim.AUTO, 1: Dim.AUTO}
+        with internals.symbolic_sizes(), cProfile.Profile() as profile:
+            program = torch.export.export(model, (torch.ones(2, 3, 4),), dynamic_shapes=(sizes,))
+        calls = pstats.Stats(profile).get_stats_profile().func_profiles["binary_magic_impl"]
+        return str(program), program._guards_code, int(calls.ncalls.split("/")[0])
+
+    *stock, stock_steps = exported()
+    with speed.arithmetic_remembered():
+        *ours, our_steps = exported()
+
+    assert ours == stock
+    assert our_steps < stock_steps / 3
 
 
 def test_optimizing_does_not_walk_the_graph_for_each_node_and_still_finds_a_split():
@@ -90,7 +107,7 @@ def test_optimizing_does_not_walk_the_graph_for_each_node_and_still_finds_a_spli
                 low = Slice(v{nodes}, zero, two, zero)
             }}
         """)
-        with internals.linear_in_nodes(), cProfile.Profile() as profile:
+        with speed.linear_in_nodes(), cProfile.Profile() as profile:
             onnxscript.optimizer.optimize_ir(model)
         assert {node.op_type for node in model.graph} == {"Sin", "Split"}
         return pstats.Stats(profile).total_calls
@@ -101,7 +118,7 @@ def test_optimizing_does_not_walk_the_graph_for_each_node_and_still_finds_a_spli
 def test_only_the_first_export_parses_the_translations():
     program = torch.export.export(torch.nn.ReLU(), (torch.ones(2),))
     for _ in range(2):
-        with internals.translations_listed_once(), cProfile.Profile() as profile:
+        with speed.translations_listed_once(), cProfile.Profile() as profile:
             model = torch.onnx.export(program, verbose=False).model
         assert [node.op_type for node in model.graph] == ["Relu"]
 

@@ -175,14 +175,19 @@ SETTINGS = st.lists(st.integers(100, 102), min_size=5, max_size=5)
 
 @settings(max_examples=12, derandomize=True, deadline=None, database=None)
 @given(before=SETTINGS, place=st.integers(0, 4), change=st.sampled_from([1, -1, 0.5]))
-def test_a_setting_changes_the_key_however_it_is_read(tmp_path_factory, before, place, change):
-    def key(values):
-        folder, tokens = tmp_path_factory.mktemp("key"), torch.full((2, 3), 2000)
-        with mock.patch.object(convert, "ROUTES", {"trace": convert.ROUTES["trace"]}):
-            return export(folder, Separators(values), tokens).report.graph_key
-
+def test_the_next_file_follows_a_setting_however_it_is_read(
+    tmp_path_factory, before, place, change
+):
     after = [value + change * (index == place) for index, value in enumerate(before)]
-    assert None is not key(before) == key(list(before)) != key(after)
+    folder, example = tmp_path_factory.mktemp("run"), torch.full((2, 3), 2000)
+    with mock.patch.object(convert, "ROUTES", {"trace": convert.ROUTES["trace"]}):
+        first = export(folder, Separators(before), example)
+        for values in (before, after):
+            model = Separators(values)
+            outcome = export(folder, model, example, after=first)
+
+            assert outcome.report.graph_reused == (values is before)
+            assert_matches(outcome.open(), model, torch.arange(98, 104).view(2, 3))
 
 
 @pytest.mark.parametrize("suffix", [".onnx", ".json"])

@@ -15,7 +15,7 @@ from offramp_service.pipeline.formats.onnx.graph import Graph
 from offramp_service.pipeline.model.signature import Signature, TensorSpec
 from offramp_service.pipeline.tracing import scripted
 from offramp_service.pipeline.validation import sizes
-from offramp_service.pipeline.validation.compare import Tolerance
+from offramp_service.pipeline.validation.compare import AverageTolerance, Tolerance
 from offramp_service.pipeline.validation.sizes import LARGE, SizePlanner
 from offramp_service.workspace import DISK_FULL
 from tests.service.pipeline.cases.case import BATCH, Head
@@ -131,7 +131,9 @@ def test_the_tolerance_follows_the_outputs_scale(expected, actual, passes):
 
 
 @pytest.mark.parametrize("precision", [1e-4, 5e-3, 5e-2])
-@pytest.mark.parametrize(("shape", "axis"), [((1, 5), 1), ((2, 30, 5), 2), ((2, 5, 300), 1)])
+@pytest.mark.parametrize(
+    ("shape", "axis"), [((5,), 0), ((1, 5), 1), ((2, 30, 5), 2), ((2, 5, 300), 1)]
+)
 def test_scores_are_judged_apart_from_the_pixels_beside_them(precision, shape, axis):
     expected = 100 + 500 * torch.rand(shape)
     scores = expected.select(axis, 4).uniform_(0.7, 1)
@@ -142,12 +144,23 @@ def test_scores_are_judged_apart_from_the_pixels_beside_them(precision, shape, a
     assert not Tolerance(precision).compare(expected, inverted).passes
 
 
-@pytest.mark.parametrize("shape", [(1, 10), (1, 1000), (8, 10)])
+@pytest.mark.parametrize("shape", [(10,), (1, 10), (1, 1000), (8, 10)])
 @pytest.mark.parametrize("scale", [1, 10, 30])
 def test_a_logit_that_is_small_by_chance_may_err_as_much_as_the_others(shape, scale):
     for expected in scale * torch.randn(100, *shape):
         on_a_gpu = expected + 3e-4 * scale * torch.randn(shape)
         assert Tolerance(5e-3).compare(expected, on_a_gpu).passes
+        assert AverageTolerance(0.1).compare(expected, expected + 0.03 * scale).passes
+
+
+@pytest.mark.parametrize("share", [0.01, 0.1])
+def test_a_reduced_file_may_not_spoil_the_scores_beside_the_pixels(share):
+    expected = 100 + 500 * torch.rand(2, 30, 5)
+    scores = expected[..., 4].uniform_(0.7, 1)
+    inverted = torch.cat([expected[..., :4], 1 - scores[..., None]], -1)
+
+    assert AverageTolerance(share).compare(expected, expected * (1 + share / 2)).passes
+    assert not AverageTolerance(share).compare(expected, inverted).passes
 
 
 def test_the_probes_of_a_large_model_cost_less_than_its_example():

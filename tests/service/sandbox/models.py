@@ -87,10 +87,14 @@ class Faulty(nn.Linear):
         return super().forward(x)
 
 
-class CrashesInTorchScript(nn.Linear):
+class FailsInTorchScript(nn.Linear):
+    def __init__(self, fault):
+        super().__init__(4, 2)
+        self.fault = fault
+
     def forward(self, x):
         if torch.jit.is_tracing() and not torch.onnx.is_in_onnx_export():
-            ctypes.string_at(0)
+            time.sleep(120) if self.fault == "hang" else ctypes.string_at(0)
         return super().forward(x)
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from offramp import Exporter, JobState
-from tests.service.sandbox.models import CrashesInTorchScript, Faulty, Prober, ReadsMimeTypes
+from tests.service.sandbox.models import FailsInTorchScript, Faulty, Prober, ReadsMimeTypes
 from tests.service.sandbox.scripts import needs_confinement
 from tests.support import Server
 
@@ -74,11 +74,12 @@ def test_a_faulty_forward_fails_with_its_cause_and_its_line(export, fault, cause
     assert "weights.safetensors" in status.artifacts
 
 
-def test_a_crash_in_an_optional_format_keeps_the_validated_onnx_file(export):
-    status = export(CrashesInTorchScript(4, 2), formats=None).status()
+@pytest.mark.parametrize(("fault", "cause"), [("segfault", "SIGSEGV"), ("hang", "more than 20 s")])
+def test_a_fault_in_an_optional_format_keeps_the_validated_onnx_file(export, fault, cause):
+    status = export(FailsInTorchScript(fault), formats=None).status()
     assert status.state is JobState.SUCCEEDED
     assert {"model.onnx", "model.pt"} & set(status.artifacts) == {"model.onnx"}
-    assert "SIGSEGV" in status.warnings[-1]
+    assert cause in status.warnings[-1]
 
 
 def test_a_huge_log_is_cut_and_the_server_is_well_after_all_those_faults(export):

@@ -1,21 +1,17 @@
-"""Every private API that the pipeline uses. A test fails when one of them moves."""
+"""The private APIs that the pipeline uses. A test fails when one of them moves."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import cache, partial
-from types import SimpleNamespace
+from functools import partial
 from typing import Any
 from unittest import mock
 
 import torch
 import torch.fx.experimental._config as shape_config
-from onnxscript.rewriter import MatchResult
-from onnxscript.rewriter._matcher import SimplePatternMatcher
 from torch.autograd.function import FunctionCtx, _SingleLevelFunction
-from torch.export import ExportedProgram, _patches, _unlift, exported_program
-from torch.onnx._internal._lazy_import import onnxscript_apis  # type: ignore[attr-defined]
+from torch.export import ExportedProgram, _patches
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 require: Callable[[Any], None] = torch._check
@@ -80,69 +76,6 @@ def symbolic_sizes() -> Iterator[None]:
         _patches.register_lstm_while_loop_decomposition(),
         _patches.register_gru_while_loop_decomposition(),
     ):
-        yield
-
-
-@contextmanager
-def linear_in_weights() -> Iterator[None]:
-    """Mend two steps of torch.export whose time grows with the square of the number of weights."""
-
-    def assign(original: Any, value: Any, module: Any, target: str, *args: Any, **kw: Any) -> None:
-        # It searches every parent's children for copies that only `unflatten` makes.
-        *path, field = target.split(".")
-        for name in path:
-            if not hasattr(module, name):
-                setattr(module, name, torch.nn.Module())
-            module = getattr(module, name)
-        original(value, module, field, *args, **kw)
-
-    def populate(original: Any, metadata: Any, module: Any, signature: Any) -> None:
-        # It reads these two properties for each weight, and each read walks all of the weights.
-        read_once = SimpleNamespace(
-            inputs_to_parameters=signature.inputs_to_parameters,
-            inputs_to_buffers=signature.inputs_to_buffers,
-        )
-        original(metadata, module, read_once)
-
-    with ExitStack() as stack:
-        for owner, name, quicker in (
-            (_unlift, "_assign_attr", assign),
-            (exported_program, "_populate_param_buffer_metadata_to_new_gm", populate),
-        ):
-            if original := getattr(owner, name, None):
-                stack.enter_context(mock.patch.object(owner, name, partial(quicker, original)))
-        yield
-
-
-@contextmanager
-def linear_in_nodes() -> Iterator[None]:
-    """For a pattern with several outputs, onnxscript indexes the whole graph at every node.
-
-    Let it do so only at a node whose operator the pattern starts with.
-    """
-    search: Any = SimplePatternMatcher.match
-
-    def match(matcher: Any, model: Any, graph: Any, node: Any, **options: Any) -> Any:
-        if not matcher.pattern.has_single_output_node:
-            start = matcher.pattern.output_nodes[0].op_identifier()
-            if start is not None and start[1] != node.op_type:
-                return MatchResult().fail("The pattern starts with another operator.")
-        return search(matcher, model, graph, node, **options)
-
-    with mock.patch.object(SimplePatternMatcher, "match", match):
-        yield
-
-
-_translations = cache(onnxscript_apis.get_torchlib_ops)
-
-
-@contextmanager
-def translations_listed_once() -> Iterator[None]:
-    """To list its translations, onnxscript parses the source of some 500, in every export.
-
-    The list is kept, and not torch's table, which depends on the operators that a model has loaded.
-    """
-    with mock.patch.object(onnxscript_apis, "get_torchlib_ops", _translations):
         yield
 
 

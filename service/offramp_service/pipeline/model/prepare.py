@@ -16,8 +16,8 @@ from offramp.snapshot.weights.wrappers import inner_module, inner_name
 from offramp_service.pipeline.internals import (
     autocast_disabled,
     autograd_functions_inlined,
-    linear_in_weights,
 )
+from offramp_service.pipeline.internals.speed import arithmetic_remembered, linear_in_weights
 from offramp_service.pipeline.refusal import Refusal
 
 
@@ -36,6 +36,7 @@ def inference() -> Iterator[None]:
             # GPU code may allow only attention kernels that a CPU lacks. All compute the same.
             mock.patch.object(attention, "_sdpa_kernel", return_value=None),
             linear_in_weights(),
+            arithmetic_remembered(),
         ):
             yield
     finally:

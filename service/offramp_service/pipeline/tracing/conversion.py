@@ -43,6 +43,8 @@ class Conversion:
     key: GraphKey | None
     """Equal for two jobs whose graphs can differ only in their weights."""
     journal: Journal
+    caveats: list[str] = field(default_factory=list)
+    """The warnings that hold for every file made from these traces."""
     _probed_boundaries: bool = False
     _recalled: bool = False
     _sites: set[Any] = field(default_factory=set)
@@ -186,9 +188,11 @@ class Conversion:
             self._account_for_sizes(self._survey)
         self._refuse(self._frozen_elsewhere)
 
-    def recall(self, boundaries: Sequence[Boundary]) -> None:
-        """Probe the boundaries that an earlier job with the same key found."""
+    def recall(self, boundaries: Sequence[Boundary], caveats: Sequence[str]) -> None:
+        """Take over what an earlier job with the same key found, and probe its boundaries."""
         self._probed_boundaries = self._recalled = True
+        for caveat in caveats:
+            self._warn(caveat)
         with self.journal.interlude("validate"):
             self.reference.cover(boundaries)
 
@@ -284,12 +288,17 @@ class Conversion:
     def _frozen_by(self, decisions: Decisions, reads: Sequence[Read]) -> list[Read]:
         frozen = decisions.frozen(reads)
         if decisions.needs_selection and not frozen:
-            self.journal.warn(
+            self._warn(
                 "The model has a short cut for when it selects nothing at all "
                 f"({decisions.needs_selection[0].line}), which a trace cannot keep. For such an "
                 "input the artifacts may raise an error, where the model returns empty outputs."
             )
         return frozen
+
+    def _warn(self, caveat: str) -> None:
+        if caveat not in self.caveats:
+            self.caveats.append(caveat)
+            self.journal.warn(caveat)
 
     def _refuse(self, frozen: Sequence[Read]) -> None:
         if not frozen:

@@ -14,6 +14,7 @@ PRECISION = {torch.bfloat16: 5e-2, torch.float16: 1e-2, torch.float32: 1e-4, tor
 _BLOCK = 2**17  # Temporaries of this many elements stay in the cache.
 _SAMPLE = 2**16
 _MASKED = -1e4  # The mildest value in common use for a masked logit.
+_LEAST_GROUP = 16  # Fewer elements may all be small by chance.
 _GAP = 4  # Scales this far apart, with none between them, belong to different quantities.
 
 
@@ -79,7 +80,8 @@ class Tolerance:
 class AverageTolerance:
     """For reduced precision: the RMS error as a share of the output's RMS.
 
-    For integers, the share of elements that may differ.
+    A quantity of a smaller scale in that output is also judged by itself. For integers, it is the
+    share of elements that may differ.
     """
 
     share: float
@@ -89,13 +91,16 @@ class AverageTolerance:
             return misfit
         if not expected.numel():
             return Difference()
-        continuous = _is_continuous(expected)
+        continuous, scales = _is_continuous(expected), _scales(expected)
         expected, actual = _real(expected), _real(actual)
         error = _errors(expected, actual)
         if continuous:
             error[(expected <= _MASKED) & (actual <= _MASKED * 0.99)] = 0
             scale = max(scale_of(expected), least_scale, torch.finfo(torch.float32).tiny)
-            found = float(error.square().mean().sqrt()) / scale
+            found = _rms(error) / scale
+            for smaller in scales.unique()[:-1]:
+                if len(group := error[scales == smaller]) >= _LEAST_GROUP:
+                    found = max(found, _rms(group) / float(smaller) * scale_of(expected) / scale)
         else:
             found = float((error > 0).float().mean())
         detail = f"is off by {found:.1%} on average, and {self.share:.1%} is allowed"
@@ -110,7 +115,11 @@ def scale_of(output: Tensor) -> float:
     if len(sample) and sample.min() <= _MASKED:
         masked = (sample <= _MASKED) & (sample <= sample.min() * 0.99)
         sample = sample if masked.all() else sample[~masked]
-    return float(sample.square().mean().sqrt()) if len(sample) else 0.0
+    return _rms(sample) if len(sample) else 0.0
+
+
+def _rms(values: Tensor) -> float:
+    return float(values.square().mean().sqrt())
 
 
 def _scales(output: Tensor) -> Tensor:
@@ -122,8 +131,9 @@ def _scales(output: Tensor) -> Tensor:
     """
     scale = scale_of(output)
     scales = torch.tensor(scale, dtype=torch.float64)
-    if scale <= _GAP or output.dim() < 2 or not output.is_floating_point():
+    if scale <= _GAP or not output.is_floating_point():
         return scales
+    output = torch.atleast_2d(output)
     for axis, count in enumerate(output.shape):
         if count == 1:
             continue

@@ -133,6 +133,26 @@ def test_no_bound_is_offered_for_a_branch_that_recurs(tmp_path, only_route):
     assert "bound the axis" not in export(tmp_path, model, X, dynamic_axes=BATCH).message
 
 
+def test_a_real_input_cures_an_example_on_which_rounding_decides(tmp_path):
+    def standardize(x):
+        centred = x.exp().log() - x.mean(1, keepdim=True)
+        return centred / centred.abs().amax(1, keepdim=True).add(1e-12)
+
+    model, made_up = Function(standardize), 0.3 + 3e-7 * X
+    outcome = export(tmp_path, model, made_up)
+
+    assert (outcome.code, "give a real one" in outcome.message) == ("unstable", True)
+    assert_matches(export(tmp_path, model, X).open(), model, X * 3)
+
+
+def test_leaving_the_opset_unset_cures_one_that_the_graph_cannot_have(tmp_path, only_route):
+    only_route("dynamo")
+    model, x = nn.Sequential(nn.LayerNorm(6), nn.GELU()), X
+
+    assert "Leave opset unset" in export(tmp_path, model, x, opset=11).message
+    assert_matches(export(tmp_path, model, x).open(), model, x * 3)
+
+
 class Spectrum(Head):
     def singular_values(self, x):
         return torch.linalg.svdvals(x)

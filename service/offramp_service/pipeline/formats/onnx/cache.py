@@ -27,6 +27,7 @@ class History(Struct, frozen=True):
     constants: dict[str, str] = {}
     """The digests of the model's tensors that the graph may hold by value, and not as inputs."""
     axes: FoundAxes | None = None
+    caveats: list[str] = []
 
 
 class _Record(Struct, frozen=True):

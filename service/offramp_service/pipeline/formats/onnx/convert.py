@@ -25,11 +25,8 @@ from offramp_service.pipeline.formats.onnx.internals import (
 )
 from offramp_service.pipeline.formats.onnx.legacy import legacy_translations
 from offramp_service.pipeline.formats.onnx.translations import DECOMPOSITIONS, TRANSLATIONS
-from offramp_service.pipeline.internals import (
-    linear_in_nodes,
-    symbolic_sizes,
-    translations_listed_once,
-)
+from offramp_service.pipeline.internals import symbolic_sizes
+from offramp_service.pipeline.internals.speed import linear_in_nodes, translations_listed_once
 from offramp_service.pipeline.model.flat import PREFIX
 from offramp_service.pipeline.model.prepare import named_tensors
 from offramp_service.pipeline.model.signature import Tensors

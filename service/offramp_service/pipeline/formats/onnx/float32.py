@@ -43,7 +43,7 @@ class Onnx(Format):
         return {_REUSE: partial(self._reuse, *self._earlier), **routes} if self._earlier else routes
 
     def _reuse(self, graph: Graph, history: cache.History, path: Path) -> None:
-        self.conversion.recall(history.boundaries)
+        self.conversion.recall(history.boundaries, history.caveats)
         self._write(graph, path)
 
     def _convert(self, how: Callable[[Conversion], ir.Model], path: Path) -> None:
@@ -69,7 +69,9 @@ class Onnx(Format):
             # A compiled graph has both sides of each branch, whatever the example used.
             held = self._unbound(self._graph, None if entry["route"] == "script" else key.used)
             boundaries, constants = conversion.reference.boundaries, self._digests(held)
-            history = cache.History(entry["route"], rejected, boundaries, constants, key.axes)
+            history = cache.History(
+                entry["route"], rejected, boundaries, constants, key.axes, conversion.caveats
+            )
             cache.store(journal.workspace.new_graph, key.digest, self._graph, history)
             journal.graph_key = key.digest
 
