@@ -27,6 +27,7 @@ BENCHMARKS: dict[str, Callable[[bench.Bench], Iterator[results.Row]]] = {
     "size": scaling.by_bytes,
     "tensors": scaling.by_tensors,
     "backlog": backlog.by_backlog,
+    "flood": backlog.newest_of_many,
 }
 
 

@@ -1,4 +1,4 @@
-"""Whether a snapshot costs the uploader more as the backlog of an outage grows."""
+"""What a backlog costs: in the uploader during an outage, and before the newest export."""
 
 from __future__ import annotations
 
@@ -7,11 +7,13 @@ import time
 from collections.abc import Iterator
 
 import psutil
+import torch
 from torch import nn
 
-from benchmarks.bench import Bench
-from benchmarks.results import Row
-from offramp import Exporter
+from benchmarks.bench import Bench, export, nudge
+from benchmarks.models import Stack
+from benchmarks.results import Row, seconds
+from offramp import Client, Exporter
 from offramp.upload.spool.record import in_memory
 
 _BACKLOGS = (100, 1_000, 10_000)
@@ -49,6 +51,21 @@ def by_backlog(bench: Bench) -> Iterator[Row]:
     for backlog in larger:
         what = f"Uploader's CPU for a snapshot, {backlog:,} waiting"
         yield Row(what, costs[backlog], f"{smallest} waiting", costs[smallest], 1.5)
+
+
+def newest_of_many(bench: Bench) -> Iterator[Row]:
+    model, example = Stack(tensors=20, width=256), torch.randn(2, 256)
+    alone, newest = [], []
+    for _ in range(bench.repeats):
+        with Exporter(run=bench.new_run()) as exporter:
+            alone += [export(exporter, model, example).turnaround for _ in range(4)][1:]
+            for _ in range(_BATCH):
+                nudge(model)
+                job = exporter.submit(model, example)
+            newest.append(seconds(job.wait))
+        for waiting in Client().jobs(exporter.run):
+            waiting.cancel()
+    yield Row(f"The newest of {_BATCH} quick submits", newest, "one export", alone, 10)
 
 
 def _uploader_seconds() -> float:

@@ -99,6 +99,11 @@ class Expendable:
         self.remove(incoming)
         return first
 
+    def protected(self) -> Iterator[str]:
+        """The others: each run's best, and then its newest."""
+        for series in self._series.values():
+            yield from (*series.best(), series.by_age[-1])
+
     def _runners_up(self) -> Iterator[str]:
         """The worst of each run first."""
         for series in self._series.values():

@@ -141,11 +141,22 @@ def test_the_work_for_a_snapshot_does_not_grow_with_the_backlog(
         remote.steps = []
         sending = operations(lambda: [uploader.sender.take_turn() for _ in new], monkeypatch)
         assert len(remote.steps) == more
-        assert remote.steps == sorted(remote.steps)
         return spooling, sending
 
     for few, many in zip(costs(400), costs(10_000), strict=True):
         assert many < 1.1 * few
+
+
+def test_the_best_and_the_newest_overtake_a_backlog_once(start, remote, tmp_path):
+    uploader = start(tmp_path, room=100)
+    for step in range(20):
+        offer(uploader, submission(step, abs(step - 7)))
+    remote.steps = []
+    for _ in range(4):
+        uploader.sender.take_turn()
+    offer(uploader, submission(20, 9))
+    uploader.sender.take_turn()
+    assert remote.steps == [7, 19, 0, 1, 20, 2]
 
 
 @pytest.mark.parametrize(("mode", "kept"), [("min", [1, 3, 5, 8]), ("max", [0, 2, 4, 8])])

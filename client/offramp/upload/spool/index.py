@@ -71,6 +71,10 @@ class Index:
             key = self._expendable.first(incoming, but)
             return None if key is None else self._records[key].submission
 
+    def best_and_newest(self) -> list[str]:
+        with self._lock:
+            return list(self._expendable.protected())
+
     def past_keep_local(self, newest: Submission) -> list[Submission]:
         """The kept snapshots of its run and rank that are not among the last `keep_local`."""
         with self._lock:

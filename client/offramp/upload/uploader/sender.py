@@ -1,7 +1,8 @@
-"""In the uploader: sends what waits in the spool, oldest first, for as long as it takes."""
+"""In the uploader: sends what waits in the spool, for as long as it takes."""
 
 from __future__ import annotations
 
+import itertools
 import threading
 import time
 from collections import Counter
@@ -15,6 +16,7 @@ from offramp.upload.spool import Entry, budget
 from offramp.upload.spool.index import Index
 from offramp.upload.spool.record import Outcome, Phase, Record
 from offramp.upload.submission import Submission
+from offramp.upload.uploader.overtaking import BACKLOG, Overtaking
 from offramp.upload.uploader.progress import Attempt, Progress
 from offramp.upload.uploader.watcher import Watcher
 from offramp.v1 import export_pb2 as pb
@@ -43,6 +45,7 @@ class Sender:
         self._wake = threading.Event()
         self._followed: dict[str, Submission] = {}
         self._waiting = SortedKeys()
+        self._overtaking = Overtaking()
         self._unsynced: set[str] = set()
         self._denials: Counter[str] = Counter()
         self._trouble: messages.Trouble | None = None
@@ -87,7 +90,7 @@ class Sender:
         self._catch_up()
         self._has_looked = True
         try:
-            if self._send_oldest():
+            if self._send_next():
                 self._wake.set()
         except _TRANSIENT as error:
             self._answering = False
@@ -145,9 +148,14 @@ class Sender:
         address = self._connection.address
         return record.phase is Phase.WAITING and address.is_same(record.submission.address)
 
-    def _send_oldest(self) -> bool:
+    def _urgent(self) -> list[str]:
+        keys = self._index.best_and_newest() if len(self._waiting) > BACKLOG else ()
+        records = (self._index.get(k) for k in keys if k in self._waiting and not self._denials[k])
+        return [each.key for each in self._overtaking.among(r.submission for r in records if r)]
+
+    def _send_next(self) -> bool:
         """False if nothing waits that no other process is sending."""
-        for key in self._waiting:
+        for key in itertools.chain(self._urgent(), self._waiting):
             if (record := self._index.get(key)) is None:
                 continue
             self._ping()
@@ -168,6 +176,7 @@ class Sender:
                 if entry.record.phase is Phase.WAITING:
                     moved = _counting_bytes(attempt)
                     delivery.send_entry(self._connection, entry, moved, self._progress.made)
+                    self._overtaking.note_sent(submission)
         except AuthenticationError:
             if key in self._followed:
                 raise
