@@ -25,6 +25,11 @@ def detector(name, **options):
     norms = [module for module in model.modules() if isinstance(module, nn.BatchNorm2d)]
     for norm in norms:
         norm.momentum = None
+    # An untrained ResNet-50 amplifies rounding until PyTorch's own masks are 3e-3 from those in
+    # float64. Training leaves the residual branches small.
+    for name, weight in model.named_parameters():
+        if name.endswith("bn3.weight"):
+            nn.init.constant_(weight, 0.2)
     with torch.no_grad():
         model.backbone(model.transform(list(torch.rand(4, 3, 64, 64)), None)[0].tensors)
     return Sample(model, ([torch.rand(3, 64, 80)],), ([torch.rand(3, 90, 70)],), PICTURE)
