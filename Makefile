@@ -8,7 +8,7 @@ export PYTHON
 export ORT_DISABLE_TELEMETRY := 1
 export PATH := $(PATH):$(TOOLS)/bin
 
-.PHONY: demo quick test lint format test-models test-operators test-zoo test-compose
+.PHONY: demo quick test lint format test-models test-operators test-zoo test-trainers test-compose
 .PHONY: chaos bench stubs constraints tools
 
 demo: $(VENV)/.server
@@ -19,7 +19,7 @@ QUICK := tests/client/snapshot tests/client/submit/test_mistakes.py tests/servic
 quick: $(VENV)/.dev
 	$(BIN)/pytest --quiet --numprocesses 2 --dist loadgroup -k 'not postgresql' $(QUICK)
 
-test: lint tools
+test: lint tools $(TOOLS)/stacks/.installed
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 lint: $(VENV)/.dev
@@ -44,9 +44,17 @@ test-operators: $(VENV)/.dev
 	$(BIN)/pytest -m operators --capture no tests/service/pipeline/operators
 
 # torchvision's operators load only beside the torch that they were built for, so the detectors,
-# PyG and fastai get an environment of their own (6 GB).
+# PyG and fastai get an environment of their own (6 GB). Its torch is the newest that a worker may
+# have, so the pipeline's tests run there too.
 test-zoo: .venv-zoo/.installed
 	.venv-zoo/bin/pytest -m zoo tests/zoo
+	.venv-zoo/bin/pytest --numprocesses 2 --dist loadgroup tests/service/pipeline
+
+# Trainers and a worker in other environments, and two versions of Transformers on one worker.
+test-trainers: $(VENV)/.dev tools $(addsuffix /.installed,.venv-oldest .venv-newest .venv-other)
+	$(BIN)/pytest -m trainers tests/trainers
+	TRAINER_PYTHON=$(CURDIR)/.venv-newest/bin/python \
+		$(BIN)/pytest -k 'whole or collective' tests/client/integrations/test_sharded.py
 
 test-compose: $(VENV)/.dev
 	$(BIN)/pytest -m compose tests/compose
@@ -81,4 +89,26 @@ $(VENV)/.server $(VENV)/.dev: $(VENV)/.%: pyproject.toml constraints.txt | $(BIN
 	grep -v -E '^(torch|sympy|fsspec|networkx|filelock)==' constraints.txt >.venv-zoo/constraints.txt
 	.venv-zoo/bin/pip install --quiet --constraint .venv-zoo/constraints.txt \
 		--requirement tests/zoo/requirements.txt --editable '.[server]'
+	touch $@
+
+$(TOOLS)/stacks/.installed: tests/client/stacks/requirements.txt | tools $(VENV)/.dev
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(@D)/site-packages --requirement $<
+	touch $@
+
+CONDA = micromamba create --quiet --yes --channel conda-forge --prefix $(CURDIR)/$(@D)
+UV = $(BIN)/uv pip install --quiet --python $(@D)/bin/python
+
+.venv-oldest/.installed: pyproject.toml | $(VENV)/.dev
+	[ -d $(@D) ] || $(CONDA) python=3.11 pytorch-cpu=2.6
+	$(UV) --resolution lowest-direct --reinstall-package numpy --reinstall-package protobuf --editable .
+	touch $@
+
+.venv-newest/.installed: pyproject.toml | $(VENV)/.dev
+	$(PYTHON) -m venv $(@D)
+	$(UV) --upgrade --editable .
+	touch $@
+
+.venv-other/.installed: pyproject.toml | $(VENV)/.dev
+	[ -d $(@D) ] || $(CONDA) python=3.12 pytorch-cpu=2.13
+	$(UV) --editable '.[server]'
 	touch $@

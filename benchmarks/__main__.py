@@ -14,7 +14,7 @@ from pathlib import Path
 
 import click
 
-from benchmarks import backlog, bench, exports, models, results, scaling, uploads
+from benchmarks import backlog, bench, environments, exports, models, results, scaling, uploads
 
 BENCHMARKS: dict[str, Callable[[bench.Bench], Iterator[results.Row]]] = {
     **{name: partial(exports.one_model, name=name) for name in models.NAMES},
@@ -28,7 +28,9 @@ BENCHMARKS: dict[str, Callable[[bench.Bench], Iterator[results.Row]]] = {
     "tensors": scaling.by_tensors,
     "backlog": backlog.by_backlog,
     "flood": backlog.newest_of_many,
+    "packages": environments.later_job,
 }
+_FLAGS = {"packages": ["--allowed-packages", environments.PACKAGE]}
 
 
 @click.command(help=__doc__)
@@ -44,7 +46,7 @@ def main(names: tuple[str, ...], repeats: int, out: Path) -> None:
     with tempfile.TemporaryDirectory(prefix="offramp-bench-") as scratch:
         for name in names or BENCHMARKS:
             click.echo(f"Measuring {name}", err=True)
-            with bench.start(Path(scratch, name), repeats) as stand:
+            with bench.start(Path(scratch, name), repeats, *_FLAGS.get(name, ())) as stand:
                 rows += BENCHMARKS[name](stand)
             results.save(rows, context, out)
     results.print_table(rows)

@@ -67,7 +67,7 @@ def settle() -> None:
 
 
 @contextmanager
-def start(folder: Path, repeats: int) -> Iterator[Bench]:
+def start(folder: Path, repeats: int, *more_flags: str) -> Iterator[Bench]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     for name in [name for name in os.environ if name.startswith("OFFRAMP_")]:
@@ -77,7 +77,9 @@ def start(folder: Path, repeats: int) -> Iterator[Bench]:
     os.environ["OFFRAMP_SPOOL_DIR"] = str(folder / "spool")
     flags = ["--listen", address, "--data-dir", str(folder / "data"), "--log-level", "warning"]
     folder.mkdir(parents=True)
-    with subprocess.Popen([sys.executable, "-m", "offramp", "serve", *flags]) as server:
+    with subprocess.Popen(
+        [sys.executable, "-m", "offramp", "serve", *flags, *more_flags]
+    ) as server:
         try:
             while server.poll() is None:
                 with suppress(ServerUnavailable):

@@ -56,8 +56,14 @@ services:
         PYTHON_IMAGE: ${PYTHON_IMAGE:-python:3.11.14-slim-bookworm}
         TORCH_INDEX_URL:
     command: [worker]
-    environment: *settings
-    networks: [inside]
+    environment:
+      <<: *settings
+      OFFRAMP_ALLOWED_PACKAGES:
+      OFFRAMP_ENVIRONMENTS_BYTES:
+      OFFRAMP_PACKAGE_INDEX:
+    volumes: ["scratch:/var/lib/offramp", "./packages:/packages:ro"]
+    # A worker gets a route out only if it may install packages. A job's process never has one.
+    networks: [inside, "packages${OFFRAMP_ALLOWED_PACKAGES:+-outside}"]
     # Longer than a worker drains.
     stop_grace_period: 75s
 
@@ -97,6 +103,9 @@ networks:
   outside:
   inside:
     internal: true
+  packages:
+    internal: true
+  packages-outside:
 
 volumes:
   postgres:

@@ -8,13 +8,13 @@ import logging
 import os
 import threading
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, Self, Unpack
 
 from torch import nn
 
 from offramp.config import names, settings
-from offramp.errors import ExportFailed, UsageError
+from offramp.errors import UsageError
 from offramp.job import Job
 from offramp.remote.connection import Connection
 from offramp.remote.status import JobError, JobState, JobStatus
@@ -313,19 +313,7 @@ class Exporter:
             UsageError: As for `submit`.
             CaptureError: As for `submit`.
         """
-        with self._local.lock:
-            submission = self._new_submission(
-                step=arguments.parse_step(step),
-                metrics=arguments.parse_metrics(metrics),
-                dry_run=True,
-            )
-            job, plan = self._submit(submission, model, args, kwargs, options)
-        status = job.wait(timeout)
-        if plan is None and status.state is JobState.SKIPPED:
-            return CheckReport(status)
-        if plan is None or status.state is not JobState.SUCCEEDED:
-            raise ExportFailed(status)
-        return report(status, plan)
+        return self._begin_check(model, args, kwargs, step, metrics, options)(timeout)
 
     def close(self, patience: float = CLOSE_PATIENCE_SECONDS) -> None:
         """Wait until the server holds every snapshot, though not until the exports end.
@@ -375,6 +363,19 @@ class Exporter:
 
     def _new_submission(self, **fields: Any) -> Submission:
         return self._local.launch.submission(self._setup.address, self.run, self._policy, **fields)
+
+    def _begin_check(
+        self, model: Any, args: Any, kwargs: Any, step: Any, metrics: Any, options: ExportOptions
+    ) -> Callable[[float | None], CheckReport]:
+        """Submit a dry run. The result takes a timeout and only waits, on any thread."""
+        with self._local.lock:
+            submission = self._new_submission(
+                step=arguments.parse_step(step),
+                metrics=arguments.parse_metrics(metrics),
+                dry_run=True,
+            )
+            job, plan = self._submit(submission, model, args, kwargs, options)
+        return lambda timeout: report(job.wait(timeout), plan)
 
     def _own_rank(self) -> ranks.Rank:
         return ranks.detect() if self._rank is None else ranks.Rank(self._rank)

@@ -5,10 +5,10 @@ import os
 import secrets
 import shutil
 import subprocess
-import zipfile
 from pathlib import Path
 
 from tests.support import free_port
+from tests.support.wheels import wheel
 
 ROOT = Path(__file__).parents[2]
 _SOURCES = ("client", "service", "deploy")
@@ -29,14 +29,14 @@ class Stack:
         for name in _FILES:
             shutil.copy(ROOT / name, folder)
         self.deploy = folder / "deploy"
-        _add_own_package(self.deploy / "packages")
+        _add_own_packages(self.deploy / "packages")
         self.address = f"127.0.0.1:{free_port()}"
         self.files = ["compose.yaml"]
         self.env = {
             "COMPOSE_PROJECT_NAME": f"offramp-test-{secrets.token_hex(3)}",
             "OFFRAMP_PUBLISH": self.address,
             "OFFRAMP_WORKER_TIMEOUT_SECONDS": "5",
-            "OFFRAMP_ALLOWED_FACTORIES": "house_models:*",
+            "OFFRAMP_ALLOWED_FACTORIES": "house_*",
         }
 
     def compose(self, *arguments, check=True):
@@ -61,14 +61,10 @@ class Stack:
         return json.loads(docker("inspect", *self.compose("ps", "--quiet", *services).split()))
 
 
-def _add_own_package(folder):
-    folder.mkdir()
-    wheel, about = "house_models-1-py3-none-any.whl", "house_models-1.dist-info"
-    (folder / "requirements.txt").write_text(f"./{wheel}\n")
-    with zipfile.ZipFile(folder / wheel, "w") as archive:
-        archive.writestr("house_models.py", "import torch\nsmall = lambda: torch.nn.Linear(4, 2)\n")
-        archive.writestr(
-            f"{about}/METADATA", "Metadata-Version: 2.1\nName: house_models\nVersion: 1\n"
-        )
-        archive.writestr(f"{about}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
-        archive.writestr(f"{about}/RECORD", "")
+def _add_own_packages(folder):
+    """One for the image, and one for a worker to install."""
+    source = "import torch\nsmall = lambda: torch.nn.Linear(4, 2)\n"
+    built_in = wheel(folder, "house-models", "1", {"house_models.py": source})
+    (folder / "requirements.txt").write_text(f"./{built_in.name}\n")
+    wheel(folder, "house-later", "1", {"house_later.py": source}, ["torch"])
+    folder.chmod(0o755)

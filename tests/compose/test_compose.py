@@ -121,6 +121,23 @@ def test_the_operators_own_package_is_there_for_jobs(stack):
     assert "model.onnx" in job.status().artifacts
 
 
+def test_one_variable_lets_the_workers_install_packages(stack, tmp_path, monkeypatch):
+    def has_route_out():
+        config = json.loads(stack.compose("config", "--format", "json"))
+        joined = config["services"]["worker"]["networks"]
+        return not all(config["networks"][name].get("internal") for name in joined)
+
+    assert not has_route_out()
+    stack.env |= {"OFFRAMP_ALLOWED_PACKAGES": "house-*", "OFFRAMP_PACKAGE_INDEX": "/packages"}
+    assert has_route_out()
+    stack.up()
+    shutil.unpack_archive(next(stack.deploy.glob("packages/house_later*")), tmp_path, "zip")
+    monkeypatch.syspath_prepend(tmp_path)
+    weights, factory = torch.nn.Linear(4, 2).state_dict(), Factory("house_later:small")
+    job = export(stack, None, (torch.ones(2, 4),), state_dict=weights, architecture=factory)
+    assert json.loads(job.read("manifest.json"))["installed_packages"] == {"house-later": "1"}
+
+
 def test_the_overlay_serves_tls_and_tokens_by_role(stack, tmp_path, monkeypatch):
     authority = trustme.CA()
     authority.cert_pem.write_to_path(tmp_path / "ca.crt")

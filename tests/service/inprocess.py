@@ -20,6 +20,7 @@ from offramp_service.db.schema import jobs
 from offramp_service.storage import layout
 from offramp_service.worker.attempt import Attempt
 from offramp_service.worker.claim import Claim
+from offramp_service.worker.workshop import Workshop
 from tests.support.protocol import digest, snapshot
 
 RUN = "run"
@@ -38,6 +39,7 @@ class Service:
 
     def start(self, **options):
         self.backend = self._stack.enter_context(open_backend(self.settings, **options))
+        self._workshop = Workshop(self.settings, self.backend)
         self._handlers = Handlers(self.settings, self.backend)
 
     def stop(self):
@@ -93,7 +95,7 @@ class Service:
 
     def attempt(self, claim, job):
         with ExitStack() as cleanup:
-            return Attempt(self.settings, self.backend, None, job, claim).run(cleanup)
+            return Attempt(self.settings, self.backend, self._workshop, job, claim).run(cleanup)
 
     def work(self, most=1000):
         """Run queued jobs, and return their steps."""

@@ -73,8 +73,8 @@ def config(name: str, described: manifest.Manifest) -> str:
                 f"{role} {{",
                 f"  name: {_quoted(tensor.name)}",
                 f"  data_type: TYPE_{_TYPES[tensor.dtype]}",
+                # Its ONNX back end takes [1] for a scalar, and refuses a reshape to no dimensions.
                 f"  dims: {dims or [1]}",
-                *([] if dims else ["  reshape { shape: [] }"]),  # Triton has no scalars.
                 "}",
             ]
     return "\n".join(lines) + "\n"

@@ -17,15 +17,15 @@ from datetime import timedelta
 from types import MappingProxyType
 from typing import Any, cast
 
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from offramp.config import names
-from offramp.errors import ExportFailed, JobNotFound, OfframpError, ServerUnavailable, UsageError
+from offramp.errors import ExportFailed, JobNotFound, ServerUnavailable, UsageError
 from offramp.exporter import Exporter
 from offramp.integrations import averaging
 from offramp.integrations.naming import NameTemplate
 from offramp.integrations.source import Source
+from offramp.integrations.together import from_rank_zero, raise_together, wait_together
 from offramp.job import Job
 from offramp.remote.status import JobState
 from offramp.snapshot.weights import wrappers
@@ -45,18 +45,6 @@ class Progress:
     epoch: int
     metrics: Mapping[str, Any]
     """Must have the monitored metric only if these very weights earned it."""
-
-
-def _world_size() -> int:
-    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
-
-
-def from_rank_zero(value: Any) -> Any:
-    if _world_size() == 1:
-        return value
-    box = [value]
-    dist.broadcast_object_list(box, src=0)
-    return box[0]
 
 
 class _Exporter(Exporter):
@@ -182,7 +170,9 @@ class Driver:
         model = self.source.model()
         if self._unchecked:
             self._unchecked = False
-            self._raise_together(lambda: self.exporter.check(model, self._example, **self._options))
+            call = model, self._example, None, None, None, self._options
+            finish = raise_together(lambda: self.exporter._begin_check(*call))
+            wait_together(lambda: finish(None))
 
     def stop_observing(self) -> None:
         if self._source is not None:
@@ -242,9 +232,11 @@ class Driver:
 
     def end(self) -> None:
         self.stop_observing()
-        self.exporter.close()
-        if self._raise_on_error:
-            self._raise_together(lambda: self._verify(wait=True))
+        if not self._raise_on_error:
+            self.exporter.close()
+            return
+        wait_together(self.exporter.close)
+        wait_together(lambda: self._verify(wait=True))
 
     def _consider(self, progress: Progress, *, last_chance: bool) -> None:
         if not self.exports_epoch(progress.epoch) or progress.step == self._last_epoch_step:
@@ -283,7 +275,7 @@ class Driver:
                 self._verify(wait=False)
 
         if self._raise_on_error:
-            self._raise_together(submit)
+            raise_together(submit)
             return
         try:
             submit()
@@ -322,22 +314,6 @@ class Driver:
             if not status.state.is_final:
                 return
             self._verified += 1
-
-    def _raise_together(self, action: Callable[[], object]) -> None:
-        """A rank that raised alone would leave the others waiting in their next collective."""
-        failure: Exception | None = None
-        try:
-            action()
-        except Exception as error:
-            failure = error
-        texts: list[str | None] = [None] * _world_size()
-        if len(texts) > 1:
-            dist.all_gather_object(texts, failure and str(failure))
-        if failure is not None:
-            raise failure
-        for rank, text in enumerate(texts):
-            if text is not None:
-                raise OfframpError(f"The export failed on rank {rank}: {text}")
 
 
 class CallbackBase:

@@ -19,7 +19,7 @@ from offramp.config import names, settings
 from offramp.errors import CaptureError, JobNotFound, OfframpError, ServerUnavailable, UsageError
 from offramp.exporter import Exporter
 from offramp.integrations import lightning_bases
-from offramp.integrations.driver import from_rank_zero
+from offramp.integrations.together import from_rank_zero
 from offramp.snapshot.format import tree
 from offramp.submit import ranks
 from offramp.upload.submission import Policy

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from urllib.request import getproxies_environment, proxy_bypass
 
 import grpc
 
@@ -30,6 +31,8 @@ CALL_SECONDS = 30.0
 
 _ADDRESS = re.compile(r"(?:(grpcs?)://)?(\[[0-9a-f:.]+\]|[\w.-]+):(\d{1,5})/?", re.IGNORECASE)
 _OVERSIZED = re.compile(r"larger than max|size exceeds", re.IGNORECASE)
+_FROM_PROXY = re.compile(r"header with status: (\d{3})")
+_NOT_CONNECTED = re.compile(r"failed to connect|resol(v|ution)", re.IGNORECASE)
 _OPTIONS = (
     ("grpc.max_receive_message_length", 64 * 2**20),
     ("grpc.keepalive_time_ms", 20_000),
@@ -38,8 +41,10 @@ _OPTIONS = (
     ("grpc.max_reconnect_backoff_ms", 2_000),
     # A new channel then connects at once, and does not inherit an old one's backoff.
     ("grpc.use_local_subchannel_pool", 1),
-    # Otherwise `http_proxy` captures even loopback, and the weights go through the proxy.
-    ("grpc.enable_http_proxy", 0),
+)
+_TOO_LARGE = (
+    "It limits the size of requests, and chunks have up to 32 MiB. In nginx, set "
+    "`client_max_body_size 0;`, and for ingress-nginx, `proxy-body-size: 0`."
 )
 _REJECTIONS = (
     grpc.StatusCode.INVALID_ARGUMENT,
@@ -77,6 +82,15 @@ class Address:
         except ValueError:
             return self.host == "localhost"
 
+    @property
+    def proxy(self) -> str | None:
+        """The HTTP proxy that the usual variables name for it. Loopback has none."""
+        proxies = getproxies_environment()
+        found = next(filter(None, map(proxies.get, ("grpc", "https", "http"))), None)
+        if not found or self.is_loopback or proxy_bypass(f"{self.host}:{self.port}"):
+            return None
+        return found if "://" in found else f"http://{found}"
+
     def is_same(self, other: str) -> bool:
         return str(self).replace("localhost:", "127.0.0.1:") == other.replace(
             "localhost:", "127.0.0.1:"
@@ -92,6 +106,7 @@ class Connection:
         if self.token and not (self.token.isascii() and self.token.isprintable()):
             raise UsageError("The token has characters that are not printable ASCII.")
         self._open: tuple[int, Any] | None = None
+        self._goes_direct = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Connection, (str(self.address), self.token)
@@ -99,8 +114,16 @@ class Connection:
     def call(self, method: str, request: Any, timeout: float = CALL_SECONDS) -> Any:
         """Make a call with one response. `request` is a message or an iterator of them."""
         with self._translated():
-            rpc = getattr(self._stub(), method)
-            return rpc(request, timeout=timeout, metadata=self._metadata())
+            try:
+                return self._call(method, request, timeout)
+            except grpc.RpcError as error:
+                if not (self.address.proxy and _NOT_CONNECTED.search(error.details() or "")):
+                    raise
+                # Many nodes have a proxy for the internet, which does not reach their own cluster.
+                self._goes_direct, self._open = not self._goes_direct, None
+                if isinstance(request, Iterator):
+                    raise
+                return self._call(method, request, timeout)
 
     def stream(self, method: str, request: Any) -> Iterator[Any]:
         """Make a call with many responses. It has no deadline: keepalive finds a dead server."""
@@ -115,14 +138,19 @@ class Connection:
         """Let go of the channel, which ends with its last call. A later call connects again."""
         self._open = None
 
+    def _call(self, method: str, request: Any, timeout: float) -> Any:
+        return getattr(self._stub(), method)(request, timeout=timeout, metadata=self._metadata())
+
     def _stub(self) -> Any:
         current = self._open
         if current is None or current[0] != os.getpid():
             target = f"{self.address.host}:{self.address.port}"
+            proxy = None if self._goes_direct else self.address.proxy
+            route = ("grpc.http_proxy", proxy) if proxy else ("grpc.enable_http_proxy", 0)
             if self.address.tls:
-                channel = grpc.secure_channel(target, _credentials(), _OPTIONS)
+                channel = grpc.secure_channel(target, _credentials(), (*_OPTIONS, route))
             else:
-                channel = grpc.insecure_channel(target, _OPTIONS)
+                channel = grpc.insecure_channel(target, (*_OPTIONS, route))
             current = self._open = os.getpid(), _stub_on(channel)
         return current[1]
 
@@ -143,6 +171,11 @@ class Connection:
             raise self._translate(error.code(), error.details() or "") from None
 
     def _translate(self, code: grpc.StatusCode, details: str) -> OfframpError:
+        status = int(found[1]) if (found := _FROM_PROXY.search(details)) else None
+        if status not in (None, 401, 403):  # gRPC would take a 404 for a call that does not exist.
+            self.close()
+            cure = _TOO_LARGE if status == 413 else "Its server may be restarting."
+            return ServerUnavailable(f"A proxy at {self.address} answered HTTP {status}. {cure}")
         if code is grpc.StatusCode.UNAUTHENTICATED:
             problem = "rejected the token" if self._metadata() else "needs a token"
             return AuthenticationError(

@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from offramp._version import __version__
+from offramp.snapshot import packages
 from offramp.snapshot.capture import Capturer
 from offramp.snapshot.format import samples, tree
 from offramp.snapshot.format.assemble import Region, assemble
@@ -27,6 +28,8 @@ from offramp.snapshot.format.description import (
     Captured,
     Description,
     Extent,
+    Factory,
+    Transformers,
 )
 from offramp.snapshot.format.inputs import Inputs
 from offramp.snapshot.format.samples import RecordedCall
@@ -102,9 +105,10 @@ class Plan:
         _copy(targets, sources)
 
     @property
-    def uses_cuda(self) -> bool:
-        files = self.tensor_files.values()
-        return any(tensor.is_cuda for file in files for tensor in file.tensors.values())
+    def cuda_device(self) -> torch.device | None:
+        """That of the first tensor which is on one."""
+        tensors = (t for file in self.tensor_files.values() for t in file.tensors.values())
+        return next((tensor.device for tensor in tensors if tensor.is_cuda), None)
 
 
 def _copy(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
@@ -142,14 +146,16 @@ def plan(request: Request, inventory: Inventory | None, held: Weights, capturer:
     versions["offramp"] = __version__
     extras: dict[str, torch.Tensor] = {}
     blobs: dict[str, bytes] = {}
+    replaced: dict[str, str] = {}
     source_files: tuple[str, ...] = ()
-    input_tree = None
+    input_tree, needed = None, _named_packages(architecture)
 
     if isinstance(architecture, Captured):
         assert inventory is not None
         capture = capturer.capture(inventory, held, inputs, options.method)
         extras, source_files, blobs[CODE] = capture.extras, capture.source_files, capture.code
         versions |= capture.versions
+        needed, replaced = packages.providing(capture.libraries), capture.replaced
     elif architecture is not None:
 
         def store(tensor: torch.Tensor, path: str) -> str:
@@ -168,6 +174,8 @@ def plan(request: Request, inventory: Inventory | None, held: Weights, capturer:
         objects=held.objects,
         shards=held.shards,
         versions=versions,
+        packages=needed,
+        replaced=replaced,
         samples=tuple(call.sample for call in request.recorded),
         samples_are_stale=request.samples_are_stale,
     ).encode()
@@ -182,6 +190,15 @@ def plan(request: Request, inventory: Inventory | None, held: Weights, capturer:
         blobs,
         source_files=source_files,
     )
+
+
+def _named_packages(architecture: Architecture | None) -> dict[str, str]:
+    match architecture:
+        case Transformers():
+            return packages.providing(["transformers"]) or {"transformers": ""}
+        case Factory(factory):
+            return packages.providing([factory.partition(":")[0].partition(".")[0]])
+    return {}
 
 
 def save(

@@ -52,7 +52,7 @@ class Observer:
         self._interceptions: list[Interception] = []
         self._is_busy = False
         # The model's own code stays compiled, and ours is not.
-        self._observe: Any = torch.compiler.disable(self._observe_call, recursive=False)
+        self._observe: Any = torch.compiler.disable(Observer._observe_call, recursive=False)
         self._report: Any = torch.compiler.disable(before)
         self._finish: Any = torch.compiler.disable(lambda after, result: after(result))
 
@@ -83,7 +83,7 @@ class Observer:
             return method(*args, **kwargs)
         if torch.compiler.is_compiling() and not _graph_may_break():
             return method(*args, **kwargs)
-        return self._observe(target, method, args, kwargs)
+        return self._observe(self, target, method, args, kwargs)
 
     def _observe_call(
         self, target: _Target, method: Callable[..., Any], args: Any, kwargs: Any

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from offramp.remote.status import JobStatus
+from offramp.errors import ExportFailed
+from offramp.remote.status import JobState, JobStatus
 from offramp.snapshot.format.description import EXTRAS, is_sample_file
 from offramp.snapshot.format.tensorfile import DTYPES
 
@@ -64,7 +65,12 @@ class CheckReport:
         return "\n".join(lines)
 
 
-def report(status: JobStatus, plan: Plan) -> CheckReport:
+def report(status: JobStatus, plan: Plan | None) -> CheckReport:
+    """Raises `ExportFailed` unless the dry run succeeded, or this rank had no part in it."""
+    if plan is None and status.state is JobState.SKIPPED:
+        return CheckReport(status)
+    if plan is None or status.state is not JobState.SUCCEEDED:
+        raise ExportFailed(status)
     tensors = {
         _label(name, key): TensorInfo(DTYPES[entry.dtype][0], entry.shape, entry.size)
         for name, file in plan.tensor_files.items()

@@ -14,28 +14,30 @@ log = logging.getLogger("offramp")
 _PORTABLE = 1  # cudaHostRegisterPortable: for every device, not only the current one.
 
 
-def pin(buffer: Buffer) -> None:
-    """Costs time once for each buffer. Where it fails, copies are slower and just as right."""
+def pin(buffer: Buffer, device: torch.device) -> None:
+    """Costs time once for each buffer. Where it fails, copies are slower and just as right.
+
+    Each thread's current device starts at 0, so without `device` every rank that submits or cleans
+    up on another thread would get a CUDA context there.
+    """
     if buffer.unpin is not None:
         return
-    runtime = torch.cuda.cudart()
     address = torch.frombuffer(buffer.memory, dtype=torch.uint8).data_ptr()
-    error = runtime.cudaHostRegister(address, buffer.capacity, _PORTABLE)
+    with torch.cuda.device(device):
+        error = torch.cuda.cudart().cudaHostRegister(address, buffer.capacity, _PORTABLE)
     if int(error) == 0:
         buffer.resident = buffer.capacity
-        buffer.unpin = partial(_unpin, address, torch.cuda.current_device())
+        buffer.unpin = partial(_unpin, address, device)
         return
     buffer.unpin = lambda: None
     log.warning("Offramp: %d bytes could not be page-locked (%s).", buffer.capacity, error)
     try:
-        torch.zeros(1, device="cuda")
+        torch.zeros(1, device=device)
     except RuntimeError:
         # CUDA reports the failure again at the next kernel launch. Better here than in training.
         return
 
 
-def _unpin(address: int, device: int) -> None:
-    # This runs on a background thread, whose current device is 0. Every rank would otherwise get a
-    # CUDA context there.
+def _unpin(address: int, device: torch.device) -> None:
     with torch.cuda.device(device):
         torch.cuda.cudart().cudaHostUnregister(address)

@@ -14,6 +14,7 @@ import msgspec
 import torch
 from torch import Tensor, nn
 
+from offramp.snapshot import accelerators
 from offramp.snapshot.format.description import Sample, SampleOutput
 from offramp.snapshot.format.inputs import Call
 from offramp.snapshot.format.samples import RecordedCall, batch_size, thinned
@@ -197,6 +198,7 @@ def _mantissa_bits(inventory: Inventory, outputs: list[Tensor], autocast: set[to
         for dtype in dtypes
         if isinstance(dtype, torch.dtype) and dtype.is_floating_point and dtype.itemsize > 1
     )
-    bits = round(-math.log2(epsilon))
+    classes = set(map(type, inventory.modules.values()))
+    bits = min([round(-math.log2(epsilon)), *accelerators.mantissa_bits(classes)])
     # A GPU convolves float32 as TF32 by default.
     return bits if all(output.is_cpu for output in outputs) else min(bits, _TF32_BITS)

@@ -8,9 +8,11 @@ import os
 import shlex
 import sys
 import threading
+from pathlib import Path
 
 import msgspec
 
+from offramp.config import node
 from offramp.errors import UsageError
 from offramp.snapshot.take import Plan
 from offramp.submit import pinning
@@ -25,9 +27,11 @@ log = logging.getLogger("offramp")
 CLOSE_PATIENCE_SECONDS = 30.0
 # The end of the process may be the end of its container, and so of what is only in memory.
 _AT_EXIT = Patience(in_spool=5.0, in_memory=CLOSE_PATIENCE_SECONDS)
+_AT_LAST_EXIT = Patience(CLOSE_PATIENCE_SECONDS, CLOSE_PATIENCE_SECONDS)
 _AFTER_INTERRUPT = _AT_EXIT._replace(through_outage=False)
 
 _open: set[Session] = set()
+_looked_at: set[str] = set()
 
 
 class Session:
@@ -35,6 +39,10 @@ class Session:
         if sys.platform != "linux":
             raise UsageError(f"An Exporter needs Linux, and this is {sys.platform}.")
         self._setup = setup
+        if setup.spool_dir not in _looked_at:
+            _looked_at.add(setup.spool_dir)
+            if warning := node.spool_warning(Path(setup.spool_dir)):
+                log.warning("Offramp: %s", warning)
         self.handoff = Handoff(setup, buffer_bytes)
         # Unlike atexit, this also runs when a process that multiprocessing forked returns.
         self._at_exit = multiprocessing.util.Finalize(None, self._exit, exitpriority=0)
@@ -46,8 +54,8 @@ class Session:
 
     def send(self, submission: Submission, plan: Plan) -> None:
         def write(buffer: Buffer) -> None:
-            if plan.uses_cuda:
-                pinning.pin(buffer)
+            if device := plan.cuda_device:
+                pinning.pin(buffer, device)
             plan.write(buffer.begin(plan.size))
 
         self.handoff.offer(msgspec.structs.replace(submission, files=plan.extents), write)
@@ -66,7 +74,8 @@ class Session:
 
     def _exit(self) -> None:
         was_interrupted = _is_interrupt(getattr(sys, "last_value", None))
-        self._end(_AFTER_INTERRUPT if was_interrupted else _AT_EXIT, linger=True)
+        usual = _AT_LAST_EXIT if node.enclosure() else _AT_EXIT
+        self._end(_AFTER_INTERRUPT if was_interrupted else usual, linger=True)
 
     def _end(self, patience: Patience, *, linger: bool) -> None:
         if not self.is_open:
@@ -88,6 +97,8 @@ class Session:
         goes_on = (
             f"The uploader keeps trying, until nothing has moved for {setup.linger_seconds:g} s"
         )
+        if enclosure := node.enclosure():
+            goes_on = f"The uploader keeps trying, but cannot outlive this {enclosure}"
         if unsent.in_spool:
             log.warning(
                 "Offramp: %d snapshot(s) did not reach the server, and stay in the spool. %s: "
@@ -96,6 +107,10 @@ class Session:
                 f"{goes_on}. After that" if linger else "To send them",
                 shlex.quote(setup.address),
                 shlex.quote(setup.spool_dir),
+            )
+        if unsent.in_spool and enclosure:
+            log.warning(
+                "Offramp: they are LOST if that folder does not outlive this %s.", enclosure
             )
         if unsent.in_memory:
             log.error(

@@ -19,7 +19,7 @@ from offramp_service.blobs import chunks
 from offramp_service.db import records
 from offramp_service.db.database import Transaction
 from offramp_service.db.model import Job
-from offramp_service.jobs import lifecycle, submission, workers
+from offramp_service.jobs import lifecycle, pools, submission, workers
 from offramp_service.runs import aliases, listing, removal
 
 M = TypeVar("M", bound=Message)
@@ -36,10 +36,12 @@ class Handlers:
         self._guard = backend.guard
         self._janitor = backend.janitor
 
-    def get_server_info(self, request: pb.GetServerInfoRequest, _: Caller) -> Message:
+    def get_server_info(self, request: pb.GetServerInfoRequest, caller: Caller) -> Message:
         with self._database.read() as tx:
             now = responses.time(tx.now)
-        return pb.GetServerInfoResponse(versions=versions(), limits=requests.LIMITS, time=now)
+        return pb.GetServerInfoResponse(
+            versions=versions(), limits=requests.LIMITS, time=now, role=caller.role.name.lower()
+        )
 
     def find_missing_chunks(self, request: pb.FindMissingChunksRequest, _: Caller) -> Message:
         digests = requests.digests(request.digests)
@@ -153,7 +155,11 @@ class Handlers:
         with self._database.read() as tx:
             running = workers.running(tx)
             heartbeats = [each for each in workers.heartbeats(tx) if not each.forgettable]
-        return pb.ListWorkersResponse(workers=[responses.worker(s, running) for s in heartbeats])
+            known = pools.known(tx)
+        return pb.ListWorkersResponse(
+            workers=[responses.worker(each, running) for each in heartbeats],
+            pools=map(responses.pool, known.values()),
+        )
 
     def _change(self, reference: str, change: Callable[[Transaction, Job], Job]) -> pb.Job:
         with self._database.write() as tx:

@@ -7,6 +7,7 @@ from google.protobuf.timestamp_pb2 import Timestamp
 from offramp.v1 import export_pb2 as pb
 from offramp_service.db import records
 from offramp_service.db.model import Digest, Job, Policy, State
+from offramp_service.jobs.pools import Pool
 from offramp_service.jobs.workers import Heartbeat
 from offramp_service.runs.listing import Run
 from offramp_service.storage import Storage
@@ -86,6 +87,18 @@ def worker(value: Heartbeat, running: list[Job]) -> pb.Worker:
         heartbeat_time=time(value.time),
         job_ids=[each.id for each in running if each.worker == value.worker.id],
         versions=value.worker.versions,
+        pool=value.worker.pool,
+    )
+
+
+def pool(value: Pool) -> pb.Pool:
+    return pb.Pool(
+        name=value.name,
+        python=value.python,
+        formats=value.formats,
+        packages=value.packages,
+        allowed_packages=value.allowed_packages,
+        fixed_packages=value.fixed_packages,
     )
 
 

@@ -19,6 +19,9 @@ _METAVARS = {
     "seconds": "SECONDS",
     "bytes": "SIZE",
     "factories": "PATTERNS",
+    "packages": "PATTERNS",
+    "index": "URL_OR_FOLDER",
+    "credentials": "SOURCE",
     "format": "FORMAT",
     "level": "LEVEL",
     **dict.fromkeys(["file", "cert", "key", "ca"], "FILE"),
@@ -73,7 +76,11 @@ def worker(**flags: Any) -> None:
         run(settings)
 
 
-@click.command(params=_options(Settings, "data_dir", "database_url", "storage_url", "s3_endpoint"))
+@click.command(
+    params=_options(
+        Settings, "data_dir", "database_url", "storage_url", "s3_endpoint", "s3_credentials"
+    )
+)
 def reindex(**flags: Any) -> None:
     """Enter the storage's exports, aliases and pins in the database, which may be empty.
 

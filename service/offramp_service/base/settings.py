@@ -88,10 +88,18 @@ class Settings(BaseSettings):
     """s3://BUCKET/PREFIX or a folder. The default is a folder in the data folder."""
     s3_endpoint: str | None = None
     """http://HOST:PORT or https://HOST of the S3 server. The default is Amazon's."""
+    s3_credentials: Annotated[Literal["keys", "role"], BeforeValidator(_lower)] = "keys"
+    """keys, from the AWS_ variables; or role: a web identity, an ECS task's or an instance's."""
     workers: int = Field(default=1, ge=0, le=256)
     """How many jobs this process runs at once."""
     allowed_factories: Annotated[tuple[str, ...], NoDecode, BeforeValidator(_words)] = ()
     """Factories that named architectures may call, such as 'torchvision.models:*', by commas."""
+    allowed_packages: Annotated[tuple[str, ...], NoDecode, BeforeValidator(_words)] = ()
+    """Packages to install for jobs at the trainer's version, such as 'transformers,lab-*'."""
+    package_index: SecretStr | None = None
+    """The URL of the index to install them from, or a folder of wheels. The default is PyPI."""
+    environments_bytes: _Size = ByteSize(20 * 2**30)
+    """How much disk the installed packages may take."""
     warm_start: bool = True
     """Import the libraries for jobs at once, and not when the first job needs them."""
     job_seconds: _Seconds | None = None
@@ -130,6 +138,24 @@ class Settings(BaseSettings):
             if ":" not in pattern and not pattern.endswith("*"):
                 raise ValueError(f"{pattern!r} can match no package.module:function")
         return patterns
+
+    @field_validator("allowed_packages")
+    @classmethod
+    def _check_packages(cls, patterns: tuple[str, ...]) -> tuple[str, ...]:
+        for pattern in patterns:
+            if not re.fullmatch(r"[A-Za-z0-9*?._-]+", pattern):
+                raise ValueError(f"{pattern!r} is not a package's name, with or without wildcards")
+        return patterns
+
+    @field_validator("package_index")
+    @classmethod
+    def _check_index(cls, index: SecretStr | None) -> SecretStr | None:
+        if index is None or re.match(r"https?://[^/]", index.get_secret_value()):
+            return index
+        folder = _absolute(Path(index.get_secret_value().removeprefix("file://")))
+        if not folder.is_dir():
+            raise ValueError("it must be an http:// or https:// URL, or a folder that exists")
+        return SecretStr(str(folder))
 
     @field_validator("database_url")
     @classmethod

@@ -64,10 +64,10 @@ class Transaction:
         """Call it if the transaction commits."""
         self.callbacks.append(callback)
 
-    def enqueue(self, job_id: str, run: str) -> str:
+    def enqueue(self, job_id: str, run: str, pool: str | None) -> str:
         """Give the job a place in the queue, and return its ticket."""
         self.topics.add(QUEUED)
-        return self._queue.enqueue(self.connection, job_id, run)
+        return self._queue.enqueue(self.connection, job_id, run, pool)
 
     def withdraw(self, ticket: str) -> None:
         """Spare the workers a ticket that no job holds any more. They would only drop it."""

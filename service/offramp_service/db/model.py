@@ -124,6 +124,10 @@ class Job(Struct, frozen=True, omit_defaults=True, kw_only=True):
 
     ticket: str | None = None
     """Names the job's one valid place in the queue. It fences off workers that lost the job."""
+    pool: str | None = None
+    """The pool of workers in whose queue the ticket is. None is the queue that all share."""
+    awaits_pool: bool = False
+    """It was sent to that pool while that had no worker."""
     worker: str | None = None
     attempts: int = 0
     losses: tuple[str, ...] = ()

@@ -3,6 +3,7 @@
 A ticket is one entry of the queue: the id of a DBOS workflow. A job's state stays in the job's own
 row, which names the one valid ticket, so a ticket that is delivered late or twice does no harm.
 A ticket is a turn for its run: that run's queued jobs may trade theirs (see `jobs.scheduling`).
+Besides the queue that all workers share, each pool of them has its own (see `jobs.pools`).
 """
 
 from __future__ import annotations
@@ -36,6 +37,10 @@ def _is_worth_logging(record: logging.LogRecord) -> bool:
     )
 
 
+def _name(pool: str | None) -> str:
+    return f"{_QUEUE}.{pool}" if pool else _QUEUE
+
+
 class Queue:
     def __init__(self, engine: sa.Engine) -> None:
         self._url = engine.url.render_as_string(hide_password=False)
@@ -50,14 +55,14 @@ class Queue:
     def migrate(self) -> None:
         DBOS.migrate(self._url)
 
-    def enqueue(self, connection: sa.Connection, job_id: str, run: str) -> str:
+    def enqueue(self, connection: sa.Connection, job_id: str, run: str, pool: str | None) -> str:
         # DBOS breaks a tie in time by the id, and an older SQLite counts only whole seconds.
         ticket = f"{time.time_ns():016x}.{job_id}.{secrets.token_hex(6)}"
         self._client.enqueue_in_transaction(
             connection,
             {
                 "workflow_name": _WORKFLOW,
-                "queue_name": _QUEUE,
+                "queue_name": _name(pool),
                 "workflow_id": ticket,
                 "queue_partition_key": run,
                 "app_version": _VERSION,
@@ -67,16 +72,17 @@ class Queue:
         )
         return ticket
 
-    def resize(self, slots: int) -> None:
+    def resize(self, slots: int, pool: str) -> None:
         """Set how many tickets a process takes at once. DBOS has one figure for all of them."""
         # With a limit per partition, DBOS draws a run at random and then its oldest ticket. So
         # no run can starve another.
-        self._client.register_queue(
-            _QUEUE,
-            worker_concurrency=slots,
-            partition_worker_concurrency=slots,
-            polling_interval_sec=_POLL_SECONDS,
-        )
+        for name in (_name(None), _name(pool)):
+            self._client.register_queue(
+                name,
+                worker_concurrency=slots,
+                partition_worker_concurrency=slots,
+                polling_interval_sec=_POLL_SECONDS,
+            )
 
     def taken(self) -> dict[str, str | None]:
         """The tickets that workers have taken and not finished, each with its worker."""
@@ -92,7 +98,7 @@ class Queue:
     def withdraw(self, tickets: list[str]) -> None:
         self._client.cancel_workflows(tickets)
 
-    def consume(self, worker_id: str, handle: Callable[[str], None]) -> None:
+    def consume(self, worker_id: str, pool: str, handle: Callable[[str], None]) -> None:
         """Call `handle(ticket)` in a thread for each ticket that this process takes."""
 
         @DBOS.step(name="attempt")
@@ -120,14 +126,16 @@ class Queue:
             }
         )
         try:
+            DBOS.listen_queues([_name(None), _name(pool)])
             DBOS.launch()
         except BaseException:
             DBOS.destroy(destroy_registry=True)
             raise
 
-    def wake(self) -> None:
+    def wake(self, pool: str) -> None:
         """Look for a ticket now."""
-        DBOS.wake_queue(_QUEUE)
+        DBOS.wake_queue(_name(pool))
+        DBOS.wake_queue(_name(None))
 
     def stop_consuming(self) -> None:
         # Its threads may still be signing off spent tickets, and would report the stop as a crash.

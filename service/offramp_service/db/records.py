@@ -158,6 +158,7 @@ def row(job: Job) -> dict[str, Any]:
         "series": job.series,
         "loss": job.spec.policy.score(job.spec.metrics),
         "ticket": job.ticket,
+        "pool": job.pool,
         "record": msgspec.msgpack.encode(job),
     }
 

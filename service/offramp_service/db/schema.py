@@ -41,6 +41,7 @@ jobs = Table(
     Column("series", Text),
     Column("loss", Double),  # The score under the job's own policy.
     Column("ticket", Text),
+    Column("pool", Text),
     Index("jobs_by_time", "submit_micros", "id"),
     Index("jobs_by_state", "state", "submit_micros", "id"),
     Index("jobs_by_run", "run", "submit_micros", "id"),
@@ -167,5 +168,13 @@ workers = Table(
     metadata,
     Column("id", _Name, primary_key=True),
     Column("heartbeat_time", Double, nullable=False),
+    Column("record", LargeBinary, nullable=False),
+)
+
+pools = Table(
+    "pools",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("seen_time", Double, nullable=False),
     Column("record", LargeBinary, nullable=False),
 )

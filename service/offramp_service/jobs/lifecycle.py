@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import sqlalchemy as sa
+from msgspec.structs import replace
 
 from offramp_service.base import metrics
 from offramp_service.base.errors import WrongState
@@ -16,6 +17,7 @@ from offramp_service.db.database import Transaction
 from offramp_service.db.model import Job, Result, State
 from offramp_service.db.schema import jobs
 from offramp_service.jobs import scheduling
+from offramp_service.jobs.pools import AWAITED_SECONDS, Route
 from offramp_service.runs import pointers, ranking, removal
 from offramp_service.runs.pointers import Pointer
 from offramp_service.storage import layout
@@ -39,7 +41,7 @@ def enqueue(tx: Transaction, job: Job, **changes: Any) -> Job:
         job,
         state=State.QUEUED,
         stage="queue",
-        ticket=tx.enqueue(job.id, job.run),
+        ticket=tx.enqueue(job.id, job.run, changes.get("pool", job.pool)),
         queue_time=job.queue_time if job.state is State.QUEUED else tx.now,
         error=None,
         finish_time=None,
@@ -47,6 +49,23 @@ def enqueue(tx: Transaction, job: Job, **changes: Any) -> Job:
         worker=None,
         draft=None,
         **changes,
+    )
+
+
+def pass_on(tx: Transaction, job: Job, route: Route) -> Job:
+    """Give a job that has only been looked at to another pool. That counts as no attempt."""
+    untouched = replace(job, state=State.QUEUED, draft=None)
+    waits = (
+        f"No worker that runs has what this job needs. It waits up to {AWAITED_SECONDS} s for one "
+        f"like those that did, with Python {route.pool.python}."
+    )
+    return enqueue(
+        tx,
+        untouched,
+        pool=route.pool.name,
+        awaits_pool=route.is_absent,
+        attempts=job.attempts - 1,
+        warnings=(waits,) if route.is_absent else (),
     )
 
 
@@ -63,7 +82,7 @@ def retry(tx: Transaction, job: Job) -> Job:
             "`offramp flush` on the nodes that hold them."
         )
     timings = {"upload": job.timings.get("upload", 0.0)}
-    return enqueue(tx, job, warnings=(), timings=timings, graph_reused=False, losses=())
+    return enqueue(tx, job, warnings=(), timings=timings, graph_reused=False, losses=(), pool=None)
 
 
 def claim(tx: Transaction, ticket: str, worker: str) -> Job | None:

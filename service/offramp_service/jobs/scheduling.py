@@ -26,6 +26,7 @@ class _Row(NamedTuple):
     submit_micros: int
     id: str
     state: str
+    pool: str | None
 
 
 def trade(tx: Transaction, holder: Job) -> Job:
@@ -56,7 +57,7 @@ def superseded(tx: Transaction, job: Job) -> list[Job]:
 
 
 def _most_urgent(tx: Transaction, holder: Job) -> Job:
-    queued = jobs.c.run == holder.run, _IS_QUEUED
+    queued = jobs.c.run == holder.run, _IS_QUEUED, jobs.c.pool == holder.pool
     # These are dry runs and pushed files, for which somebody is waiting.
     if awaited := records.first(tx, *queued, jobs.c.series.is_(None), order=records.OLDEST_FIRST):
         return awaited
@@ -69,13 +70,15 @@ def _most_urgent(tx: Transaction, holder: Job) -> Job:
     if sum(count for _, count in waiting) == 1:
         return holder
     for series_id, _ in waiting:
-        if (found := series.find(tx, series_id)) and (job_id := _first_to_keep(tx, found)):
+        if (found := series.find(tx, series_id)) and (
+            job_id := _first_to_keep(tx, found, holder.pool)
+        ):
             return records.resolve(tx, job_id)
     return records.first(tx, *queued, order=records.OLDEST_FIRST) or holder
 
 
-def _first_to_keep(tx: Transaction, of: series.Series) -> str | None:
-    """A queued job that would be among the last or the best if every job succeeded."""
+def _first_to_keep(tx: Transaction, of: series.Series, pool: str | None) -> str | None:
+    """A job in this pool's queue that would be among the last or the best if all succeeded."""
     rows = sa.select(*(jobs.c[name] for name in _Row._fields)).where(jobs.c.series == of.id)
     count = of.policy.keep_last or 1
     by_age = rows.order_by(*records.NEWEST_FIRST).limit(count)
@@ -92,4 +95,4 @@ def _first_to_keep(tx: Transaction, of: series.Series) -> str | None:
         row for row in best[:1] if any(each > row and each.state != State.QUEUED for each in newest)
     ]
     in_turn = chain(overtaken, *zip_longest(newest[:count], best))
-    return next((row.id for row in in_turn if row and row.state == State.QUEUED), None)
+    return next((r.id for r in in_turn if r and (r.state, r.pool) == (State.QUEUED, pool)), None)

@@ -21,6 +21,7 @@ class Identity(msgspec.Struct, frozen=True):
     slots: int
     timeout_seconds: float
     versions: dict[str, str]
+    pool: str = ""
 
 
 @dataclass(frozen=True)

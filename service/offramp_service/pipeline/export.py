@@ -21,6 +21,7 @@ from offramp_service.pipeline.formats.base import Format
 from offramp_service.pipeline.formats.onnx import cache
 from offramp_service.pipeline.formats.torchscript import TorchScript
 from offramp_service.pipeline.journal import Journal
+from offramp_service.pipeline.model.attention import replace_kernels
 from offramp_service.pipeline.model.prepare import inference
 from offramp_service.pipeline.model.signature import Signature, Tensors, check_example, declare
 from offramp_service.pipeline.proof.batches import shortened
@@ -53,6 +54,8 @@ def export_model(
     journal.details["versions"] = trainer.worker_versions() | VERSIONS
     with inference(), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # The exporters warn of much, and validation decides.
+        kernels = replace_kernels(model)
+        journal.details["replaced"] = {**trainer.replaced, **kernels}
         calls = for_these_weights(trainer.recorded, model)
         is_recorded = bool(calls) and not (inputs.args or inputs.kwargs)
         calls = shortened(calls, model, options, has_example=is_recorded)
@@ -68,7 +71,9 @@ def export_model(
         journal.enter("validate")
         coverage, lookups = Coverage(ready.flat.model), Lookups()
         first = first_call(ready.flat, [lookups.recording(), coverage.recording()], journal)
-        evidence = Evidence(calls, inputs, options, trainer, lookups, coverage, journal)
+        evidence = Evidence(
+            calls, inputs, options, trainer, lookups, coverage, journal, bool(kernels)
+        )
         export = _Export(ready, first, evidence)
         if options.dynamic_axes == AUTO:
             export.with_found_axes()

@@ -11,6 +11,7 @@ from torch import Tensor
 from offramp.snapshot.format.samples import RecordedCall
 from offramp.snapshot.format.surroundings import Surroundings
 from offramp.snapshot.origin import version_of
+from offramp.snapshot.packages import release
 
 _NOT_THE_MODELS = ("python", "offramp")
 
@@ -23,6 +24,7 @@ class Trainer:
     global_hooks: Sequence[tuple[bool, bool, Any]] = ()
     surroundings: Surroundings | None = None
     """None if the model was not captured, or was by the first release."""
+    replaced: Mapping[str, str] = field(default_factory=dict)
     rerun: Callable[[int], Sequence[Tensor] | None] | None = None
     """Gives the example's outputs from a new process with this hash seed, if that works."""
 
@@ -32,11 +34,11 @@ class Trainer:
         return {name: version for name, version in found.items() if version}
 
     def differing_libraries(self) -> dict[str, str]:
-        """A sentence for each. `2.13.0+cpu` and `2.13.0+cu130` are builds of one release."""
+        """A sentence for each."""
         return {
             name: f"The trainer has {name} {self.versions[name]} and the worker has {ours}."
             for name, ours in self.worker_versions().items()
-            if ours.partition("+")[0] != self.versions[name].partition("+")[0]
+            if release(ours) != release(self.versions[name])
         }
 
     def patch_names(self) -> list[str]:

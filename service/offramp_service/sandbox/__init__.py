@@ -10,6 +10,6 @@ worker, however that dies.
 
 from offramp_service.sandbox.kernel import SandboxError
 from offramp_service.sandbox.limits import Limits
-from offramp_service.sandbox.runner import Outcome, Sandbox
+from offramp_service.sandbox.runner import Outcome, Preload, Sandbox
 
-__all__ = ["Limits", "Outcome", "Sandbox", "SandboxError"]
+__all__ = ["Limits", "Outcome", "Preload", "Sandbox", "SandboxError"]

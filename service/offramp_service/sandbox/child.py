@@ -5,6 +5,7 @@ from __future__ import annotations
 import faulthandler
 import os
 import resource
+import runpy
 import signal
 import socket
 import sys
@@ -13,14 +14,13 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from types import ModuleType
 
 from offramp_service.sandbox import environment, kernel, landlock, seccomp
 from offramp_service.sandbox.installed import Installed
 from offramp_service.sandbox.limits import Limits
 from offramp_service.sandbox.messages import Request
 from offramp_service.workspace import Workspace
-
-Entry = Callable[[Workspace], object]
 
 CONFINED = b"confined"
 SHOW_STACKS = signal.SIGUSR1
@@ -42,7 +42,9 @@ def fork(body: Callable[[], object]) -> int:
         os._exit(code)
 
 
-def run(entry: Entry, request: Request, supervisor: socket.socket, log: int, stacks: int) -> None:
+def run(
+    entry: ModuleType, request: Request, supervisor: socket.socket, log: int, stacks: int, cue: int
+) -> None:
     os.setsid()
     os.dup2(log, 1)
     os.dup2(log, 2)
@@ -57,7 +59,18 @@ def run(entry: Entry, request: Request, supervisor: socket.socket, log: int, sta
     supervisor.close()
     if listener is not None:
         os.close(listener)
-    entry(workspace)
+    if request.packages:
+        _put_first_on_path(request.packages)
+        entry.preload()
+        os.read(cue, 1)
+    os.close(cue)
+    entry.run(workspace)
+
+
+def _put_first_on_path(folder: str) -> None:
+    sys.path.insert(0, folder)
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [folder, os.getenv("PYTHONPATH")]))
+    runpy.run_path(f"{folder}/sitecustomize.py")  # As a Python that began with this path would.
 
 
 def _move_in(home: Path, threads: int) -> None:
@@ -108,8 +121,9 @@ def _confine(workspace: Workspace, request: Request) -> int | None:
         installed = Installed(private, Path(request.working_folder))
         # A rule holds for one inode, and procfs makes new ones for a folder that nobody has open.
         os.open("/proc/self", os.O_PATH)
+        packages = [Path(request.packages)] if request.packages else []
         landlock.restrict(
-            readable=[*installed.paths(), Path("/proc/self"), workspace.input],
+            readable=[*installed.paths(), *packages, Path("/proc/self"), workspace.input],
             writable=[workspace.output, Path(os.devnull)],
         )
     return seccomp.install() if seccomp.available() else None

@@ -38,7 +38,7 @@ def main(entry_module: str, control: socket.socket) -> None:
         control.close()
         os.close(taken)
         if descriptors:
-            supervisor.supervise(socket.socket(fileno=descriptors[0]), entry.run)
+            supervisor.supervise(socket.socket(fileno=descriptors[0]), entry)
 
     # Each supervisor is forked before it is needed, which takes one fork off a job's start.
     while not _has_hung_up(control):

@@ -10,6 +10,8 @@ from msgspec import Struct
 
 from offramp_service.sandbox.limits import Limits
 
+CUE = b"!"
+
 _Message = TypeVar("_Message", bound=Struct)
 
 
@@ -18,6 +20,8 @@ class Request(Struct, frozen=True):
     limits: Limits
     private: tuple[str, ...]
     working_folder: str
+    packages: str = ""
+    """A folder that goes first on the job's path. The job loads them, and then awaits `CUE`."""
 
 
 class Started(Struct, frozen=True):

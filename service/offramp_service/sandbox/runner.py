@@ -47,6 +47,15 @@ class Outcome:
     """The caller ended the job, so the report is no verdict on it."""
 
 
+@dataclass(frozen=True)
+class Preload:
+    """Packages that a job's process loads once it is confined, before the job is known."""
+
+    packages: Path
+    cue: threading.Event
+    """Set it once the workspace holds the job."""
+
+
 class Sandbox:
     """Runs `entry_module.run(workspace)` in processes forked after `entry_module.warm_up()`.
 
@@ -109,15 +118,24 @@ class Sandbox:
             )
         return gaps
 
-    def run(self, workspace: Workspace, keep_going: Callable[[str], bool]) -> Outcome:
+    def run(
+        self,
+        workspace: Workspace,
+        keep_going: Callable[[str], bool],
+        preload: Preload | None = None,
+    ) -> Outcome:
         """Runs one job. `keep_going(stage)` is asked a few times a second, and False kills it.
 
         Raises SandboxError for a fault that is the server's and not the job's.
         """
         workspace = Workspace(workspace.root.absolute())
         watch = _Watch(workspace, lambda stage: not self._closed and keep_going(stage))
-        with self._started(workspace, watch) as job:
-            ended = None if job is None else _await_end(*job, watch)
+        packages = str(preload.packages) if preload else ""
+        request = Request(
+            str(workspace.root), self._limits, self._private, self._working_folder, packages
+        )
+        with self._started(request, watch) as job:
+            ended = None if job is None else _await_end(*job, watch, preload)
         if ended is None or watch.stopped or self._closed:
             outcome = Outcome(Report(stage=watch.stage), ended.log if ended else "", stopped=True)
         elif ended.setup_error:
@@ -145,10 +163,9 @@ class Sandbox:
 
     @contextmanager
     def _started(
-        self, workspace: Workspace, watch: _Watch
+        self, request: Request, watch: _Watch
     ) -> Iterator[tuple[socket.socket, int] | None]:
         """Yields the socket to a job's supervisor and the job's pid, or None if stopped first."""
-        request = Request(str(workspace.root), self._limits, self._private, self._working_folder)
         # The first failure may only mean that the fork server was killed while it was idle.
         for last_try in (False, True):
             with self._channel() as (channel, server):
@@ -255,10 +272,23 @@ class _Watch:
                 return False
         return True
 
+    def give_cue(self, channel: socket.socket, cue: threading.Event) -> bool:
+        """False if the process ends first, or the caller gives up."""
+        events = select.poll()
+        events.register(channel, select.POLLIN)
+        while not cue.wait(_POLL_MS / 1000):
+            self.stopped = not self._keep_going(self.stage)
+            if self.stopped or events.poll(0):
+                return False
+        with suppress(ConnectionError):
+            channel.sendall(messages.CUE)
+        return True
 
-def _await_end(channel: socket.socket, pid: int, watch: _Watch) -> Ended:
+
+def _await_end(channel: socket.socket, pid: int, watch: _Watch, preload: Preload | None) -> Ended:
     try:
-        watch.wait(channel)
+        if preload is None or watch.give_cue(channel, preload.cue):
+            watch.wait(channel)
     finally:
         # Also when `keep_going` raises, the job is dead before the caller removes its folder.
         _hang_up(channel)

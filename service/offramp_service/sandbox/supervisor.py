@@ -10,6 +10,7 @@ import socket
 import time
 from contextlib import suppress
 from pathlib import Path
+from types import ModuleType
 
 from offramp_service.sandbox import child, kernel, messages, seccomp, usage
 from offramp_service.sandbox.messages import Ended, Request, Started
@@ -24,7 +25,7 @@ _NOTICE_SECONDS = 0.5
 _QUIET_SECONDS = 0.05
 
 
-def supervise(channel: socket.socket, entry: child.Entry) -> None:
+def supervise(channel: socket.socket, entry: ModuleType) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     if kernel.LINUX:
         kernel.prctl(kernel.PR_SET_CHILD_SUBREAPER, 1)
@@ -71,24 +72,28 @@ class _Capture:
 
 
 class _Supervisor:
-    def __init__(self, channel: socket.socket, request: Request, entry: child.Entry) -> None:
+    def __init__(self, channel: socket.socket, request: Request, entry: ModuleType) -> None:
         self._channel = channel
         self._limits = request.limits
         self._output = Workspace(Path(request.workspace)).output
         self._warm_bytes = usage.memory([os.getpid()])
         self._log = _Capture(MAX_LOG_BYTES)
         self._stacks = _Capture(_MAX_STACKS_BYTES)
+        self._is_waiting = bool(request.packages)
+        cue, self._cue = os.pipe()
         ours, theirs = socket.socketpair()
 
         def run() -> None:
             channel.close()
             ours.close()
+            os.close(self._cue)
             os.close(self._log.reader)
             os.close(self._stacks.reader)
-            child.run(entry, request, theirs, self._log.writer, self._stacks.writer)
+            child.run(entry, request, theirs, self._log.writer, self._stacks.writer, cue)
 
         self.pid = child.fork(run)
         theirs.close()
+        os.close(cue)
         os.close(self._log.writer)
         os.close(self._stacks.writer)
         with ours:
@@ -109,11 +114,14 @@ class _Supervisor:
         spent = disk_measured = 0.0
         measured = time.monotonic()
         while not (self._has_exited() or self._notice_is_over()):
+            interval = _DISK_INTERVAL if self._is_waiting else _MEMORY_INTERVAL
             # The pipes close a moment before the process can be seen to have exited.
-            for descriptor, event in events.poll(1000 * _MEMORY_INTERVAL if pipes else 1):
+            for descriptor, event in events.poll(1000 * interval if pipes else 1):
                 if descriptor == self._channel.fileno():
-                    return
-                if descriptor == self._fork_requests and event & select.POLLIN:
+                    if not self._pass_on_cue():
+                        return
+                    spent = disk_measured = 0.0
+                elif descriptor == self._fork_requests and event & select.POLLIN:
                     seccomp.answer_fork(descriptor, self._may_fork)
                 elif descriptor not in pipes or not pipes[descriptor].read():
                     events.unregister(descriptor)
@@ -150,6 +158,14 @@ class _Supervisor:
         setup_error = "" if self._confined else log or f"It ended with status {exit_code}."
         return Ended(exit_code, exceeded, log, self._stacks.text(), setup_error)
 
+    def _pass_on_cue(self) -> bool:
+        """False if the worker has hung up instead."""
+        self._is_waiting = False
+        if said := self._channel.recv(1):
+            with suppress(BrokenPipeError):
+                os.write(self._cue, said)
+        return bool(said)
+
     def _may_fork(self) -> bool:
         # Notice comes before the refusal: `subprocess` blocks signals until its fork returns.
         if len(self._processes()) >= self._limits.processes:
@@ -170,7 +186,7 @@ class _Supervisor:
 
     def _measure(self, seconds: float, disk: bool) -> str | None:
         limits, pids = self._limits, self._processes()
-        if seconds > limits.seconds:
+        if seconds > limits.seconds and not self._is_waiting:
             return "seconds"
         if len(pids) > limits.processes:
             return "processes"

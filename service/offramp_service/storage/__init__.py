@@ -16,5 +16,5 @@ def open_storage(settings: Settings) -> Storage:
     if url.startswith("s3://"):
         from offramp_service.storage.s3 import S3Storage
 
-        return S3Storage(url, settings.s3_endpoint)
+        return S3Storage(url, settings.s3_endpoint, settings.s3_credentials)
     return FolderStorage(Path(url.removeprefix("file://")).expanduser().absolute())

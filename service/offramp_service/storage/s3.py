@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import io
 import math
-import os
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from urllib.parse import urlsplit
 from xml.etree.ElementTree import ParseError
 
-import certifi
 import urllib3
 from minio import Minio
 from minio.error import MinioException, S3Error
@@ -19,6 +17,7 @@ from minio.helpers import ObjectWriteResult, check_bucket_name
 
 from offramp_service.base.errors import BadSetting, DiskFull, Outage, disk_errors
 from offramp_service.base.settings import spell
+from offramp_service.storage import s3_access
 from offramp_service.storage.base import Entry, Storage
 
 _PART_BYTES = 8 * 2**20
@@ -29,39 +28,22 @@ _REFUSED = ("InvalidAccessKeyId", "SignatureDoesNotMatch", "AccessDenied")
 
 
 class S3Storage(Storage):
-    def __init__(self, url: str, endpoint: str | None) -> None:
+    def __init__(self, url: str, endpoint: str | None, credentials: str = "keys") -> None:
         self._bucket, _, prefix = url.removeprefix("s3://").partition("/")
         self._prefix = f"{prefix.strip('/')}/".lstrip("/")
-        # Credentials come from these variables alone. No file and no metadata service is asked.
-        key, secret = os.getenv("AWS_ACCESS_KEY_ID"), os.getenv("AWS_SECRET_ACCESS_KEY")
-        if not (key and secret):
-            raise BadSetting(
-                f"{spell('storage_url')} names a bucket, so AWS_ACCESS_KEY_ID and "
-                "AWS_SECRET_ACCESS_KEY must be set."
-            )
         try:
             check_bucket_name(self._bucket)
             if self._prefix and {"", ".", ".."} & set(self._prefix[:-1].split("/")):
                 raise ValueError("its prefix cannot have an empty part, '.' or '..'")
         except ValueError as error:
             raise BadSetting(f"{spell('storage_url')}: {error}.") from None
-        server = urlsplit(endpoint or "https://s3.amazonaws.com")
+        endpoint = endpoint or "https://s3.amazonaws.com"
         self._client = Minio(
-            endpoint=server.netloc,
-            secure=server.scheme == "https",
-            access_key=key,
-            secret_key=secret,
-            session_token=os.getenv("AWS_SESSION_TOKEN") or None,
-            region=os.getenv("AWS_REGION") or None,
-            # The client's own pool waits 300 s and tries six times, which would hide an outage.
-            # A MinIO that is starting can leave a request unanswered, so one wait is shorter than
-            # the 30 s for which `close` and `flush` bear with no progress.
-            http_client=urllib3.PoolManager(
-                maxsize=32,
-                timeout=urllib3.Timeout(connect=10, read=20),
-                retries=urllib3.Retry(total=1, status_forcelist=(500, 502, 503, 504)),
-                ca_certs=os.getenv("SSL_CERT_FILE") or certifi.where(),
-            ),
+            endpoint=urlsplit(endpoint).netloc,
+            secure=endpoint.startswith("https:"),
+            credentials=s3_access.credentials(credentials),
+            region=s3_access.region(),
+            http_client=s3_access.http_client(endpoint),
         )
 
     def put(self, key: str, data: bytes) -> None:
@@ -120,7 +102,9 @@ class S3Storage(Storage):
                     bucket_name=self._bucket, object_name=self._prefix + key, offset=offset
                 )
             except S3Error as error:
-                if error.code in ("NoSuchKey", "NoSuchBucket"):
+                # Amazon tells that a key is absent only to those who may list the whole bucket.
+                is_hidden = error.code == "AccessDenied" and self._first(key) != key
+                if is_hidden or error.code in ("NoSuchKey", "NoSuchBucket"):
                     raise FileNotFoundError(key) from None
                 raise
             try:
@@ -129,16 +113,28 @@ class S3Storage(Storage):
                 response.close()
                 response.release_conn()
 
+    def _first(self, prefix: str) -> str | None:
+        found = self._client.list_objects(bucket_name=self._bucket, prefix=self._prefix + prefix)
+        return next((str(item.object_name).removeprefix(self._prefix) for item in found), None)
+
+    def _ensure_bucket(self) -> None:
+        try:
+            self._first("")  # Asking for the bucket itself needs a right to all of it.
+        except S3Error as error:
+            if error.code != "NoSuchBucket":
+                raise
+            self._client.make_bucket(bucket_name=self._bucket)
+
     def _create(self) -> None:
         with self._errors():
             try:
-                if not self._client.bucket_exists(bucket_name=self._bucket):
-                    self._client.make_bucket(bucket_name=self._bucket)
+                self._ensure_bucket()
             except S3Error as error:
                 if error.code in _REFUSED:
                     raise BadSetting(
                         f"The S3 server refused the bucket {self._bucket!r} ({error.code}). Check "
-                        f"AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and {spell('storage_url')}."
+                        "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY or the role, their policy, "
+                        f"AWS_REGION and {spell('storage_url')}."
                     ) from None
                 if error.code != "BucketAlreadyOwnedByYou":
                     raise

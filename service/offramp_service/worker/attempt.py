@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import hashlib
 import shutil
 import time
@@ -15,7 +16,12 @@ import msgspec
 
 from offramp.errors import SnapshotError
 from offramp.snapshot.format.assemble import assemble
-from offramp.snapshot.format.description import WEIGHTS, Description
+from offramp.snapshot.format.description import (
+    DESCRIPTION,
+    MAX_DESCRIPTION_BYTES,
+    WEIGHTS,
+    Description,
+)
 from offramp_service.backend import Backend
 from offramp_service.base import metrics
 from offramp_service.base.errors import DiskFull, Outage, disk_errors
@@ -23,25 +29,36 @@ from offramp_service.base.scratch import remove_tree
 from offramp_service.base.settings import Settings
 from offramp_service.blobs import chunks, snapshots
 from offramp_service.db.model import Digest, Job, Part, Result
+from offramp_service.jobs import pools
 from offramp_service.jobs.reindex.survey import lacking
-from offramp_service.sandbox import Outcome, Sandbox
+from offramp_service.sandbox import Outcome
 from offramp_service.storage.layout import MANIFEST
 from offramp_service.worker import graph_cache, manifest, sources
 from offramp_service.worker.claim import Claim, Halted
+from offramp_service.worker.packages.environments import Provision
+from offramp_service.worker.workshop import Workshop
 from offramp_service.workspace import DISK_FULL, FULL_BYTES, Failure, JobConfig, Report, Workspace
 
 _THREADS = 4
 
 
+class Misplaced(Exception):
+    """Another pool of workers fits the job better. Nothing has been written."""
+
+    def __init__(self, route: pools.Route) -> None:
+        self.route = route
+
+
 class Attempt:
     def __init__(
-        self, settings: Settings, backend: Backend, sandbox: Sandbox, job: Job, claim: Claim
+        self, settings: Settings, backend: Backend, workshop: Workshop, job: Job, claim: Claim
     ) -> None:
         self._settings = settings
         self._backend = backend
-        self._sandbox = sandbox
+        self._workshop = workshop
         self._job = job
         self._claim = claim
+        self._provision = Provision()
         self._workspace = Workspace(backend.scratch.new_path())
         self._pool = ThreadPoolExecutor(_THREADS, thread_name_prefix="transfer")
         self._digests: dict[str, Future[Digest]] = {}
@@ -49,20 +66,20 @@ class Attempt:
 
     def run(self, cleanup: ExitStack) -> Result:
         """The workspace goes when `cleanup` closes, so that the result need not wait for that."""
-        cleanup.callback(remove_tree, self._workspace.root)
         try:
             with disk_errors("its data folder"):
-                return self._export()
+                return self._export(cleanup)
         finally:
             self._pool.shutdown(cancel_futures=True)
 
-    def _export(self) -> Result:
+    def _export(self, cleanup: ExitStack) -> Result:
         began = time.monotonic()
         if not self._claim.patiently(partial(self._backend.guard.change, self._claim.held)):
             raise Halted
-        self._workspace.create()
         try:
-            description = self._assemble()
+            files = self._open_files()
+            self._set_up(_needs(files[0]), cleanup)
+            description = assemble(files, self._workspace.snapshot)
         except SnapshotError as error:
             return Result(Failure("bad_snapshot", str(error)), "rebuild")
         except sources.DamagedChunk as error:
@@ -105,7 +122,22 @@ class Attempt:
         )
         return result if self._job.spec.dry_run else self._seal(result, description, report)
 
-    def _assemble(self) -> Description:
+    def _set_up(self, needs: pools.Needs, cleanup: ExitStack) -> None:
+        own = self._workshop.pool
+        if any(own.misfit(needs)) and self._job.pool != own.name:
+            with self._backend.database.read() as tx:
+                route = pools.route(tx, needs, own)
+            if route.pool != own:
+                raise Misplaced(route)
+        if not (own.misfit(needs).fatal or self._backend.lifecycle.hopeless(self._job)):
+            self._provision = self._workshop.environments.provide(needs, self._claim.check, cleanup)
+        if standby := self._provision.standby:
+            self._workspace = standby.workspace
+        else:
+            cleanup.callback(remove_tree, self._workspace.root)
+            self._workspace.create()
+
+    def _open_files(self) -> list[dict[str, sources.ChunkedFile]]:
         parts, keys = self._claim.patiently(self._locate)
 
         def load(digest: Digest) -> bytes:
@@ -113,11 +145,10 @@ class Attempt:
             return self._claim.patiently(fetch)
 
         cache = sources.ChunkCache(self._pool, load)
-        files = [
+        return [
             {name: sources.ChunkedFile(digests, cache) for name, digests in part.files.items()}
             for part in parts
         ]
-        return assemble(files, self._workspace.snapshot)
 
     def _locate(self) -> tuple[list[Part], dict[Digest, str]]:
         with self._backend.database.read() as tx:
@@ -132,7 +163,9 @@ class Attempt:
         config = JobConfig(allowed_factories=self._settings.allowed_factories)
         self._workspace.config.write_bytes(msgspec.json.encode(config))
         self._claim.patiently(partial(graph_cache.fetch, self._backend, self._job, self._workspace))
-        outcome = self._sandbox.run(self._workspace, self._claim.keep_going)
+        standby = self._provision.standby
+        run = standby.run if standby else partial(self._workshop.sandbox.run, self._workspace)
+        outcome = run(self._claim.keep_going)
         if outcome.stopped:
             raise Halted
         failure = outcome.report.failure
@@ -140,7 +173,7 @@ class Attempt:
             metrics.CONVERSIONS.labels("reused" if outcome.report.graph_reused else "new").inc()
         elif failure.code == DISK_FULL or shutil.disk_usage(self._workspace.root).free < FULL_BYTES:
             raise DiskFull("The server's disk is full: there is no room in its data folder.")
-        return outcome
+        return dataclasses.replace(outcome, report=self._provision.told_in(outcome.report))
 
     def _publish(self, path: Path) -> None:
         """Begin to hash and to store a file."""
@@ -170,6 +203,13 @@ class Attempt:
         }
         metrics.PUBLISHED_BYTES.inc(sum(digest.size for digest in artifacts.values()))
         return msgspec.structs.replace(result, artifacts=artifacts)
+
+
+def _needs(files: dict[str, sources.ChunkedFile]) -> pools.Needs:
+    file = files.get(DESCRIPTION)
+    if file is None or file.size > MAX_DESCRIPTION_BYTES:
+        return pools.Needs()
+    return pools.Needs.of(bytes(file.read(0, file.size)))
 
 
 def _digest(path: Path) -> Digest:

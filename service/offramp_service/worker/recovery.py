@@ -11,20 +11,26 @@ from offramp_service.backend import Backend
 from offramp_service.base.errors import Outage
 from offramp_service.db.database import Transaction, outages
 from offramp_service.db.model import Job, State
-from offramp_service.jobs import lifecycle, workers
+from offramp_service.jobs import lifecycle, pools, workers
+
+_RESIZE_SECONDS = 20
 
 
 class Recovery:
-    def __init__(self, backend: Backend, me: workers.Identity, tickets: Container[str]) -> None:
+    def __init__(
+        self, backend: Backend, me: workers.Identity, pool: pools.Pool, tickets: Container[str]
+    ) -> None:
         """`tickets` holds, at any time, those that this worker is busy with."""
         self._database = backend.database
         self._lifecycle = backend.lifecycle
         self._me = me
+        self._pool = pool
         self._tickets = tickets
         self._last_beat = -math.inf
         self._steady_since = math.inf
         self._suspects: set[str] = set()
         self._queue_slots = 0
+        self._resized = -math.inf
 
     def join(self) -> None:
         if not self._database.is_shared:
@@ -32,6 +38,7 @@ class Recovery:
             with self._database.write() as tx:
                 for heartbeat in workers.heartbeats(tx):
                     workers.forget(tx, heartbeat.worker.id)
+                pools.forget_all(tx)
             with outages():
                 self._replace(list(self._database.queue.taken()))
         self.beat()
@@ -43,6 +50,7 @@ class Recovery:
 
     def beat(self) -> None:
         with self._database.read() as tx:
+            pools.announce(tx, self._pool)
             workers.beat(tx, self._me)
         now = time.monotonic()
         if now - self._last_beat > self._me.timeout_seconds / 2:
@@ -67,10 +75,20 @@ class Recovery:
         }
         self._replace(list(abandoned | (strays & self._suspects)))
         self._suspects = strays
+        self._recall_stranded()
         for heartbeat in heartbeats:
             if heartbeat.forgettable and self._is_steady():
                 with self._database.write() as tx:
                     workers.forget(tx, heartbeat.worker.id)
+
+    def _recall_stranded(self) -> None:
+        with self._database.read() as tx:
+            if not pools.stranded(tx):
+                return
+        with self._database.write() as tx:
+            for job in pools.stranded(tx):
+                tx.withdraw(job.ticket or "")
+                lifecycle.enqueue(tx, job, pool=None, awaits_pool=False)
 
     def _is_steady(self) -> bool:
         now, timeout = time.monotonic(), self._me.timeout_seconds
@@ -98,7 +116,8 @@ class Recovery:
         with self._database.read() as tx:
             others = [each.worker.slots for each in workers.heartbeats(tx) if each.alive]
         slots = max([self._me.slots, *others])
-        if slots != self._queue_slots:
+        # Also now and then, since a restored database may not have this pool's queue.
+        if slots != self._queue_slots or time.monotonic() - self._resized > _RESIZE_SECONDS:
             with outages():
-                self._database.queue.resize(slots)
-            self._queue_slots = slots
+                self._database.queue.resize(slots, self._me.pool)
+            self._queue_slots, self._resized = slots, time.monotonic()

@@ -10,8 +10,6 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from pathlib import Path
-from typing import Any
 
 from structlog.contextvars import bound_contextvars
 
@@ -26,10 +24,11 @@ from offramp_service.db.database import Transaction, outages
 from offramp_service.db.model import Job, Result
 from offramp_service.db.signals import QUEUED
 from offramp_service.jobs import lifecycle, workers
-from offramp_service.sandbox import Limits, Sandbox, SandboxError
-from offramp_service.worker.attempt import Attempt
+from offramp_service.sandbox import SandboxError
+from offramp_service.worker.attempt import Attempt, Misplaced
 from offramp_service.worker.claim import Claim, Halted
 from offramp_service.worker.recovery import Recovery
+from offramp_service.worker.workshop import Workshop
 from offramp_service.workspace import Failure
 
 _SLOT_SECONDS = 2
@@ -45,6 +44,7 @@ class Worker:
         self._settings = settings
         self._backend = backend
         self._database = backend.database
+        self._workshop = Workshop(settings, backend)
         host = socket.gethostname()
         self._identity = workers.Identity(
             id=f"{host}-{secrets.token_hex(3)}",
@@ -52,24 +52,24 @@ class Worker:
             slots=settings.workers,
             timeout_seconds=settings.worker_timeout_seconds,
             versions=versions(),
+            pool=self._workshop.pool.name,
         )
-        self._sandbox = Sandbox(_limits(settings), private=_private_paths(settings, backend))
         self._slots = threading.Semaphore(settings.workers)
         self._claims: dict[str, Claim] = {}
         self._draining = False
         self._cleanup = ExitStack()
 
     def start(self) -> None:
-        for gap in self._sandbox.gaps():
+        for gap in self._workshop.sandbox.gaps():
             log.warning("jobs are not fully confined", gap=gap)
         if self._settings.warm_start:
-            self._sandbox.start()
-        recovery = Recovery(self._backend, self._identity, self._claims)
+            self._workshop.warm_up()
+        recovery = Recovery(self._backend, self._identity, self._workshop.pool, self._claims)
 
         def join() -> None:
             recovery.join()
             with outages():
-                self._database.queue.consume(self._identity.id, self._take)
+                self._database.queue.consume(self._identity.id, self._identity.pool, self._take)
 
         patiently(join, self._settings.startup_seconds)
         self._cleanup.callback(recovery.leave)
@@ -94,7 +94,7 @@ class Worker:
         for claim in list(self._claims.values()):
             claim.halted.set()
         self._await_idle(_HAND_BACK_SECONDS, threading.Event())
-        self._sandbox.close()
+        self._workshop.close()
         self._cleanup.close()
 
     def _await_idle(self, seconds: float, hurry: threading.Event) -> None:
@@ -104,7 +104,7 @@ class Worker:
 
     def _wake(self) -> None:
         if not self._draining and len(self._claims) < self._identity.slots:
-            self._database.queue.wake()
+            self._database.queue.wake(self._identity.pool)
 
     def _wake_soon(self) -> None:
         """DBOS counts a slot as free some moments after we return, and then waits for its poll."""
@@ -118,8 +118,8 @@ class Worker:
         if self._claims.setdefault(ticket, claim) is not claim:
             return
         try:
-            # DBOS gives each worker as many tickets as the largest worker can run, so a smaller
-            # one has to return those for which it has no slot.
+            # From each of its queues, DBOS gives a worker as many tickets as the largest worker can
+            # run. So it has to return those for which it has no slot.
             if self._draining or not self._slots.acquire(timeout=_SLOT_SECONDS):
                 self._end(claim, lifecycle.enqueue)
                 return
@@ -136,10 +136,12 @@ class Worker:
         log.info("job started", run=job.run, attempt=job.attempts)
         try:
             with claim.watched():
-                attempt = Attempt(self._settings, self._backend, self._sandbox, job, claim)
+                attempt = Attempt(self._settings, self._backend, self._workshop, job, claim)
                 result = attempt.run(cleanup)
         except Halted:
             return lifecycle.enqueue
+        except Misplaced as misplaced:
+            return partial(lifecycle.pass_on, route=misplaced.route)
         except Outage as outage:
             log.warning("job put off by an outage", reason=str(outage))
             claim.halted.wait(_REST_SECONDS)
@@ -167,20 +169,3 @@ class Worker:
                 lifecycle.discard_draft(tx, claim.job_id, claim.draft)
 
         patiently(end, math.inf)
-
-
-def _limits(settings: Settings) -> Limits:
-    whole, slots = Limits(), settings.workers
-    given: dict[str, Any] = {
-        "seconds": settings.job_seconds,
-        "memory_bytes": int(settings.job_memory_bytes or whole.memory_bytes // slots),
-        "output_bytes": settings.job_output_bytes and int(settings.job_output_bytes),
-        "processes": settings.job_processes,
-        "threads": settings.job_threads or max(1, whole.threads // slots),
-    }
-    return Limits(**{name: value for name, value in given.items() if value is not None})
-
-
-def _private_paths(settings: Settings, backend: Backend) -> list[Path]:
-    values = [backend.storage.folder, *dict(settings).values()]
-    return [value for value in values if isinstance(value, Path)]

@@ -16,7 +16,7 @@ SCRIPTS = Path(__file__).parent / "scripts"
 def torchrun(ranks, *flags):
     where = ["--master-addr", "127.0.0.1", "--master-port", str(free_port())]
     return [
-        sys.executable,
+        os.getenv("TRAINER_PYTHON", sys.executable),
         "-m",
         "torch.distributed.run",
         f"--nproc-per-node={ranks}",

@@ -125,3 +125,8 @@ def test_a_restart_never_completes_an_earlier_launchs_job(tmp_path):
         before = client.jobs("restart")[0].wait(120)
     assert before.state is JobState.FAILED
     assert "ank 1" in before.error.message
+
+
+def test_no_rank_stays_in_a_collective_while_rank_zero_waits(server, tmp_path):
+    output = run([*torchrun(2), SCRIPTS / "patient.py"], server, tmp_path)
+    assert output.count("ended") == 2

@@ -7,10 +7,13 @@ import pytest
 from offramp_service.db import records, schema
 from offramp_service.db.model import Digest, Job, Result, Spec, State
 from offramp_service.jobs import lifecycle, workers
+from offramp_service.jobs.pools import Pool
 from offramp_service.worker.recovery import Recovery
 from tests.support import eventually
 
 JOB = "some-job"
+
+POOL = Pool("3.11", (), {})
 
 
 def identity(name, timeout=1.0):
@@ -32,7 +35,7 @@ def state(backend):
 
 
 def test_after_a_gap_in_its_own_beats_a_worker_judges_nobody_for_a_while(backend, running):
-    second = Recovery(backend, identity("second"), set())
+    second = Recovery(backend, identity("second"), POOL, set())
     with backend.database.read() as tx:
         workers.beat(tx, identity("first"))
     second.beat()
@@ -47,7 +50,7 @@ def test_after_a_gap_in_its_own_beats_a_worker_judges_nobody_for_a_while(backend
 
 def test_a_worker_gives_up_a_job_that_none_of_its_threads_has(backend, running):
     tickets = {running.ticket}
-    first = Recovery(backend, identity("first", timeout=600), tickets)
+    first = Recovery(backend, identity("first", timeout=600), POOL, tickets)
     first.beat()
     for expected in (State.RUNNING, State.RUNNING):
         first.rescue()

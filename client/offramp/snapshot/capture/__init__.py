@@ -17,6 +17,7 @@ from offramp.errors import CaptureError
 from offramp.snapshot.capture.pickler import ModelPickler
 from offramp.snapshot.capture.reach import Reach
 from offramp.snapshot.capture.sources import Sources
+from offramp.snapshot.capture.stand_ins import refuse_what_needs_a_gpu
 from offramp.snapshot.format.inputs import Inputs
 from offramp.snapshot.weights.collecting import Weights
 from offramp.snapshot.weights.inventory import Inventory
@@ -32,6 +33,8 @@ class Capture:
     source_files: tuple[str, ...]
     versions: dict[str, str]
     """Of the libraries that the model's code and objects come from."""
+    libraries: set[str]
+    replaced: dict[str, str]
 
 
 class Capturer:
@@ -61,6 +64,7 @@ class Capturer:
                 ) from error
             if reach.is_settled():
                 break
+        refuse_what_needs_a_gpu(inventory, reach)
         for name in pickler.doubtful.keys() - self._warned:
             self._warned.add(name)
             log.warning(
@@ -72,4 +76,11 @@ class Capturer:
         code = pickler.code
         header = pickle.dumps((code.texts, code.unimported), protocol=5)
         files = tuple(sorted(name for name, text in code.texts.items() if text))
-        return Capture(header + body, pickler.extras, files, code.library_versions())
+        return Capture(
+            header + body,
+            pickler.extras,
+            files,
+            code.library_versions(),
+            code.needed_libraries(),
+            pickler.stand_ins.replaced,
+        )

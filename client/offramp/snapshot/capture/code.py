@@ -16,7 +16,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from offramp.snapshot.capture import lightning
+from offramp.snapshot import accelerators
+from offramp.snapshot.capture import lightning, stand_ins
 from offramp.snapshot.capture.bytecode import Import, Mentions, mentions
 from offramp.snapshot.capture.reach import is_small_and_numeric
 from offramp.snapshot.capture.selection import Reduction, Selector, unneeded
@@ -132,6 +133,9 @@ class CodeReducer:
         for base in cls.__mro__:
             if base in self.library_classes or is_user_module(base.__module__):
                 continue
+            if kind := accelerators.kind_of(base):
+                self.note_class(stand_ins.class_for(kind))
+                continue
             self.library_classes[base] = None
             if base not in (nn.Module, object) and not lightning.is_base(base):
                 self._reach.read_library_class(base)
@@ -143,6 +147,11 @@ class CodeReducer:
         packages = self._libraries | set(map(package_of, self.library_classes))
         found = {name: version_of(name) for name in sorted(packages - sys.stdlib_module_names)}
         return {name: version for name, version in found.items() if version}
+
+    def needed_libraries(self) -> set[str]:
+        """Those that a worker may have to import."""
+        classes = (cls for cls in self.library_classes if not lightning.is_base(cls))
+        return {*self._libraries, *map(package_of, classes)} - {*sys.stdlib_module_names, "offramp"}
 
     def _member(self, cls: type, name: str, value: Any) -> Any:
         if is_small_and_numeric(value) or name in _DECLARATIONS:
@@ -244,6 +253,8 @@ _OMIT = object()
 def _base(cls: type) -> Any:
     if lightning.is_base(cls):
         return lightning.stand_in(cls)
+    if (kind := accelerators.kind_of(cls)) and not is_user_module(cls.__module__):
+        return _base(stand_ins.class_for(kind))
     if package_of(cls) in ("torch", *sys.stdlib_module_names) or not is_importable(cls):
         return cls
     inherited = (base for base in cls.__mro__ if base not in (nn.Module, object))

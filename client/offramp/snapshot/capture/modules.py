@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections import OrderedDict
 from typing import Any
 
 from torch import nn
 
+from offramp.snapshot import accelerators
 from offramp.snapshot.capture import lightning
 from offramp.snapshot.capture.code import CodeReducer, Reduced
 from offramp.snapshot.capture.selection import Selector
+from offramp.snapshot.capture.stand_ins import StandIns, class_for
 from offramp.snapshot.interception import original, without_interceptions
 from offramp.snapshot.memo import per_class
-from offramp.snapshot.origin import is_user_module
+from offramp.snapshot.origin import is_user_module, package_of
 from offramp.snapshot.rebuild import makers
 from offramp.snapshot.weights import wrappers
 from offramp.snapshot.weights.sharding import FLAT_PARAMETER, Shards, original_class
@@ -42,14 +45,27 @@ _TRAINING_ATTRIBUTES = (
     "_output_capturing_hooks_installed",
     "_hf_hook",
     "_wandb_",
+    "_kernel_repo",
+    # Those of Transformers' tensor parallelism, and of ZeRO-3.
+    "_mesh_manager",
+    "_device_mesh",
+    "_unit_mesh",
+    "_tp_size",
+    "_external_params",
+    "_original_parameters",
     FLAT_PARAMETER,
 )
 # Accelerate replaces `forward` on the instance, for autocast or offloading, and keeps it here.
 _SAVED_FORWARDS = ("_original_forward", "_old_forward")
+_PATCHED = frozenset({"extra_repr", "_get_name", "to_empty"})
+"""The methods that Liger and DeepSpeed replace on an instance, besides `forward`."""
 
 
 class ModuleReducer:
-    def __init__(self, selector: Selector, code: CodeReducer, shards: Shards) -> None:
+    def __init__(
+        self, selector: Selector, code: CodeReducer, shards: Shards, stand_ins: StandIns
+    ) -> None:
+        self._stand_ins = stand_ins
         self._selector = selector
         self._code = code
         self._shards = shards
@@ -63,7 +79,15 @@ class ModuleReducer:
             aliases = [name for name in names if name and self._selector.reach.mentioned(name)]
             return makers.unwrapped, (wrappers.inner_module(module), aliases)
 
+        if "forward" in vars(module) and accelerators.home_of(type(module).forward) == "kernels":
+            # It stands for a function, and would pickle its kernel. A new one has none.
+            self._stand_ins.replaced[f"a hub kernel for {module.kernel_layer_name}"] = "PyTorch"
+            return makers.same, (type(module)(),)
+
         cls = original_class(type(module))
+        kind = accelerators.kind_of(cls)
+        if kind and not is_user_module(cls.__module__):
+            cls = class_for(kind)
         if cls not in self._noted:
             self._noted.add(cls)
             self._code.note_class(cls)
@@ -72,24 +96,30 @@ class ModuleReducer:
         state = _state_of(module, cls)
         if isinstance(state, dict):
             state = self._filter(module, cls, without_interceptions(state))
+            state = self._stand_ins.adapt(module, kind, state) if kind else state
         return makers.module, (cls,), state
 
     def _filter(self, module: nn.Module, cls: type, state: dict[str, Any]) -> dict[str, Any]:
         parameters = (
             self._shards.parameters(module) if self._shards else state.get("_parameters", {})
         )
+        is_zero = "ds_id" in state
         own = {
             name: value
             for name, value in state.items()
             if name not in _BUILT_IN
             and name not in parameters  # FSDP1 leaves views of them as plain attributes.
             and not name.startswith(_TRAINING_ATTRIBUTES)
+            and not (
+                (name in _PATCHED or (is_zero and name != "forward"))
+                and accelerators.is_theirs(value)
+            )
         }
         for name in _SAVED_FORWARDS:
             if name in own:
                 own["forward"] = own.pop(name)
-                if _function_of(own["forward"]) is getattr(cls, "forward", cls):
-                    del own["forward"]
+        if "forward" in own:
+            self._restore_forward(module, cls, own)
 
         kept = lightning.take_state(module, own, self._selector) if _is_lightning(cls) else {}
         own = self._selector.without_data(cls, own)
@@ -112,6 +142,33 @@ class ModuleReducer:
                 )
                 kept |= {flag: state[flag] for flag in flags if state.get(flag)}
         return kept
+
+    def _restore_forward(self, module: nn.Module, cls: type, own: dict[str, Any]) -> None:
+        """Undo what sharded the `forward` of this instance, or put a GPU's kernel in its place."""
+        replaced = self._stand_ins.replaced
+        while inner := _inside_tensor_parallel(own["forward"]):
+            own["forward"], replaced["Transformers' tensor parallelism"] = inner, "whole layers"
+        function = _function_of(own["forward"])
+        if "_kernel_repo" in vars(module) or _is_hub_kernel(cls, function):
+            replaced[f"a hub kernel for {cls.__name__}"] = "its own forward"
+        elif accelerators.home_of(function) == "liger_kernel":
+            replaced[f"Liger's forward for {cls.__name__}"] = "its own forward"
+        elif function is not getattr(cls, "forward", cls):
+            return
+        del own["forward"]
+
+
+def _inside_tensor_parallel(forward: Any) -> Any:
+    name = getattr(forward, "__name__", None)
+    if name == "tp_forward" and package_of(forward) == "transformers":
+        return inspect.getclosurevars(forward).nonlocals.get("original_forward")
+    return None
+
+
+def _is_hub_kernel(cls: type, function: Any) -> bool:
+    """As earlier versions of `kernels` leave it: the method of a layer in a built kernel."""
+    file = getattr(getattr(function, "__code__", None), "co_filename", "")
+    return hasattr(cls, "kernel_layer_name") and "/build/torch" in file
 
 
 def _state_of(module: nn.Module, cls: type[nn.Module]) -> Any:

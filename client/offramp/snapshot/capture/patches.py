@@ -13,6 +13,7 @@ import torch
 from torch import nn
 from torch.nn.modules import module as module_internals
 
+from offramp.snapshot import accelerators
 from offramp.snapshot.capture import lightning
 from offramp.snapshot.capture.reach import Reach
 from offramp.snapshot.origin import (
@@ -79,6 +80,8 @@ def _is_patch(owner: Any, name: str, value: Any) -> bool:
     """There is no untouched library to compare with, so a few of its own aliases count too."""
     if type(value) in (staticmethod, classmethod):
         value = value.__func__
+    if accelerators.is_theirs(value):
+        return False
     kind = type(value)
     if kind is types.FunctionType and is_user_module(value.__globals__.get("__name__")):
         return is_imported(value.__globals__)

@@ -21,12 +21,13 @@ import torch
 from torch import nn
 
 from offramp.errors import CaptureError
-from offramp.snapshot import interception
+from offramp.snapshot import accelerators, interception
 from offramp.snapshot.capture import patches, selection, surroundings
 from offramp.snapshot.capture.code import CodeReducer, Reduced, cell_contents
 from offramp.snapshot.capture.modules import ModuleReducer, is_training_hook
 from offramp.snapshot.capture.reach import Reach
 from offramp.snapshot.capture.sources import Sources
+from offramp.snapshot.capture.stand_ins import StandIns
 from offramp.snapshot.format import tree
 from offramp.snapshot.format.inputs import Inputs
 from offramp.snapshot.memo import per_class
@@ -69,7 +70,8 @@ class ModelPickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._weights = weights
         self._shards = shards
         self.code = CodeReducer(self._selector, sources)
-        self._modules = ModuleReducer(self._selector, self.code, shards)
+        self.stand_ins = StandIns(inventory, weights)
+        self._modules = ModuleReducer(self._selector, self.code, shards, self.stand_ins)
         self.extras: dict[str, torch.Tensor] = {}
 
     def dump_model(self, model: nn.Module, inputs: Inputs) -> bytes:
@@ -118,6 +120,10 @@ class ModelPickler(cloudpickle.Pickler):  # type: ignore[misc]
             return NotImplemented
         if path := import_path(cls):
             return getattr, (sys.modules[path[0]], path[1])
+        # Liger gives its own class the name of one that the model may have been built from.
+        present = getattr(sys.modules.get(cls.__module__), cls.__qualname__, None)
+        if accelerators.is_theirs(present) and not is_user_module(cls.__module__):
+            return getattr, (sys.modules[cls.__module__], cls.__qualname__)
         return self.code.cls(cls)
 
     def _function(self, function: types.FunctionType) -> Any:
@@ -146,6 +152,8 @@ class ModelPickler(cloudpickle.Pickler):  # type: ignore[misc]
             )
 
         cls = None if type(tensor) is torch.Tensor else type(tensor)
+        if key is not None and accelerators.is_theirs(cls):
+            return makers.weight, (key, nn.Parameter, tensor.requires_grad)
         if key is not None:
             reduced: Reduced = makers.weight, (key, cls, tensor.requires_grad)
         elif tensor.is_meta:

@@ -136,6 +136,10 @@ class Description(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields
     """The keys of which this rank holds only a part."""
     versions: dict[str, str] = {}
     """Of the trainer's `python`, `torch` and `offramp`, and of libraries that the model uses."""
+    packages: dict[str, str] = {}
+    """The versions of the distributions that those libraries come from, each empty if unknown."""
+    replaced: dict[str, str] = {}
+    """The parts of GPU libraries that the captured model lacks, each with what it has instead."""
     samples: tuple[Sample, ...] = ()
     """One for each of the inputs' `recorded` calls."""
     samples_are_stale: bool = False

@@ -1,8 +1,8 @@
 """Rebuilds a captured model from its snapshot.
 
 This runs the submitter's code and puts their modules into `sys.modules`, so it belongs in a
-disposable process. A pickle names the functions of `makers`, `absent` and `lightning`: their names
-and arguments are part of the snapshot format.
+disposable process. A pickle names the functions of `makers`, `absent`, `plain` and `lightning`:
+their names and arguments are part of the snapshot format.
 """
 
 from __future__ import annotations

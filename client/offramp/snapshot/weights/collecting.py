@@ -78,21 +78,24 @@ def of_model(inventory: Inventory) -> Weights:
         )
         state = {key: value for key, value in renamed if key is not None}
     for key, value in state.items():
-        if hasattr(value, "ds_shape") and value.shape != value.ds_shape:
-            raise CaptureError(
-                f"{key} is partitioned by DeepSpeed ZeRO-3. Consolidate the weights on rank 0 and "
-                "pass them as `state_dict=`."
-            )
+        if isinstance(value, Shard) and value.problem:
+            raise CaptureError(f"{key} {value.problem}")
         try:
             weights.add(key, value)
         except CaptureError:
             # Extra state can be any object. It then reaches the worker with the captured model.
             if not key.endswith(EXTRA_STATE):
                 raise
+    weights.frozen.update(key for key in state.keys() - inventory.state.keys() if _is_packing(key))
     for key, tensor in inventory.earlier.items():
         if (stored := weights.keys.get(id(inventory.state.get(key)))) is not None:
             weights.tensors[stored] = tensor
     return weights
+
+
+def _is_packing(key: str) -> bool:
+    """Whether bitsandbytes keeps a quantized weight's scales or tables under this key."""
+    return ".weight." in f".{key}" or key.rpartition(".")[2] in ("SCB", "weight_format")
 
 
 def of_state_dict(state: Mapping[str, Any]) -> Weights:

@@ -137,14 +137,10 @@ def _check_fit(own: Mapping[str, Any], given: Mapping[str, Any], by_tensor: dict
         )
 
 
-def _shape(tensor: Any) -> tuple[int, ...]:
-    return tuple(getattr(tensor, "ds_shape", tensor.shape))  # ZeRO-3 leaves the tensor empty.
-
-
 def _fits(value: Any, own: Any) -> bool:
     return (
         is_dense(value)
-        and tuple(value.shape) == _shape(own)
+        and tuple(value.shape) == tuple(own.shape)
         and value.dtype.is_floating_point == own.dtype.is_floating_point
     )
 
@@ -152,4 +148,4 @@ def _fits(value: Any, own: Any) -> bool:
 def _describe(value: Any) -> str:
     if not isinstance(value, torch.Tensor | Shard):
         return f"a {type(value).__name__}"
-    return f"{str(value.dtype).removeprefix('torch.')} {list(_shape(value))}"
+    return f"{str(value.dtype).removeprefix('torch.')} {list(value.shape)}"

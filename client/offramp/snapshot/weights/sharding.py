@@ -1,6 +1,6 @@
 """Finds the shards that this rank holds, without a collective.
 
-FSDP offers no public way to do that, so its private attributes are read here and nowhere else.
+FSDP and DeepSpeed offer no public way to do that, so their private attributes are read here.
 """
 
 from __future__ import annotations
@@ -34,6 +34,8 @@ class Shard:
     is_parameter: bool
     distributed: bool
     """Whether any other rank holds another part."""
+    problem: str = ""
+    """Why `data` is not there. It continues a sentence that begins with the tensor's key."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -50,6 +52,7 @@ class Shards:
     def __init__(self, model: nn.Module, modules: Iterable[nn.Module]) -> None:
         """`modules` are all those inside the model, wrappers included."""
         self._dtensor = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
+        self._has_zero, self._has_float8 = "deepspeed" in sys.modules, "torchao" in sys.modules
         self._converted: dict[int, Shard] = {}
         self._held: dict[int, dict[str, Shard]] = {}
         self.compute_dtypes: set[torch.dtype | None] = set()
@@ -71,11 +74,17 @@ class Shards:
         return own | self._held.get(id(module), {})
 
     def of(self, value: Any) -> Any:
-        """A DTensor's shard, and any other value as it is."""
-        if not isinstance(value, self._dtensor):
+        """The shard of a DTensor or of a parameter of ZeRO-3, and any other value as it is."""
+        if isinstance(value, self._dtensor):
+            convert = _dtensor_shard
+        elif self._has_zero and isinstance(value, nn.Parameter) and "ds_tensor" in vars(value):
+            convert = _zero3_shard
+        elif self._has_float8 and _inside_float8(value) is not value:
+            convert = _whole_shard
+        else:
             return value
         if id(value) not in self._converted:
-            self._converted[id(value)] = _dtensor_shard(value)
+            self._converted[id(value)] = convert(value)
         return self._converted[id(value)]
 
     def _fsdp2(self, module: nn.Module) -> Iterator[tuple[nn.Module, str, Shard]]:
@@ -155,7 +164,7 @@ def _dtensor_shard(tensor: Any) -> Shard:
         and bool((mesh.mesh == 0).any())
         and not any(at and p.is_replicate() for at, p in zip(coordinate, placements, strict=True))
     )
-    local = tensor._local_tensor.detach()
+    local = _inside_float8(tensor._local_tensor).detach()
     data, placement = local.new_empty(0), Placement(shape)
     if sends and local.numel():
         _check_contiguous(tensor)
@@ -181,6 +190,33 @@ def _check_contiguous(tensor: Any) -> None:
                 f"A tensor of shape {list(tensor.shape)} is sharded in stripes ({placement}). "
                 "Consolidate the weights and pass them as `state_dict=`."
             )
+
+
+def _inside_float8(tensor: Any) -> Any:
+    """torchao wraps a weight so that FSDP gathers it in float8. The values stay as they are."""
+    is_wrapped = type(tensor).__name__ == "WeightWithDynamicFloat8CastTensor"
+    return tensor._tensor if is_wrapped else tensor
+
+
+def _whole_shard(tensor: Any) -> Shard:
+    placement = Placement(tuple(tensor.shape), (0,) * tensor.dim())
+    return Shard(_inside_float8(tensor).detach(), placement, tensor.requires_grad, True, False)
+
+
+def _zero3_shard(tensor: Any) -> Shard:
+    """Each rank holds an equal run of the flattened tensor, with padding after the last element."""
+    partition, group = tensor.ds_tensor, tensor.ds_process_group or torch.distributed.group.WORLD
+    ranks = torch.distributed.get_process_group_ranks(group)
+    start = partition.ds_numel * ranks.index(torch.distributed.get_rank())
+    count = max(0, min(partition.ds_numel, tensor.ds_numel - start)) if 0 in ranks else 0
+    data, problem = partition.detach().flatten()[:count], ""
+    if partition.status.name != "AVAILABLE" or partition.dtype == torch.int8:
+        problem = (
+            "is offloaded to NVMe or quantized by DeepSpeed. Consolidate the weights on rank 0 and "
+            "pass them as `state_dict=`."
+        )
+    placement = Placement(tuple(tensor.ds_shape), start=start if count else 0)
+    return Shard(data, placement, tensor.requires_grad, True, len(ranks) > 1, problem)
 
 
 def _fsdp1(module: nn.Module) -> Iterator[tuple[nn.Module, str, Shard]]:

@@ -41,7 +41,8 @@ def arithmetic_remembered() -> Iterator[None]:
 
         return remembered
 
-    with mock.patch.multiple(SymNode, **{n: remembering(getattr(SymNode, n)) for n in _ARITHMETIC}):
+    patches: dict[str, Any] = {name: remembering(getattr(SymNode, name)) for name in _ARITHMETIC}
+    with mock.patch.multiple(SymNode, **patches):
         yield
 
 

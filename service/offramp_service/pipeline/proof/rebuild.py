@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from types import CodeType
 from typing import Any
@@ -15,6 +15,7 @@ from offramp.snapshot.format.inputs import Inputs
 from offramp.snapshot.format.samples import RecordedCall
 from offramp.snapshot.options import Options
 from offramp.snapshot.rebuild.absent import is_absent
+from offramp.snapshot.rebuild.plain import AS_SENT
 from offramp.snapshot.weights.checksum import Checksums
 from offramp.snapshot.weights.inventory import Inventory
 from offramp_service.pipeline.journal import Journal
@@ -34,7 +35,9 @@ def for_these_weights(calls: Sequence[RecordedCall], model: nn.Module) -> list[R
     """The calls, without the outputs that other weights gave. Call it before changing the model."""
     if not any(call.checksums is not None for call in calls):
         return list(calls)
-    ours = Checksums.of(Inventory.of(model))
+    inventory = Inventory.of(model)
+    packed = {key: vars(t)[AS_SENT] for key, t in inventory.state.items() if hasattr(t, AS_SENT)}
+    ours = Checksums.of(replace(inventory, earlier=packed))
     return [
         call if call.checksums is None or ours.agree_with(call.checksums) else call.inputs_only()
         for call in calls
@@ -52,6 +55,7 @@ class Evidence:
     lookups: Lookups
     coverage: Coverage
     journal: Journal
+    had_other_attention: bool = False
     _doubts: list[str] = field(default_factory=list)
     _has_searched: bool = False
 
@@ -114,7 +118,7 @@ class Evidence:
         if not call.outputs:
             return []
         try:
-            return recorded.compare(reference, probe, call)
+            return recorded.compare(reference, probe, call, skips_padding=self.had_other_attention)
         except Inconclusive as doubt:
             self._doubts.append(str(doubt))
         except Differs as difference:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -66,8 +67,12 @@ class Output:
         return Tolerance(_OUTLIERS * self.allowed).compare(self.values, self.kept(outputs)).passes
 
 
-def compare(reference: Reference, probe: Probe, recorded: RecordedCall) -> list[Output]:
+def compare(
+    reference: Reference, probe: Probe, recorded: RecordedCall, *, skips_padding: bool
+) -> list[Output]:
     """The trainer's outputs for a probe, if the worker's model gives the same.
+
+    `skips_padding` is for a trainer whose attention computes nothing at padded positions.
 
     Raises:
         Differs: It does not.
@@ -76,6 +81,9 @@ def compare(reference: Reference, probe: Probe, recorded: RecordedCall) -> list[
     outputs, bits = _paired(reference, probe, recorded), recorded.sample.mantissa_bits
     if not any(output.values.isfinite().any() for output in outputs):
         raise Inconclusive("the trainer's outputs are empty or not finite")
+
+    if skips_padding:
+        _excuse_padding(reference, probe, outputs)
 
     def failing() -> list[Output]:
         return [each for each in outputs if not each.matches(probe.outputs, reference.tolerance)]
@@ -182,6 +190,16 @@ def _simulate(
             noise = max(noise, 1 / _MARGIN / max(output.values.numel(), 1))
         output.allowed = max(output.allowed, _MARGIN * noise)
     return min(bits, _BFLOAT16_BITS) if asked else bits
+
+
+def _excuse_padding(reference: Reference, probe: Probe, outputs: Sequence[Output]) -> None:
+    inputs = zip(reference.signature.inputs, probe.inputs, strict=True)
+    masks = [t for spec, t in inputs if spec.name.endswith("attention_mask") and t.dim() == 2]
+    for output, mask in itertools.product(outputs, masks):
+        if output.shape[:2] == mask.shape and output.error(probe.outputs) < math.inf:
+            padded = (mask == 0).view(*mask.shape, *[1] * (len(output.shape) - 2))
+            padded = thinned(padded.expand(output.shape), output.stride)
+            output.values = torch.where(padded, output.kept(probe.outputs), output.values)
 
 
 def _excuse_fused_attention(reference: Reference, probe: Probe, outputs: Sequence[Output]) -> None:

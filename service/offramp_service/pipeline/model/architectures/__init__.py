@@ -40,6 +40,7 @@ def build(
             model, inputs = rebuilt.model, rebuilt.inputs
             trainer = replace(
                 trainer,
+                replaced=description.replaced,
                 patches=rebuilt.patches,
                 global_hooks=rebuilt.global_hooks,
                 surroundings=rebuilt.surroundings,
