@@ -9,7 +9,7 @@ export ORT_DISABLE_TELEMETRY := 1
 export PATH := $(PATH):$(TOOLS)/bin
 
 .PHONY: demo quick test lint format test-models test-operators test-zoo test-trainers test-compose
-.PHONY: chaos bench stubs constraints tools
+.PHONY: test-serving chaos bench stubs constraints tools
 
 demo: $(VENV)/.server
 	$(BIN)/python examples/demo.py
@@ -56,6 +56,10 @@ test-trainers: $(VENV)/.dev tools $(addsuffix /.installed,.venv-oldest .venv-new
 	TRAINER_PYTHON=$(CURDIR)/.venv-newest/bin/python \
 		$(BIN)/pytest -k 'whole or collective' tests/client/integrations/test_sharded.py
 
+# Pretrained models' folders, in the programs that people serve them with. It needs Node.js.
+test-serving: $(TOOLS)/optimum/.installed $(TOOLS)/node/.installed
+	$(BIN)/pytest -m serving tests/serving
+
 test-compose: $(VENV)/.dev
 	$(BIN)/pytest -m compose tests/compose
 
@@ -64,7 +68,7 @@ SEED ?= 1
 chaos: $(VENV)/.dev tools
 	$(BIN)/python -m tests.chaos --jobs $(JOBS) --seed $(SEED)
 
-bench: $(VENV)/.dev
+bench: $(TOOLS)/optimum/.installed
 	$(BIN)/python -m benchmarks $(ARGS)
 
 stubs:
@@ -93,6 +97,14 @@ $(VENV)/.server $(VENV)/.dev: $(VENV)/.%: pyproject.toml constraints.txt | $(BIN
 
 $(TOOLS)/stacks/.installed: tests/client/stacks/requirements.txt | tools $(VENV)/.dev
 	$(BIN)/pip install --quiet --no-deps --upgrade --target $(@D)/site-packages --requirement $<
+	touch $@
+
+$(TOOLS)/optimum/.installed: tests/serving/requirements.txt $(VENV)/.dev
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(@D) --requirement $<
+	touch $@
+
+$(TOOLS)/node/.installed:
+	npm install --silent --ignore-scripts --prefix $(@D) @huggingface/transformers@4.3.2
 	touch $@
 
 CONDA = micromamba create --quiet --yes --channel conda-forge --prefix $(CURDIR)/$(@D)

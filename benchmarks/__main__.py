@@ -14,7 +14,17 @@ from pathlib import Path
 
 import click
 
-from benchmarks import backlog, bench, environments, exports, models, results, scaling, uploads
+from benchmarks import (
+    backlog,
+    bench,
+    environments,
+    exports,
+    models,
+    results,
+    scaling,
+    serving,
+    uploads,
+)
 
 BENCHMARKS: dict[str, Callable[[bench.Bench], Iterator[results.Row]]] = {
     **{name: partial(exports.one_model, name=name) for name in models.NAMES},
@@ -29,6 +39,8 @@ BENCHMARKS: dict[str, Callable[[bench.Bench], Iterator[results.Row]]] = {
     "backlog": backlog.by_backlog,
     "flood": backlog.newest_of_many,
     "packages": environments.later_job,
+    "generate": serving.generation,
+    "int8": serving.int8,
 }
 _FLAGS = {"packages": ["--allowed-packages", environments.PACKAGE]}
 

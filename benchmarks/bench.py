@@ -86,6 +86,8 @@ def start(folder: Path, repeats: int, *more_flags: str) -> Iterator[Bench]:
                     if Client().workers():
                         break
                 time.sleep(0.2)
+            else:
+                raise SystemExit("The server did not start.")
             with Exporter(run="warm-up") as exporter:  # Ends once the worker has its libraries.
                 export(exporter, nn.Linear(2, 2), torch.ones(1, 2))
             yield Bench(folder, repeats)

@@ -25,6 +25,7 @@ from offramp.snapshot.weights.wrappers import inner_module
 from offramp.submit import arguments, evidence, ranks, watching
 from offramp.submit.arguments import ConversionOptions, ExportOptions
 from offramp.submit.check import CheckReport, report
+from offramp.submit.files import Files
 from offramp.submit.session import CLOSE_PATIENCE_SECONDS, Session
 from offramp.submit.watching import Samples, Watch
 from offramp.upload import messages
@@ -45,6 +46,7 @@ class _Local:
     pid: int = dataclasses.field(default_factory=os.getpid)
     lock: threading.RLock = dataclasses.field(default_factory=threading.RLock)
     capturer: Capturer = dataclasses.field(default_factory=Capturer)
+    files: Files = dataclasses.field(default_factory=Files)
     launch: Launch = dataclasses.field(default_factory=Launch)
     samples: _SamplesByModel = dataclasses.field(default_factory=weakref.WeakKeyDictionary)
     session: Session | None = None
@@ -217,9 +219,10 @@ class Exporter:
             metrics: Names to numbers or one-element tensors. If there are any, the monitored one
                 must be among them.
             name: A label for people, which also names the export's folder.
-            formats: Any of `"onnx"`, `"torchscript"`, `"pt2"`, `"onnx-fp16"` and `"onnx-int8"`,
-                each of which must pass. By default ONNX must, and TorchScript is delivered if it
-                does. The weights are always stored, and `()` stores them alone.
+            formats: Any of `"onnx"`, `"torchscript"`, `"pt2"`, `"onnx-generate"`, `"onnx-fp16"`,
+                `"onnx-int8"` and those that the workers have from other packages. Each must pass.
+                By default ONNX must, and TorchScript is delivered if it does. The weights are
+                always stored, and `()` stores them alone.
             dynamic_axes: The axes that take any size, as in `{"x": {0: "batch", 1: Axis("length",
                 max=512)}}`. `"batch"` alone means axis 0 of every input, and with `"auto"` the
                 server finds them. That is the default for a recorded example. For a written one,
@@ -240,6 +243,13 @@ class Exporter:
             merge_lora: Merge PEFT adapters into their base weights, in the model files only.
             accept_branches: Lines, as `"net.py:41"`, at which Python branches on a tensor's value
                 and you know that the example's side is right for every input.
+            files: What to publish beside the model: paths, and objects with `save_pretrained` such
+                as a tokenizer. A mapping gives each a name or a folder, and also takes bytes.
+            outputs: The names of the outputs to keep. The default is all.
+            prepare: A function that gets the worker's copy of the model, and changes it or returns
+                another. It is for settings that only an export should have.
+            accept_reduced: A function that gets the outputs of a float16 or int8 file and those in
+                float32, each by name, and returns whether they are close enough.
 
         Returns:
             A handle on the export. It is `SKIPPED` on a rank that has nothing to send, and when
@@ -394,6 +404,9 @@ class Exporter:
 
         samples = self._find_samples(model, options.get("method"))
         request = arguments.parse(model, args, kwargs, options, samples)
+        request = dataclasses.replace(
+            request, files=self._local.files.collect(options.get("files"))
+        )
         if self._require_proof:
             request = request.requiring_proof()
         weights = take.list_weights(inventory, state_dict)

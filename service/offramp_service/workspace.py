@@ -13,17 +13,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
-ARTIFACTS = (
-    "model.onnx",
-    "model.onnx.data",
-    "model.pt",
-    "model.pt2",
-    "model.fp16.onnx",
-    "model.fp16.onnx.data",
-    "model.int8.onnx",
-    "model.int8.onnx.data",
-)
-"""The only files that a job's process can have published."""
+from offramp.transport import paths
 
 STAGES = ("rebuild", "trace", "convert", "validate")
 """The stages that pass inside the job's process."""
@@ -43,6 +33,8 @@ class JobConfig(Struct, frozen=True):
 
     allowed_factories: tuple[str, ...] = ()
     """`fnmatch` patterns for the `package.module:function` names that a snapshot may call."""
+    labels: dict[str, str] = {}
+    """The job's id, run, step and metrics, for the files that can hold them."""
 
 
 class Failure(Struct, frozen=True):
@@ -65,8 +57,14 @@ class Report(Struct, frozen=True):
     proof: Proof | None = None
     graph_key: str | None = None
     """A SHA-256. Set when `new_graph` holds a graph for the run's later jobs."""
+    other_graph_keys: tuple[str, ...] = ()
+    """The same for the graphs of a bundle, besides that of `model.onnx`."""
     details: dict[str, Any] = {}
     """For the manifest: `inputs`, `outputs`, `formats` (routes and errors) and `versions`."""
+
+    @property
+    def graph_keys(self) -> list[str]:
+        return [*filter(None, [self.graph_key]), *self.other_graph_keys]
 
 
 def to_json(value: Any) -> bytes:
@@ -128,10 +126,16 @@ class Workspace:
 
     @property
     def new_graph(self) -> Path:
-        """Holds `KEY.onnx` and `KEY.json`, for the report's `graph_key`."""
+        """Holds `KEY.onnx` and `KEY.json`, for each of the report's `graph_keys`."""
         return self.output / "graph"
 
     @property
     def scratch(self) -> Path:
         """The process's working, home and temporary folder."""
         return self.output / "scratch"
+
+    def is_for_artifacts(self, name: str) -> bool:
+        """Whether a job's process may have a file of this name under `output` published."""
+        taken = self.stage, self.report, self.interim_report, self.new_graph, self.scratch
+        own = {"manifest.json", "weights.safetensors", "sources.json", *(p.name for p in taken)}
+        return paths.is_name(name) and name.partition("/")[0] not in own

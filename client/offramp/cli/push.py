@@ -17,7 +17,7 @@ from offramp.cli.options import json_option, server_options
 from offramp.errors import UsageError
 from offramp.remote.status import JobState
 from offramp.snapshot.format.description import Factory, Transformers
-from offramp.snapshot.options import FORMATS
+from offramp.snapshot.options import GENERATE
 from offramp.upload.submission import pushing
 
 if TYPE_CHECKING:
@@ -27,6 +27,11 @@ if TYPE_CHECKING:
 
 _INPUT = re.compile(r"(?:(?P<name>\w+)\s*=\s*)?(?P<dtype>\w*)\s*\[(?P<shape>[^\]]*)\]")
 _DIMENSION = re.compile(r"(?:(?P<axis>[A-Za-z_]\w*)\s*=\s*)?(?P<size>\d+)")
+_COMPANION = re.compile(
+    r"(tokenizer|vocab|added_tokens|special_tokens_map|normalizer|chat_template)\.(json|txt|jinja)"
+    r"|(tokenizer|generation|(video_)?(pre)?processor)_config\.json|merges\.txt"
+    r"|(tokenizer|spiece|sentencepiece\.bpe)\.model"
+)
 _EXISTING = click.Path(exists=True, path_type=Path)
 
 
@@ -51,7 +56,8 @@ _EXISTING = click.Path(exists=True, path_type=Path)
 )
 @click.option("--example", type=_EXISTING, help="A safetensors or .pt file of real inputs by name.")
 @click.option("--dynamic-axes", metavar="JSON", help="As in submit(), or just: batch")
-@click.option("--format", "formats", multiple=True, type=click.Choice([*FORMATS, "none"]))
+@click.option("--format", "formats", multiple=True, metavar="NAME", help="As in submit(), or: none")
+@click.option("--file", "files", multiple=True, type=_EXISTING, help="Publish it with the model.")
 @click.option("--method", default="forward", help="The method to export.")
 @click.option("--opset", type=int)
 @click.option(
@@ -85,7 +91,7 @@ def push(file: Path, **flags: Any) -> None:
     architecture = _architecture(flags["architecture"], flags["arguments"], checkpoint.architecture)
     if formats != () and architecture is None:
         raise UsageError("Name the model with --architecture, or store weights with --format none.")
-    if formats != () and not (args or kwargs):
+    if formats != () and not (args or kwargs or GENERATE in (formats or ())):
         raise UsageError("Give an example with --example, or --input 'x=float32[batch=2,3,32,32]'.")
     keep_prefix = flags["keep_prefix"] or checkpoint.architecture is not None
 
@@ -105,6 +111,10 @@ def push(file: Path, **flags: Any) -> None:
                 architecture=architecture,
                 method=flags["method"],
                 opset=flags["opset"],
+                files=[
+                    _beside(file) if checkpoint.architecture and formats != () else {},
+                    *flags["files"],
+                ],
             )
 
     state, losses = checkpoint.state_dict, list[str]()
@@ -122,6 +132,18 @@ def push(file: Path, **flags: Any) -> None:
         finish(job, None, as_json=flags["as_json"])
     display.show(status, as_json=flags["as_json"])
     sys.exit(1 if status.state in (JobState.PENDING, JobState.FAILED) else 0)
+
+
+def _beside(checkpoint: Path) -> dict[str, bytes]:
+    """The tokenizer, the processor and the settings for generation of a Transformers folder."""
+    from offramp.submit.files import for_other_readers
+
+    folder = checkpoint if checkpoint.is_dir() else checkpoint.parent
+    found = (path for path in folder.iterdir() if _COMPANION.fullmatch(path.name))
+    try:
+        return for_other_readers({path.name: path.read_bytes() for path in found})
+    except (OSError, ValueError) as error:
+        raise UsageError(f"The tokenizer's files in {folder} cannot be read: {error}.") from None
 
 
 def _lacked(job: Job, keys: Sequence[str]) -> bool:

@@ -141,9 +141,12 @@ class Driver:
         *,
         may_choose_child: bool = False,
         labels: Collection[str] = (),
+        tokenizer: Any = None,
     ) -> None:
         """Raise, on every rank alike, for a mistake in the set-up."""
         self.stop_observing()
+        if hasattr(tokenizer, "save_pretrained") and self._options.get("formats") != ():
+            self._options.setdefault("files", tokenizer)
         model, options = self.model_in(root), arguments.parse_options(self._options)
         converts = options.formats != ()
         self._example = tuple(example) if type(example) is list else example

@@ -30,7 +30,8 @@ class ExportCallback(CallbackBase, TrainerCallback):
         run_example: Where no validation gives the model's own outputs for the weights that are
             exported, run the example once to get them. The random state is left as it was.
         raise_on_error: Stop training on all ranks after a failed export. By default it is logged.
-        **options: Any option of `Exporter` or of `Exporter.submit`, such as `monitor`.
+        **options: Any option of `Exporter` or of `Exporter.submit`, such as `monitor`. The
+            default of `files` is the trainer's tokenizer or processor.
 
     Raises:
         UsageError: An option is wrong. Some mistakes show only when training starts.
@@ -50,6 +51,7 @@ class ExportCallback(CallbackBase, TrainerCallback):
             state.global_step,
             lambda: optimizers,
             labels=args.label_names or (),
+            tokenizer=kwargs.get("processing_class"),
         )
         self._driver.source.begin_validation(is_exported=False)
         self._training = True

@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import hashlib
-import re
 import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 
-from offramp.errors import IntegrityError, ServerUnavailable
+from offramp.errors import IntegrityError, ServerUnavailable, UsageError
 from offramp.remote.connection import Connection
 from offramp.remote.status import Artifact
+from offramp.transport import paths
 from offramp.v1 import export_pb2 as pb
 
-_PLAIN_NAME = re.compile(r"\w[\w.-]{0,127}", re.ASCII)
 _PATIENCE_SECONDS = 30.0
 
 
@@ -54,11 +53,14 @@ def download(
     progress: Callable[[int], object] | None,
 ) -> None:
     """No file in `folder` changes until all have arrived whole."""
+    twice = paths.clash(artifacts)
     for name in artifacts:
-        if not _PLAIN_NAME.fullmatch(name):
+        if not paths.is_name(name) or name == twice:
             raise IntegrityError(f"The server named an artifact {name!r}, not a plain file name.")
+        if not (folder / name).parent.resolve().is_relative_to(folder.resolve()):
+            raise UsageError(f"{(folder / name).parent} is a link that leads out of {folder}.")
     folder.mkdir(parents=True, exist_ok=True)
-    drafts = {name: folder / f".{name}.{uuid.uuid4().hex}" for name in artifacts}
+    drafts = {name: folder / f".offramp-{uuid.uuid4().hex}" for name in artifacts}
     with ExitStack() as cleanup:
         for name, draft in drafts.items():
             cleanup.callback(draft.unlink, missing_ok=True)
@@ -67,5 +69,7 @@ def download(
                     file.write(data)
                     if progress is not None:
                         progress(len(data))
+        for name in drafts:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
         for name, draft in drafts.items():
             draft.replace(folder / name)

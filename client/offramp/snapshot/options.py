@@ -4,8 +4,11 @@ from __future__ import annotations
 
 from msgspec import Struct
 
-FORMATS = ("onnx", "torchscript", "pt2", "onnx-fp16", "onnx-int8")
 AUTO = "auto"
+GENERATE = "onnx-generate"
+"""The format that needs no example, since it has inputs of its own."""
+FORMATS_GROUP = "offramp.formats"
+"""The entry points under which a worker finds formats."""
 
 
 class Axis(Struct, frozen=True, omit_defaults=True):
@@ -39,3 +42,5 @@ class Options(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=Tru
     require_proof: bool = False
     accept_branches: tuple[str, ...] = ()
     """Lines, as `FILE:LINE`, at which the files may keep the example's side of a branch."""
+    outputs: tuple[str, ...] | None = None
+    """The outputs to keep, by the names that they have by default."""

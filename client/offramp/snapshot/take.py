@@ -30,6 +30,7 @@ from offramp.snapshot.format.description import (
     Extent,
     Factory,
     Transformers,
+    published_file,
 )
 from offramp.snapshot.format.inputs import Inputs
 from offramp.snapshot.format.samples import RecordedCall
@@ -54,6 +55,7 @@ class Request:
     options: Options = field(default_factory=Options)
     recorded: Sequence[RecordedCall] = ()
     samples_are_stale: bool = False
+    files: Mapping[str, bytes] = field(default_factory=dict)
 
     def for_other_ranks(self) -> Request:
         """Rank 0 describes the model, and the others send only what it cannot know."""
@@ -145,7 +147,7 @@ def plan(request: Request, inventory: Inventory | None, held: Weights, capturer:
     versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
     versions["offramp"] = __version__
     extras: dict[str, torch.Tensor] = {}
-    blobs: dict[str, bytes] = {}
+    blobs = {published_file(index): data for index, data in enumerate(request.files.values())}
     replaced: dict[str, str] = {}
     source_files: tuple[str, ...] = ()
     input_tree, needed = None, _named_packages(architecture)
@@ -176,6 +178,7 @@ def plan(request: Request, inventory: Inventory | None, held: Weights, capturer:
         versions=versions,
         packages=needed,
         replaced=replaced,
+        files=tuple(request.files),
         samples=tuple(call.sample for call in request.recorded),
         samples_are_stale=request.samples_are_stale,
     ).encode()

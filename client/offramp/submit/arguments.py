@@ -7,7 +7,7 @@ import inspect
 import math
 import operator
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypedDict
 
 import msgspec
@@ -18,12 +18,13 @@ from offramp.config import names
 from offramp.errors import UsageError
 from offramp.snapshot.format.description import Captured, Factory, Transformers
 from offramp.snapshot.format.inputs import Call, Inputs
-from offramp.snapshot.options import AUTO, FORMATS, Axis, Options
+from offramp.snapshot.options import AUTO, GENERATE, Axis, Options
 from offramp.snapshot.take import Request
 from offramp.snapshot.weights.wrappers import inner_module
 from offramp.submit.watching import Samples
 
 _LINE = re.compile(r".+:\d+")
+_FORMAT = re.compile(r"[a-z0-9][a-z0-9._-]{0,63}")
 _FACTORY = re.compile(r"[\w.]+:[\w.]+")
 
 
@@ -39,6 +40,10 @@ class ConversionOptions(TypedDict, total=False):
     expected_outputs: Any
     merge_lora: bool
     accept_branches: Iterable[str]
+    files: Any
+    outputs: Iterable[str] | None
+    prepare: Callable[[Any], Any] | None
+    accept_reduced: Callable[[Any, Any], Any] | None
 
 
 class ExportOptions(ConversionOptions, total=False):
@@ -67,6 +72,10 @@ def parse(
         return Request(options=options)
 
     example = parse_call(args, kwargs)
+    functions = _functions(given, is_captured=architecture is None)
+    has_none = not any(example) and (samples is None or samples.example() is None)
+    if has_none and GENERATE in (options.formats or ()):
+        return Request(architecture or Captured(), Inputs(**functions), options)
     shown = example if any(example) else _recorded_example(model, samples)
     if samples is not None and not any(example):
         axes = AUTO if given.get("dynamic_axes") is None else options.dynamic_axes
@@ -74,10 +83,22 @@ def parse(
     checks = given.get("check_inputs") or ()
     if isinstance(checks, torch.Tensor | Mapping):
         raise UsageError("`check_inputs` must be a list, with one entry for each call.")
-    inputs = Inputs(*example, tuple(map(_check_call, checks)), given.get("expected_outputs"))
-    if model is not None and architecture is None:
+    inputs = Inputs(
+        *example, tuple(map(_check_call, checks)), given.get("expected_outputs"), **functions
+    )
+    if model is not None and architecture is None and inputs.prepare is None:
         _check_signature(inner_module(model), Inputs(*shown, inputs.check_inputs), options)
     return Request(architecture or Captured(), inputs, options)
+
+
+def _functions(given: Mapping[str, Any], *, is_captured: bool) -> dict[str, Any]:
+    found = {name: given[name] for name in ("prepare", "accept_reduced") if given.get(name)}
+    for name, function in found.items():
+        if not callable(function):
+            raise UsageError(f"`{name}` must be a function, not a {type(function).__name__}.")
+        if not is_captured:
+            raise UsageError(f"`{name}` is code, and with `architecture=` no code is sent.")
+    return found
 
 
 def _recorded_example(model: Any, samples: Samples | None) -> Call:
@@ -106,16 +127,12 @@ def parse_options(given: ExportOptions) -> Options:
     known = ExportOptions.__optional_keys__
     for name in given.keys() - known:
         raise UsageError(f"There is no option {name!r}.{_suggestion(name, known)}")
-    output_names = given.get("output_names")
-    if output_names is not None:
-        output_names = (output_names,) if isinstance(output_names, str) else tuple(output_names)
-        if len(set(output_names)) != len(output_names) or not all(output_names):
-            raise UsageError(f"`output_names` must be distinct and not empty: {output_names}")
     values = {
         "formats": _formats(given.get("formats")),
         "method": given.get("method") or "forward",
         "opset": given.get("opset"),
-        "output_names": output_names,
+        "output_names": _distinct("output_names", given.get("output_names")),
+        "outputs": _distinct("outputs", given.get("outputs")),
         "atol": _tolerance("atol", given.get("atol")),
         "rtol": _tolerance("rtol", given.get("rtol")),
         "merge_lora": given.get("merge_lora", False),
@@ -253,8 +270,17 @@ def _formats(formats: Iterable[str] | None) -> tuple[str, ...] | None:
         return None
     listed = tuple(dict.fromkeys([formats] if isinstance(formats, str) else formats))
     for name in listed:
-        if name not in FORMATS:
-            raise UsageError(f"There is no format {name!r}. Choose from {', '.join(FORMATS)}.")
+        if not (isinstance(name, str) and _FORMAT.fullmatch(name)):
+            raise UsageError(f'{name!r} is not the name of a format, such as "onnx".')
+    return listed
+
+
+def _distinct(option: str, given: Iterable[str] | None) -> tuple[str, ...] | None:
+    if given is None:
+        return None
+    listed = (given,) if isinstance(given, str) else tuple(given)
+    if len(set(listed)) != len(listed) or not all(listed) or (option == "outputs" and not listed):
+        raise UsageError(f"`{option}` must be distinct and not empty: {listed}")
     return listed
 
 

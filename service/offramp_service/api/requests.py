@@ -184,7 +184,7 @@ def _files(messages: Sequence[pb.File]) -> dict[str, tuple[Digest, ...]]:
             raise Invalid(
                 f"A snapshot has no file {quote(file.name)}. Its files are snapshot.json, "
                 "weights.safetensors, weights-ANYTHING.safetensors, extras.safetensors, "
-                "sample-ANYTHING.safetensors and model.pkl."
+                "sample-ANYTHING.safetensors, file-N and model.pkl."
             )
         if file.name in files:
             raise Invalid(f"The snapshot lists {file.name} twice.")

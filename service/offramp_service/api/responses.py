@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from google.protobuf.timestamp_pb2 import Timestamp
 
+from offramp.transport import paths
 from offramp.v1 import export_pb2 as pb
 from offramp_service.db import records
 from offramp_service.db.model import Digest, Job, Policy, State
@@ -11,7 +12,6 @@ from offramp_service.jobs.pools import Pool
 from offramp_service.jobs.workers import Heartbeat
 from offramp_service.runs.listing import Run
 from offramp_service.storage import Storage
-from offramp_service.workspace import ARTIFACTS
 
 STATES = {
     State.PENDING: pb.JOB_STATE_PENDING,
@@ -106,7 +106,7 @@ def _proof(value: Job) -> pb.Proof:
     if value.proof == "trainer":
         return pb.PROOF_TRAINER
     # A record from before proofs were stored has model files, and no proof.
-    has_model = any(name in ARTIFACTS for name in value.artifacts)
+    has_model = any(n.startswith("model.") and paths.is_offramps(n) for n in value.artifacts)
     return pb.PROOF_REBUILD if value.proof or has_model else pb.PROOF_UNSPECIFIED
 
 

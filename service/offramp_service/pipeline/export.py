@@ -4,26 +4,29 @@ from __future__ import annotations
 
 import platform
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.metadata import version
+from typing import Any
 
+from msgspec.structs import replace as replace_fields
 from torch import nn
 
 from offramp.snapshot.format.inputs import Inputs
-from offramp.snapshot.options import AUTO, Options
+from offramp.snapshot.format.samples import RecordedCall
+from offramp.snapshot.options import AUTO, GENERATE, Options
 from offramp_service.pipeline.axes import search
 from offramp_service.pipeline.axes.discovery import discover
 from offramp_service.pipeline.axes.naming import Axes, named
-from offramp_service.pipeline.formats import FORMATS
-from offramp_service.pipeline.formats.base import Format
+from offramp_service.pipeline.formats import delivery, registry
 from offramp_service.pipeline.formats.onnx import cache
-from offramp_service.pipeline.formats.torchscript import TorchScript
 from offramp_service.pipeline.journal import Journal
+from offramp_service.pipeline.model import configs, generator
 from offramp_service.pipeline.model.attention import replace_kernels
 from offramp_service.pipeline.model.prepare import inference
 from offramp_service.pipeline.model.signature import Signature, Tensors, check_example, declare
+from offramp_service.pipeline.proof import hand_prepared
 from offramp_service.pipeline.proof.batches import shortened
 from offramp_service.pipeline.proof.preparation import Prepared, prepared
 from offramp_service.pipeline.proof.rebuild import Evidence, for_these_weights
@@ -39,7 +42,6 @@ from offramp_service.pipeline.validation.eager import (
     tensors_like_example,
 )
 from offramp_service.pipeline.validation.reference import Reference
-from offramp_service.workspace import to_json
 
 VERSIONS = {
     "python": platform.python_version(),
@@ -57,10 +59,82 @@ def export_model(
         kernels = replace_kernels(model)
         journal.details["replaced"] = {**trainer.replaced, **kernels}
         calls = for_these_weights(trainer.recorded, model)
-        is_recorded = bool(calls) and not (inputs.args or inputs.kwargs)
-        calls = shortened(calls, model, options, has_example=is_recorded)
+        job = _Job(model, calls, inputs, _for_formats(options), trainer, bool(kernels), journal)
+        if inputs.prepare is not None:
+            job = job.prepared_by_hand(inputs.prepare)
+        export = job.for_generation().begin()
+        if export.evidence.options.dynamic_axes == AUTO:
+            export.with_found_axes()
+        else:
+            export.deliver(export.validated(export.declared()), None)
+
+
+def _for_formats(options: Options) -> Options:
+    """A format with inputs of its own gains nothing from a search for the example's axes."""
+    kinds = registry.wanted(options.formats or ["onnx"])
+    has_no_use = options.dynamic_axes == AUTO and all(name.startswith(GENERATE) for name in kinds)
+    return replace_fields(options, dynamic_axes={}) if has_no_use else options
+
+
+@dataclass(frozen=True)
+class _Job:
+    model: nn.Module
+    calls: Sequence[RecordedCall]
+    inputs: Inputs
+    options: Options
+    trainer: Trainer
+    had_other_attention: bool
+    journal: Journal
+
+    def for_generation(self) -> _Job:
+        """With its adapters merged, and an example if it has none."""
+        kinds, job = registry.wanted(self.options.formats or ()), self
+        if GENERATE not in kinds:
+            return job
+        made_up = generator.made_up_call(self.model)
+        if not (self.calls or self.inputs.args or self.inputs.kwargs):
+            if others := [name for name in kinds if not name.startswith(GENERATE)]:
+                raise Refusal("bad_inputs", f"The format {others[0]!r} needs an example input.")
+            job = replace(job, inputs=replace(self.inputs, kwargs=made_up))
+        merges = self.options.merge_lora or generator.has_lora(self.model)
+        return replace(job, options=replace_fields(self.options, merge_lora=merges))
+
+    def prepared_by_hand(self, prepare: Callable[[nn.Module], Any]) -> _Job:
+        """The job after `prepare`. The trainer's outputs are compared with the model before it."""
+        job, before = self, None
+        if self.inputs.expected_outputs is not None or any(call.outputs for call in self.calls):
+            bare = Options(method=self.options.method, require_proof=self.options.require_proof)
+            export = replace(
+                self, options=bare, inputs=replace(self.inputs, check_inputs=())
+            ).begin()
+            before = export.validated(export.declared())
+            job = replace(
+                self, model=before.flat.model, trainer=replace(self.trainer, global_hooks=())
+            )
+        was_proved = self.journal.proof == "trainer"
+        job = replace(job, model=hand_prepared.applied(prepare, job.model))
+        if was_proved and before and hand_prepared.is_unchanged(before, job.model):
+            self.journal.details["proof_covers"] = hand_prepared.BOTH
+            return job
+        covers = hand_prepared.IN_TWO_STEPS if was_proved else hand_prepared.ONLY_FILES
+        self.journal.details["proof_covers"] = covers
+        return replace(
+            job,
+            calls=[call.inputs_only() for call in self.calls],
+            inputs=replace(self.inputs, expected_outputs=None),
+            options=replace_fields(
+                self.options, require_proof=self.options.require_proof > was_proved
+            ),
+        )
+
+    def begin(self) -> _Export:
+        """Prepare the model, and run its example."""
+        inputs, options, journal = self.inputs, self.options, self.journal
+        brought = configs.configs_of(self.model, journal)
+        is_recorded = bool(self.calls) and not (inputs.args or inputs.kwargs)
+        calls = shortened(self.calls, self.model, options, has_example=is_recorded)
         example = calls[0].call if is_recorded else (inputs.args, inputs.kwargs)
-        ready = prepared(model, example, options, trainer, journal)
+        ready = prepared(self.model, example, options, self.trainer, journal)
         check_example(ready.flat.call)
         journal.details["constants"] = {
             name: repr(value)[:80]
@@ -72,13 +146,16 @@ def export_model(
         coverage, lookups = Coverage(ready.flat.model), Lookups()
         first = first_call(ready.flat, [lookups.recording(), coverage.recording()], journal)
         evidence = Evidence(
-            calls, inputs, options, trainer, lookups, coverage, journal, bool(kernels)
+            calls,
+            inputs,
+            options,
+            self.trainer,
+            lookups,
+            coverage,
+            journal,
+            self.had_other_attention,
         )
-        export = _Export(ready, first, evidence)
-        if options.dynamic_axes == AUTO:
-            export.with_found_axes()
-        else:
-            export.deliver(export.validated(declare(ready.flat.call, options.dynamic_axes)), None)
+        return _Export(ready, first, evidence, self.calls, brought)
 
 
 @dataclass(frozen=True)
@@ -86,10 +163,15 @@ class _Export:
     ready: Prepared
     first: FirstCall
     evidence: Evidence
+    whole_calls: Sequence[RecordedCall]
+    configs: Mapping[str, dict[str, Any]]
 
     @property
     def journal(self) -> Journal:
         return self.evidence.journal
+
+    def declared(self) -> Signature:
+        return declare(self.first.flat.call, self.evidence.options.dynamic_axes)
 
     def validated(self, signature: Signature) -> Reference:
         """Probe the model, and check the links between the trainer's and this one."""
@@ -106,23 +188,22 @@ class _Export:
         )
         self.ready.check(reference)
         evidence.add_to(reference)
+        whole = (tensors_like_example(reference.flat, *each.call) for each in self.whole_calls)
+        reference.samples = list(filter(None, whole))
+        reference.accepts = evidence.inputs.accept_reduced
         return reference
 
     def deliver(self, reference: Reference, axes: FoundAxes | None) -> None:
         options, journal, trainer = self.evidence.options, self.journal, self.evidence.trainer
         journal.enter("convert")
-        context = VERSIONS, sorted(trainer.versions.items()), trainer.patches
+        context = (
+            VERSIONS,
+            sorted(trainer.versions.items()),
+            trainer.patches,
+            self.evidence.inputs.prepare,
+        )
         key = graph_key(self.evidence.coverage, reference, options, context, axes, journal)
-        conversion = Conversion(reference, options, key, journal)
-        required = {"onnx"} if options.formats is None else set(options.formats)
-        try:
-            _deliver_all(conversion, required)
-            if options.formats is None:
-                _describe(reference, journal)
-                journal.workspace.interim_report.write_bytes(to_json(journal.report()))
-                _deliver_if_possible(TorchScript(conversion))
-        finally:
-            _describe(reference, journal)
+        delivery.deliver(Conversion(reference, options, key, journal), self.configs)
 
     def with_found_axes(self) -> None:
         """A run keeps the axes of its earlier graphs for as long as they fit the model."""
@@ -162,48 +243,3 @@ class _Export:
                 raise
             journal.log(f"With the axes {', '.join(signature.axes) or 'fixed'}: {refusal.message}")
             raise search.Failed(refusal, reference.boundaries if reference else ()) from None
-
-
-def _deliver_all(conversion: Conversion, wanted: set[str]) -> None:
-    needed = wanted | {kind.needs for kind in FORMATS if kind.name in wanted}
-    formats = [kind(conversion) for kind in FORMATS if kind.name in needed]
-    for format in formats:
-        format.deliver()
-    for format in formats:
-        if format.name in wanted:
-            conversion.journal.artifacts += [path.name for path in format.files()]
-        else:
-            format.discard()
-            del conversion.journal.details["formats"][format.name]
-
-
-def _deliver_if_possible(format: Format) -> None:
-    journal = format.conversion.journal
-    try:
-        format.deliver()
-    except Refusal as refusal:
-        journal.warn(f"{format.file} was left out. {refusal.message}")
-    except MemoryError:
-        format.discard()
-        journal.warn(f"{format.file} was left out: the job ran out of memory while making it.")
-    else:
-        journal.artifacts += [path.name for path in format.files()]
-
-
-def _describe(reference: Reference, journal: Journal) -> None:
-    unchecked = reference.unchecked_axes()
-    for name in unchecked:
-        axis, size = reference.signature.axes[name], reference.example.sizes[name]
-        outcome = (
-            "take that size only" if axis.min == axis.max == size else "may be wrong at others"
-        )
-        journal.warn(
-            f"The axis {name!r} is unchecked: PyTorch accepted no size but {size}, and the "
-            f"artifacts {outcome}. Give another size in check_inputs, or leave the axis fixed."
-        )
-    journal.details.update(
-        outputs=[spec.describe() for spec in reference.outputs()],
-        axes={name: {"min": a.min, "max": a.max} for name, a in reference.signature.axes.items()},
-        unchecked_axes=unchecked,
-        probes=[probe.name for probe in reference.probes],
-    )

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import io
 import logging
+import shutil
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from typing import Any, TextIO
 
-from offramp_service.workspace import ARTIFACTS, Failure, Proof, Report, Workspace
+from offramp_service.workspace import Failure, Proof, Report, Workspace
 
 
 class Journal:
@@ -21,6 +22,9 @@ class Journal:
         self.graph_reused = False
         self.proof: Proof = "rebuild"
         self.graph_key: str | None = None
+        self.other_graph_keys: list[str] = []
+        self.labels: dict[str, str] = {}
+        """For the metadata of the files that have any."""
         self._warnings: list[str] = []
         self._before_attempts: list[str] | None = None
         self._timings: dict[str, float] = {}
@@ -71,10 +75,11 @@ class Journal:
             self._before_attempts = list(self._warnings)
         self._warnings = list(self._before_attempts)
         self.details["formats"], self.artifacts = {}, []
-        self.graph_reused, self.graph_key = False, None
+        self.graph_reused, self.graph_key, self.other_graph_keys = False, None, []
         self.workspace.interim_report.unlink(missing_ok=True)
-        for name in ARTIFACTS:
-            (self.workspace.output / name).unlink(missing_ok=True)
+        for path in self.workspace.output.iterdir():
+            if self.workspace.is_for_artifacts(path.name):
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
 
     def report(self, failure: Failure | None = None) -> Report:
         self.enter(self._stage)
@@ -87,5 +92,6 @@ class Journal:
             graph_reused=self.graph_reused,
             proof=None if failure else self.proof,
             graph_key=self.graph_key,
+            other_graph_keys=tuple(self.other_graph_keys),
             details=self.details,
         )

@@ -11,11 +11,13 @@ from pathlib import Path
 
 import msgspec
 
-from offramp_service.workspace import ARTIFACTS, STAGES, Failure, Report, Workspace
+from offramp_service.workspace import STAGES, Failure, Report, Workspace
 
 MAX_REPORT_BYTES = 4 * 2**20
 MAX_TEXT = 16_000
 MAX_WARNINGS = 50
+MAX_ARTIFACTS = 1000
+_MAX_GRAPHS = 4
 _MAX_WARNING_TEXT = 2_000
 
 
@@ -50,14 +52,17 @@ def read_report(workspace: Workspace, *, interim: bool = False) -> Report:
         report = msgspec.json.decode(data, type=Report)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise InvalidOutput(f"left a malformed report ({clip(str(error), 200)})") from None
+    if len(report.artifacts) > MAX_ARTIFACTS or len(report.graph_keys) > _MAX_GRAPHS:
+        raise InvalidOutput("reported more files than a job may have")
     for name in report.artifacts:
-        if name not in ARTIFACTS:
+        if not workspace.is_for_artifacts(name):
             raise InvalidOutput(f"reported {name[:200]!r}, which is not the name of an artifact")
-    if report.graph_key is not None:
-        if not re.fullmatch(r"[0-9a-f]{64}", report.graph_key):
-            raise InvalidOutput(f"reported {report.graph_key[:200]!r} as the key of its graph")
-        if workspace.new_graph.is_symlink():
-            raise InvalidOutput("replaced the folder for its graph with a link")
+    for key in report.graph_keys:
+        if not re.fullmatch(r"[0-9a-f]{64}", key):
+            raise InvalidOutput(f"reported {key[:200]!r} as the key of its graph")
+    for folder in _folders(workspace, report):
+        if folder.is_symlink():
+            raise InvalidOutput(f"replaced the folder {folder.name} with a link")
     for path in _named_files(workspace, report):
         if not _is_plain(path):
             raise InvalidOutput(f"reported {path.name}, which is missing or not a plain file")
@@ -66,12 +71,8 @@ def read_report(workspace: Workspace, *, interim: bool = False) -> Report:
 
 def remove_all_but(workspace: Workspace, report: Report) -> None:
     """Leaves only the files that `report` names, so that the folder is safe to walk and delete."""
-    keep = set(_named_files(workspace, report))
-    folders = [workspace.output]
-    if report.graph_key is not None:
-        keep.add(workspace.new_graph)
-        folders.append(workspace.new_graph)
-        _open_up(workspace.new_graph)
+    folders = [workspace.output, *filter(_open_up, _folders(workspace, report))]
+    keep = {*_named_files(workspace, report), *folders}
     doomed = [path for folder in folders for path in folder.iterdir() if path not in keep]
     while doomed:
         path = doomed.pop()
@@ -102,9 +103,15 @@ def _open_up(path: Path) -> bool:
 
 def _named_files(workspace: Workspace, report: Report) -> list[Path]:
     files = [workspace.output / name for name in report.artifacts]
-    if report.graph_key is not None:
-        files += [workspace.new_graph / f"{report.graph_key}.{end}" for end in ("onnx", "json")]
+    for key in report.graph_keys:
+        files += [workspace.new_graph / f"{key}.{end}" for end in ("onnx", "json")]
     return files
+
+
+def _folders(workspace: Workspace, report: Report) -> list[Path]:
+    """Those under `output` that hold the named files, the outer ones first."""
+    above = {folder for path in _named_files(workspace, report) for folder in path.parents}
+    return sorted(above - {workspace.output, *workspace.output.parents})
 
 
 def _is_plain(path: Path) -> bool:

@@ -13,15 +13,18 @@ from functools import partial
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from offramp.errors import SnapshotError
 from offramp.snapshot.format.assemble import assemble
 from offramp.snapshot.format.description import (
     DESCRIPTION,
+    FILES,
     MAX_DESCRIPTION_BYTES,
     WEIGHTS,
     Description,
 )
+from offramp.transport import paths
 from offramp_service.backend import Backend
 from offramp_service.base import metrics
 from offramp_service.base.errors import DiskFull, Outage, disk_errors
@@ -90,20 +93,23 @@ class Attempt:
         assembly = time.monotonic() - began
 
         # The weights do not pass through the job's process, so no crash there can lose them.
-        self._publish(self._workspace.snapshot / WEIGHTS)
+        self._publish(self._workspace.snapshot, WEIGHTS)
         outcome = Outcome(Report(), "")
         if description.architecture is not None and description.options.formats != ():
             outcome = self._convert()
         report = outcome.report
+        if twice := paths.clash([*report.artifacts, *description.files]):
+            message = f"`files` has {twice!r}, where a format writes too. Give it another name."
+            report = replace(report, failure=Failure("bad_options", message), proof=None)
 
         began = time.monotonic()
         self._claim.keep_going("publish")
         for name in () if report.failure else report.artifacts:
-            self._publish(self._workspace.output / name)
-        if report.graph_key:
-            self._write(
-                graph_cache.keep, self._backend, self._job, self._workspace, report.graph_key
-            )
+            self._publish(self._workspace.output, name)
+        for name in () if report.failure else description.files:
+            self._publish(self._workspace.snapshot / FILES, name)
+        for key in report.graph_keys:
+            self._write(graph_cache.keep, self._backend, self._job, self._workspace, key)
         for write in self._writes:
             write.result()
         result = Result(
@@ -160,7 +166,7 @@ class Attempt:
     def _convert(self) -> Outcome:
         if failure := self._backend.lifecycle.hopeless(self._job):
             return Outcome(Report(failure, "rebuild"), "")
-        config = JobConfig(allowed_factories=self._settings.allowed_factories)
+        config = JobConfig(self._settings.allowed_factories, manifest.labels(self._job))
         self._workspace.config.write_bytes(msgspec.json.encode(config))
         self._claim.patiently(partial(graph_cache.fetch, self._backend, self._job, self._workspace))
         standby = self._provision.standby
@@ -175,11 +181,11 @@ class Attempt:
             raise DiskFull("The server's disk is full: there is no room in its data folder.")
         return dataclasses.replace(outcome, report=self._provision.told_in(outcome.report))
 
-    def _publish(self, path: Path) -> None:
+    def _publish(self, folder: Path, name: str) -> None:
         """Begin to hash and to store a file."""
         if not self._job.spec.dry_run:
-            self._digests[path.name] = self._pool.submit(_digest, path)
-            self._write(self._backend.storage.put_file, f"{self._job.draft}{path.name}", path)
+            self._digests[name] = self._pool.submit(_digest, folder / name)
+            self._write(self._backend.storage.put_file, f"{self._job.draft}{name}", folder / name)
 
     def _write(self, action: Callable[..., None], *arguments: object) -> None:
         self._writes.append(self._pool.submit(self._claim.patiently, partial(action, *arguments)))
@@ -202,7 +208,7 @@ class Attempt:
             MANIFEST: Digest(hashlib.sha256(data).hexdigest(), len(data))
         }
         metrics.PUBLISHED_BYTES.inc(sum(digest.size for digest in artifacts.values()))
-        return msgspec.structs.replace(result, artifacts=artifacts)
+        return replace(result, artifacts=artifacts)
 
 
 def _needs(files: dict[str, sources.ChunkedFile]) -> pools.Needs:

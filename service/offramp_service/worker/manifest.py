@@ -25,7 +25,7 @@ def encode(
         "run": job.run,
         "name": job.spec.name,
         "step": job.spec.step,
-        "metrics": {name: _number(value) for name, value in sorted(job.spec.metrics.items())},
+        "metrics": _metrics(job),
         "submit_time": _time(job.spec.submit_micros or job.submit_micros),
         "order_time": _time(job.submit_micros),
         "policy": job.spec.policy,
@@ -42,6 +42,17 @@ def encode(
     }
     others = {key: value for key, value in details.items() if key not in own}
     return msgspec.json.format(msgspec.json.encode(own | others)) + b"\n"
+
+
+def labels(job: Job) -> dict[str, str]:
+    """What lets a file that was copied away be traced to its job."""
+    found = {"job": job.id, "run": job.run, "step": job.spec.step}
+    found["metrics"] = msgspec.json.encode(_metrics(job)).decode()
+    return {f"offramp.{key}": str(value) for key, value in found.items() if value is not None}
+
+
+def _metrics(job: Job) -> dict[str, float | str]:
+    return {name: _number(value) for name, value in sorted(job.spec.metrics.items())}
 
 
 def _time(micros: int) -> datetime:

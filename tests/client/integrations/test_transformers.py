@@ -2,11 +2,12 @@ import pytest
 import torch
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState
-from transformers import Trainer, TrainingArguments
+from transformers import Trainer, TrainingArguments, default_data_collator
 
 from offramp import Exporter
 from offramp.transformers import ExportCallback
 from tests.client.models import run_onnx, succeeded, tiny
+from tests.client.test_bundles import word_tokenizer
 
 pytestmark = [pytest.mark.usefixtures("client"), pytest.mark.filterwarnings("ignore")]
 
@@ -87,3 +88,17 @@ def test_a_model_that_accelerate_prepared_needs_no_unwrapping(run_name):
         job = succeeded(exporter.submit(model, X, formats=["onnx"]))
     torch.testing.assert_close(run_onnx(job, input=X), expected)
     assert not torch.equal(model(X), expected), "the live model still autocasts"
+
+
+def test_the_trainers_tokenizer_is_published(client, run_name, tmp_path):
+    arguments = TrainingArguments(tmp_path, num_train_epochs=1, use_cpu=True, disable_tqdm=True)
+    Trainer(
+        Regressor(),
+        arguments,
+        default_data_collator,
+        ROWS,
+        processing_class=word_tokenizer(),
+        callbacks=[ExportCallback(run=run_name, formats=["onnx"], example_inputs=(X,))],
+    ).train()
+
+    assert "tokenizer.json" in client.latest(run_name, wait=200).status().artifacts

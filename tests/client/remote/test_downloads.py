@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import pytest
 
-from offramp import Client, IntegrityError
+from offramp import Client, IntegrityError, UsageError
 from offramp.config import settings
 from offramp.remote.connection import Connection
 from offramp.v1 import export_pb2 as pb
@@ -59,12 +59,21 @@ def test_wrong_bytes_leave_the_folder_as_it_was(unreliable, served, tmp_path):
     assert [path.read_text() for path in tmp_path.iterdir()] == ["yesterday's"]
 
 
-@pytest.mark.parametrize("name", ["../escaped", "a/b", ".profile", ""])
+@pytest.mark.parametrize("name", ["../escaped", "a/../../b", "/etc/x", "a/.ssh/b", ".profile", ""])
 def test_only_plain_file_names_are_accepted(unreliable, name, tmp_path):
     unreliable.name = name
     with pytest.raises(IntegrityError, match="not a plain file name"):
         unreliable.job.download(tmp_path / "out")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_link_in_the_target_does_not_lead_a_download_out_of_it(unreliable, tmp_path):
+    unreliable.name = "onnx/model.onnx"
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out/onnx").symlink_to(tmp_path)
+    with pytest.raises(UsageError, match="leads out of"):
+        unreliable.job.download(tmp_path / "out")
+    assert [path.name for path in tmp_path.iterdir()] == ["out"]
 
 
 def test_a_generated_token_is_only_for_loopback():

@@ -95,11 +95,12 @@ def export(
     check_inputs=(),
     expected=None,
     recorded=(),
+    accept_reduced=None,
     **options,
 ):
     """`after` is an earlier outcome of the same run."""
     workspace = new_workspace(folder, after)
-    inputs = Inputs(args, kwargs or {}, check_inputs, expected)
+    inputs = Inputs(args, kwargs or {}, check_inputs, expected, accept_reduced=accept_reduced)
     trainer = Trainer(recorded=recorded)
     report = reported(
         workspace,

@@ -21,6 +21,7 @@ from offramp.snapshot.format.description import (
     CODE,
     DESCRIPTION,
     EXTRAS,
+    FILES,
     MAX_DESCRIPTION_BYTES,
     WEIGHTS,
     Captured,
@@ -28,6 +29,7 @@ from offramp.snapshot.format.description import (
     Placement,
     is_sample_file,
     is_weights_file,
+    published_file,
 )
 from offramp.snapshot.format.tensorfile import Entry, Header, Structure, lay_out, read_header
 
@@ -67,7 +69,7 @@ def assemble(parts: Sequence[Mapping[str, Source]], folder: Path) -> Description
     """Write the snapshot whose files, by rank and name, are `parts`.
 
     The folder gets `snapshot.json`, a `weights.safetensors` with every key whole, and the extras,
-    the samples and the code if there are any.
+    the samples, the code and the files to publish if there are any.
     """
     descriptions = [_describe(part, rank) for rank, part in enumerate(parts)]
     stale = any(each.samples_are_stale for each in descriptions)
@@ -91,6 +93,12 @@ def assemble(parts: Sequence[Mapping[str, Source]], folder: Path) -> Description
             read_header(name, first[name].size, first[name].read)
         with (folder / name).open("wb") as file:
             _copy(first[name], 0, first[name].size, file.fileno(), 0)
+    for index, name in enumerate(description.files):
+        if (source := first.get(published_file(index))) is None:
+            raise SnapshotError(f"The snapshot has no {published_file(index)}, for {name}.")
+        (target := folder / FILES / name).parent.mkdir(parents=True, exist_ok=True)
+        with target.open("wb") as file:
+            _copy(source, 0, source.size, file.fileno(), 0)
     (folder / DESCRIPTION).write_bytes(description.encode())
     return description
 

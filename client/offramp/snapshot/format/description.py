@@ -10,7 +10,8 @@ from msgspec import Meta, Struct
 
 from offramp.errors import SnapshotError
 from offramp.snapshot.format.tensorfile import Count, Shape
-from offramp.snapshot.options import FORMATS, Options
+from offramp.snapshot.options import Options
+from offramp.transport import paths
 
 FORMAT_VERSION = 1
 
@@ -21,10 +22,15 @@ EXTRAS = "extras.safetensors"
 """Every other tensor: example inputs, plain attributes, buffers that are not persistent."""
 CODE = "model.pkl"
 """A captured model. Only a job's own process ever loads it."""
+FILES = "files"
+"""In an assembled snapshot, the folder of the files to publish as they are."""
 
 MAX_DESCRIPTION_BYTES = 128 * 2**20
+MAX_FILES = 1000
+MAX_FILES_BYTES = 2**30
 
 _SAMPLE_FILE = re.compile(r"sample-[A-Za-z0-9_-]{1,64}\.safetensors")
+_PUBLISHED_FILE = re.compile(r"file-[0-9]{1,4}")
 _WEIGHTS_FILE = re.compile(r"weights(-[A-Za-z0-9_-]{1,64})?\.safetensors")
 
 
@@ -36,8 +42,14 @@ def is_sample_file(name: str) -> bool:
     return _SAMPLE_FILE.fullmatch(name) is not None
 
 
+def published_file(index: int) -> str:
+    """The snapshot's file that holds the one which `Description.files` names at this index."""
+    return f"file-{index}"
+
+
 def is_snapshot_file(name: str) -> bool:
-    return name in (DESCRIPTION, EXTRAS, CODE) or is_weights_file(name) or is_sample_file(name)
+    is_numbered = is_weights_file(name) or is_sample_file(name) or _PUBLISHED_FILE.fullmatch(name)
+    return name in (DESCRIPTION, EXTRAS, CODE) or bool(is_numbered)
 
 
 class Extent(Struct, frozen=True):
@@ -140,6 +152,8 @@ class Description(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields
     """The versions of the distributions that those libraries come from, each empty if unknown."""
     replaced: dict[str, str] = {}
     """The parts of GPU libraries that the captured model lacks, each with what it has instead."""
+    files: Annotated[tuple[str, ...], Meta(max_length=MAX_FILES)] = ()
+    """The names of the files to publish beside the model."""
     samples: tuple[Sample, ...] = ()
     """One for each of the inputs' `recorded` calls."""
     samples_are_stale: bool = False
@@ -160,11 +174,9 @@ class Description(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields
             description = msgspec.json.decode(data, type=Description)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise SnapshotError(f"{DESCRIPTION} is malformed: {error}") from None
-        for name in description.options.formats or ():
-            if name not in FORMATS:
-                raise SnapshotError(
-                    f"{DESCRIPTION} asks for the format {name!r}. Known: {', '.join(FORMATS)}."
-                )
+        unfit = (n for n in description.files if not paths.is_name(n) or paths.is_offramps(n))
+        if (name := next(unfit, paths.clash(description.files))) is not None:
+            raise SnapshotError(f"{DESCRIPTION} names the file {name[:200]!r}, which it may not.")
         return description
 
 

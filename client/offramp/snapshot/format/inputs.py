@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -25,10 +26,15 @@ class Inputs:
     recorded: tuple[Call, ...] = ()
     """Calls that the trainer recorded, with blanks for their tensors, which have files of their
     own. With no `args` and no `kwargs`, the first is the example."""
+    prepare: Callable[..., Any] | None = None
+    """Applied to the worker's copy of the model. It may return another."""
+    accept_reduced: Callable[..., Any] | None = None
+    """Judges a reduced file by its outputs and those in float32."""
 
     def to_fields(self) -> dict[str, Any]:
-        """Without `recorded` unless it is used, since an older worker does not know it."""
-        return {key: value for key, value in vars(self).items() if key != "recorded" or value}
+        """Without the fields that are unused and that an older worker does not know."""
+        newer = ("recorded", "prepare", "accept_reduced")
+        return {key: value for key, value in vars(self).items() if key not in newer or value}
 
 
 def read_inputs(folder: Path, description: Description) -> Inputs:

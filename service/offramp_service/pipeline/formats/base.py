@@ -5,21 +5,28 @@ from __future__ import annotations
 import errno
 import shutil
 import textwrap
+import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
 from offramp_service.pipeline.formats.failure import route_failed
+from offramp_service.pipeline.formats.timing import latencies_ms
+from offramp_service.pipeline.model.signature import Signature
 from offramp_service.pipeline.refusal import NoRoom, Refusal, short_traceback
 from offramp_service.pipeline.tracing.conversion import Conversion
-from offramp_service.pipeline.validation.artifact import Runner, validate_artifact
+from offramp_service.pipeline.validation.artifact import Findings, Runner, validate_artifact
 from offramp_service.pipeline.validation.compare import AverageTolerance
 from offramp_service.workspace import FULL_BYTES
 
 Route = Callable[[Path], None]
 """Writes an artifact that may be wrong."""
+_Passed = tuple[str, Runner, dict[str, Any]]
+
+_CLEARLY, _NOISE_MS = 0.9, 0.05
 
 # When every route fails, the reason that says most about the model is the one reported.
 _MOST_TELLING = (
@@ -33,17 +40,35 @@ _MOST_TELLING = (
 
 
 class Format(ABC):
-    name: ClassVar[str]
-    file: ClassVar[str]
-    stage: ClassVar[str]
-    needs: ClassVar[str | None] = None
-    """The format from whose file this one is made."""
-    tolerance: ClassVar[AverageTolerance | None] = None
-    """Replaces the usual comparison."""
+    """One kind of file. A subclass says how to write and open it, and the rest is done for it."""
 
-    def __init__(self, conversion: Conversion) -> None:
+    file: ClassVar[str]
+    """Its name in the export, which may lie in a folder."""
+    stage: ClassVar[str] = "convert"
+    needs: ClassVar[str | None] = None
+    """The format from whose validated file, `source`, this one is made."""
+    tolerance: ClassVar[AverageTolerance | None] = None
+    """For reduced precision. It replaces the usual comparison."""
+    checks_axes: ClassVar[bool] = True
+    """Whether a file must raise for sizes outside the declared axes."""
+    races: ClassVar[bool] = False
+    """Whether the fastest route that passes wins, and not the first."""
+
+    def __init__(self, name: str, conversion: Conversion, made_from: Format | None = None) -> None:
+        self.name = name
         self.conversion = conversion
+        self.made_from = made_from
         self.path = conversion.journal.workspace.output / self.file
+
+    @property
+    def source(self) -> Path:
+        assert self.made_from is not None
+        return self.made_from.path
+
+    @property
+    def signature(self) -> Signature:
+        """The inputs that a file takes, and their axes."""
+        return self.conversion.signature
 
     @abstractmethod
     def routes(self) -> Mapping[str, Route]:
@@ -53,14 +78,26 @@ class Format(ABC):
     def load(self, path: Path) -> Runner:
         """Open the saved file as a user would."""
 
-    def passed(self, entry: dict[str, Any], run: Runner) -> None:  # noqa: B027
-        """A route passed validation. `entry` is the format's part of the manifest."""
-
     def files(self) -> list[Path]:
-        return [path for path in (self.path, Path(f"{self.path}.data")) if path.exists()]
+        """All that a route may write."""
+        return [self.path, Path(f"{self.path}.data")]
+
+    def validate(self, run: Runner) -> Findings:
+        reference = self.conversion.reference
+        return validate_artifact(run, reference, self.tolerance, checks_axes=self.checks_axes)
+
+    def workload(self, run: Runner) -> Callable[[], object]:
+        """What is timed."""
+        return partial(run, self.conversion.reference.example.inputs)
+
+    def passed(self, entry: dict[str, Any], run: Runner) -> None:  # noqa: B027
+        """A route has won. `entry` is the format's part of the manifest."""
+
+    def written(self) -> list[Path]:
+        return [path for path in self.files() if path.exists()]
 
     def discard(self) -> None:
-        for path in self.files():
+        for path in self.written():
             path.unlink()
 
     def deliver(self) -> None:
@@ -69,30 +106,57 @@ class Format(ABC):
         entry: dict[str, Any] = {"rejected_routes": []}
         journal.details["formats"][self.name] = entry
         journal.enter(self.stage)
+        passing = self._passing(entry["rejected_routes"])
+        name, run, findings = self._fastest(passing, entry) if self.races else next(passing)
+        for caveat in findings.pop("caveats"):
+            journal.warn(f"{self.file} {caveat}")
+        size = sum(path.stat().st_size for path in self.written())
+        entry.update(file=self.file, size=size, route=name, **findings)
+        self.passed(entry, run)
+        journal.log(
+            f"{self.name}: the route '{entry['route']}' matched on {entry['probes']} probes. "
+            f"The largest error is {entry['max_abs_error']:.3g}."
+        )
+
+    def _passing(self, rejected: list[dict[str, str]]) -> Iterator[_Passed]:
+        """Each route that passes, while its files are in place. Raises if there is none."""
+        journal, routes = self.conversion.journal, self.routes()
         refusals: dict[str, Refusal] = {}
-        for name, route in self.routes().items():
+        for name, route in routes.items():
             try:
-                run, findings = self._attempt(name, route)
+                yield name, *self._attempt(name, route)
             except Refusal as refusal:
                 self.discard()
+                if refusal.code not in _MOST_TELLING:
+                    raise
                 # A copy, since the traceback holds the loaded artifact and its memory.
                 refusals[name] = Refusal(refusal.code, refusal.message, refusal.lines)
-                entry["rejected_routes"].append({"route": name, "reason": refusal.message})
+                rejected.append({"route": name, "reason": refusal.message})
                 journal.log(f"{self.name}: rejected the route '{name}'. {refusal.message}")
                 if refusal.__cause__:
                     journal.log(textwrap.indent(short_traceback(refusal.__cause__), "    "))
-                continue
-            for caveat in findings.pop("caveats"):
-                journal.warn(f"{self.file} {caveat}")
-            size = sum(path.stat().st_size for path in self.files())
-            entry.update(file=self.file, size=size, route=name, **findings)
-            self.passed(entry, run)
-            journal.log(
-                f"{self.name}: the route '{entry['route']}' matched on {entry['probes']} probes. "
-                f"The largest error is {entry['max_abs_error']:.3g}."
+        if len(refusals) == len(routes):
+            raise self._most_telling(refusals)
+
+    def _fastest(self, passing: Iterator[_Passed], entry: dict[str, Any]) -> _Passed:
+        """Each is timed in turns with the best so far, and has to beat that clearly."""
+        best: _Passed | None = None
+        aside: dict[Path, Path] = {}
+        for passed in passing:
+            ours, theirs = latencies_ms(
+                [self.workload(each[1]) for each in (passed, best or passed)]
             )
-            return
-        raise self._most_telling(refusals)
+            entry.setdefault("latency_ms_by_route", {})[passed[0]] = ours
+            if best is None or ours < _CLEARLY * theirs - _NOISE_MS:
+                for path in aside.values():
+                    path.unlink()
+                scratch, best = self.conversion.journal.workspace.scratch, passed
+                aside = {path: path.rename(scratch / uuid.uuid4().hex) for path in self.written()}
+            self.discard()
+        for path, kept in aside.items():
+            kept.rename(path)
+        assert best is not None
+        return best
 
     def _most_telling(self, refusals: Mapping[str, Refusal]) -> Refusal:
         worst = min(refusals.values(), key=lambda refusal: _MOST_TELLING.index(refusal.code))
@@ -113,6 +177,7 @@ class Format(ABC):
         journal = self.conversion.journal
         try:
             journal.enter(self.stage)
+            self.path.parent.mkdir(parents=True, exist_ok=True)
             with journal.muted():
                 route(self.path)
             journal.enter("validate")
@@ -124,4 +189,4 @@ class Format(ABC):
                 raise
             self._check_room(error)
             raise route_failed(error, name, self.conversion.reference) from error
-        return run, asdict(validate_artifact(run, self.conversion.reference, self.tolerance))
+        return run, asdict(self.validate(run))

@@ -15,7 +15,6 @@ from offramp_service.pipeline.validation.artifact import Runner
 
 
 class Pt2(Format):
-    name = "pt2"
     file = "model.pt2"
     stage = "trace"
 

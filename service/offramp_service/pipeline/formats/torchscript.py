@@ -16,7 +16,6 @@ from offramp_service.pipeline.validation.artifact import Runner
 
 
 class TorchScript(Format):
-    name = "torchscript"
     file = "model.pt"
     stage = "trace"
 

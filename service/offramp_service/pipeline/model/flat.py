@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from offramp.snapshot.nesting import Steps, dotted, leaves
 from offramp_service.pipeline.model.prepare import Float32ForBfloat16
-from offramp_service.pipeline.model.signature import BoundCall, Tensors
+from offramp_service.pipeline.model.signature import BoundCall, Tensors, name_outputs
+from offramp_service.pipeline.model.state import State
 from offramp_service.pipeline.refusal import Refusal
 
 PREFIX = "model."
@@ -37,6 +38,8 @@ class FlatModel(nn.Module):
         self.call = call
         self.positional = positional
         self.upcast = upcast
+        self.kept: dict[Steps, str] = {}
+        """The outputs to return, with their names. With none, all are."""
         self._watcher: Watcher = nullcontext
         self.register_state_dict_post_hook(_drop_extra_state)  # type: ignore[no-untyped-call]
 
@@ -53,13 +56,28 @@ class FlatModel(nn.Module):
         outputs = tuple(self.outputs_by_path(*tensors).values())
         return outputs[0] if len(outputs) == 1 else outputs
 
+    def keep(self, names: Sequence[str]) -> None:
+        """From now on return only these outputs. A name also covers those inside it."""
+        with State(self.model):
+            paths = list(self._results(*(t.clone() for t in self.call.tensors().values())))
+        own = dict(zip(paths, name_outputs(paths, None, list(self.call.tensors())), strict=True))
+        for name in names:
+            if not (found := {p: n for p, n in own.items() if f"{n}.".startswith(f"{name}.")}):
+                listed = ", ".join(own.values())
+                raise Refusal("bad_options", f"`outputs` names {name!r}, and they are: {listed}.")
+            self.kept |= found
+
     def outputs_by_path(self, *tensors: Tensor) -> dict[Steps, Tensor]:
+        found = self._results(*tensors)
+        return {path: _as_tensor(path, found[path]) for path in self.kept or found if path in found}
+
+    def _results(self, *tensors: Tensor) -> dict[Steps, Any]:
         args, kwargs = self.call.with_tensors(tensors, self.positional)
         # Calling the module itself runs its hooks.
         function = self.model if self.method == "forward" else getattr(self.model, self.method)
         with self._watcher(tensors), Float32ForBfloat16() if self.upcast else nullcontext():
             result = function(*args, **kwargs)
-        return {steps: _as_tensor(steps, leaf) for steps, leaf in leaves(result) if is_output(leaf)}
+        return {steps: leaf for steps, leaf in leaves(result) if is_output(leaf)}
 
 
 def is_output(leaf: Any) -> bool:

@@ -27,6 +27,8 @@ def compare(reference: Reference, given: Any, options: Options, suspects: str) -
         if is_output(leaf) and isinstance(leaf, Tensor | int | float)
     }
     paths, names = reference.output_paths, tuple((name,) for name in reference.output_names)
+    if reference.flat.kept and expected.keys() & set(paths):
+        expected = {steps: tensor for steps, tensor in expected.items() if steps in paths}
     for keys in (paths, names):
         if expected and expected.keys() <= set(keys):
             indices = [keys.index(steps) for steps in expected]

@@ -38,6 +38,7 @@ def check_second_build(reference: Reference, difference: str) -> None:
         for parent, name, fresh in pairs:
             parent._modules[name] = fresh
         second = FlatModel(holder["model"], flat.method, flat.call, flat.positional, flat.upcast)
+        second.kept = flat.kept
         outputs = as_tuple(second(*copies(example.inputs)))
     except Exception:
         return

@@ -19,6 +19,7 @@ from offramp_service.pipeline.model.signature import BoundCall, parameters_of
 from offramp_service.pipeline.model.state import State
 from offramp_service.pipeline.refusal import Refusal
 from offramp_service.pipeline.trainer import Trainer
+from offramp_service.pipeline.validation import health
 from offramp_service.pipeline.validation.compare import AverageTolerance
 from offramp_service.pipeline.validation.reference import Reference, copies
 
@@ -84,8 +85,12 @@ def prepared(
         parameters_of(model, options.method),
         *flat.call.with_tensors(list(call.tensors().values()), flat.positional),
     )
+    ready = FlatModel(model, options.method, call, flat.positional, widen)
+    if options.outputs:
+        with health.explaining_failures(options.method, "the example"):
+            ready.keep(options.outputs)
     return Prepared(
-        FlatModel(model, options.method, call, flat.positional, widen),
+        ready,
         tuple(steps),
         before,
         disabled,

@@ -153,11 +153,13 @@ def treats_rows_alone(run: Callable[[Tensors], Tensors], tensors: Tensors) -> bo
 def _paired(reference: Reference, probe: Probe, recorded: RecordedCall) -> list[Output]:
     described, paths = recorded.sample.outputs, list(map(dotted, reference.output_paths))
     indices = [paths.index(each.path) if each.path in paths else None for each in described]
-    if len(described) == len(paths) and None in indices:  # As from `(loss, logits)` to `(logits,)`.
+    is_selection = bool(reference.flat.kept)
+    if len(described) == len(paths) and None in indices and not is_selection:
+        # As from `(loss, logits)` to `(logits,)`.
         indices = list(range(len(paths)))
     lacking = [each.path for each, index in zip(described, indices, strict=True) if index is None]
     lacking = [path for path in lacking if not path.startswith("past_key_values")]
-    if lacking and not recorded.sample.had_labels:
+    if lacking and not (recorded.sample.had_labels or is_selection):
         raise Differs(f"the outputs {some(lacking)} are missing")
     return [
         Output(

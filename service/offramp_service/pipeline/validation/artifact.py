@@ -16,8 +16,9 @@ from offramp_service.pipeline.validation.mismatch import finding, mismatch
 from offramp_service.pipeline.validation.reference import Probe, Reference
 from offramp_service.pipeline.validation.verdict import Runner, Verdict, is_extreme, judge
 
-__all__ = ["Findings", "Runner", "validate_artifact"]
+__all__ = ["MORE_PRECISION", "Findings", "Runner", "validate_artifact"]
 
+MORE_PRECISION = "Use float32, or say what is close enough with `accept_reduced`."
 _MOST_ELEMENTS = 2**26
 
 
@@ -33,7 +34,11 @@ class Findings:
 
 
 def validate_artifact(
-    run: Runner, reference: Reference, average: AverageTolerance | None = None
+    run: Runner,
+    reference: Reference,
+    average: AverageTolerance | None = None,
+    *,
+    checks_axes: bool = True,
 ) -> Findings:
     """Check that an artifact matches on every probe, and rejects other shapes.
 
@@ -42,6 +47,7 @@ def validate_artifact(
         reference: The probes, with PyTorch's answers.
         average: The tolerance of a format with reduced precision. Such a format is made from a
             file that has passed, and is judged only on values like the example's.
+        checks_axes: Whether it must reject sizes outside the declared axes.
 
     Raises:
         Refusal: It does not.
@@ -56,16 +62,15 @@ def validate_artifact(
     for probe in probes:
         verdict = judge(run, reference, probe, average or reference.tolerance)
         if verdict.problem and average:
-            advice = "The model needs more precision: use 'onnx'."
-            raise Refusal("precision_lost", f"{finding(probe, verdict.problem)} {advice}")
+            raise Refusal("precision_lost", f"{finding(probe, verdict.problem)} {MORE_PRECISION}")
         if verdict.problem and not _is_undefined(reference, probe, verdict):
             raise mismatch(run, reference, probes, probe, verdict)
         if verdict.differences and not verdict.problem:
             verdicts[probe] = verdict
-    for check in reference.checks:
+    for check in () if average and reference.accepts else reference.checks:
         check(run, average)
     caveats = [*_ties(verdicts), *([] if average else _nan_rule(run, reference))]
-    for description, inputs in _forbidden(reference):
+    for description, inputs in _forbidden(reference) if checks_axes else ():
         try:
             run(inputs)
         except Exception:

@@ -87,7 +87,8 @@ def build_reference(
     journal: Journal,
 ) -> Reference:
     flat = first.flat
-    names = name_outputs(list(first.outputs), options.output_names, list(flat.call.tensors()))
+    chosen = options.output_names or tuple(flat.kept.values()) or None
+    names = name_outputs(list(first.outputs), chosen, list(flat.call.tensors()))
     sizes = signature.sizes_of(first.inputs)
     example = Probe("the example", first.inputs, tuple(first.outputs.values()), sizes, given=True)
     check_axes_keys(options.dynamic_axes, flat.call, names)

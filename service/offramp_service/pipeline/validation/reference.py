@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -73,6 +74,10 @@ class Reference:
         self.probes = [example]
         self.checks: list[Check] = []
         """What an artifact must pass besides the probes."""
+        self.samples: Sequence[Tensors] = ()
+        """The trainer's recorded inputs, whole."""
+        self.accepts: Callable[[dict[str, Tensor], dict[str, Tensor]], Any] | None = None
+        """The user's test of a reduced file's outputs, beside those in float32."""
         self.boundaries: list[Boundary] = []
         """Of those that a failing probe lies past, the first is the likeliest cause."""
         self._harmless: list[Boundary] = []

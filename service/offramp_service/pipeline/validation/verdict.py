@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 import torch
 
 from offramp_service.pipeline.model.signature import Tensors
-from offramp_service.pipeline.refusal import Refusal, summary
+from offramp_service.pipeline.refusal import Refusal, refusal_for, summary
 from offramp_service.pipeline.validation.compare import (
     AverageTolerance,
     Difference,
@@ -62,7 +63,12 @@ def judge(
         return Verdict(f"it has {len(outputs)} outputs where PyTorch gives {len(probe.outputs)}")
     if isinstance(tolerance, AverageTolerance):
         scales = map(scale_of, reference.example.outputs)
-        return _verdict(reference, list(map(tolerance.compare, probe.outputs, outputs, scales)))
+        found = list(map(tolerance.compare, probe.outputs, outputs, scales))
+        if reference.accepts is None or any(each.max_abs_error == math.inf for each in found):
+            return _verdict(reference, found)
+        return Verdict(
+            objection(reference, reference.output_names, outputs, probe.outputs), None, found
+        )
     if any(tensor.isnan().any() for tensor in probe.inputs) and (
         lost := _lost_nan(reference, probe, outputs)
     ):
@@ -81,6 +87,21 @@ def judge(
     if not _all_pass(found) and (tolerance == default or is_extreme(reference, probe)):
         found = _allow_for_rounding(reference, probe, expected, outputs, found)
     return replace(_verdict(reference, found), sensitive=True, ties=ties.first)
+
+
+def objection(
+    reference: Reference, names: Sequence[str], actual: Tensors, expected: Tensors
+) -> str:
+    """What the user's own test has against a reduced file's outputs, if anything."""
+    assert reference.accepts is not None
+    ours, theirs = (dict(zip(names, copies(each), strict=True)) for each in (actual, expected))
+    try:
+        answer = reference.accepts(ours, theirs)
+        if getattr(answer, "dtype", type(answer)) not in (bool, torch.bool):
+            raise TypeError(f"it must return True or False, not a {type(answer).__name__}")
+        return "" if answer else "`accept_reduced` does not accept its outputs"
+    except Exception as error:
+        raise refusal_for(error, "bad_options", "`accept_reduced`") from error
 
 
 def _lost_nan(reference: Reference, probe: Probe, outputs: Tensors) -> Verdict | None:

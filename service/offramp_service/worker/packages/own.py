@@ -11,7 +11,7 @@ from pathlib import Path
 
 from packaging.requirements import InvalidRequirement, Requirement
 
-from offramp.snapshot.options import FORMATS
+from offramp.snapshot.options import FORMATS_GROUP
 from offramp.snapshot.packages import canonical
 from offramp_service.base.settings import Settings
 from offramp_service.jobs.pools import Pool, minor
@@ -23,7 +23,13 @@ _Installed = Mapping[str, metadata.Distribution]
 
 def own_pool(settings: Settings) -> Pool:
     python = minor(platform.python_version())
-    return Pool(python, FORMATS, *_offer(), settings.allowed_packages, settings.allowed_factories)
+    return Pool(
+        python,
+        tuple(sorted(_formats())),
+        *_offer(),
+        settings.allowed_packages,
+        settings.allowed_factories,
+    )
 
 
 def hide_the_rest(site: Path, needed: Iterable[str]) -> None:
@@ -46,7 +52,26 @@ def hide_the_rest(site: Path, needed: Iterable[str]) -> None:
 def _offer() -> tuple[dict[str, str], tuple[str, ...]]:
     """Each distribution's version, and the names of those that the pipeline runs on."""
     versions = {name: each.version for name, each in _own().items()}
-    return versions, tuple(sorted({"offramp", *_with_dependencies(_PIPELINE, _own())}))
+    needed = [*_PIPELINE, *(name for names in _formats().values() for name in names)]
+    return versions, tuple(sorted({"offramp", *_with_dependencies(needed, _own())}))
+
+
+@cache
+def _formats() -> dict[str, list[str]]:
+    """The formats whose extras are installed, each with the packages that it brings."""
+    found = {}
+    for point in metadata.entry_points(group=FORMATS_GROUP):
+        assert point.dist is not None
+        needed = [
+            canonical(each.name)
+            for each in map(Requirement, point.dist.requires or ())
+            if each.marker and any(each.marker.evaluate({"extra": e}) for e in point.extras)
+        ]
+        if all(name in _own() for name in needed):
+            found[point.name] = needed + [canonical(point.dist.name)] * (
+                point.dist.name != "offramp"
+            )
+    return found
 
 
 @cache

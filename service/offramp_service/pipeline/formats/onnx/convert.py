@@ -14,6 +14,7 @@ import onnx_ir as ir
 import onnxscript.optimizer
 import torch
 from torch import Tensor
+from torch.export import ExportedProgram
 
 from offramp_service.pipeline.formats.onnx import sparse
 from offramp_service.pipeline.formats.onnx.internals import (
@@ -37,7 +38,12 @@ from offramp_service.pipeline.validation.observe import address
 
 def _dynamo(conversion: Conversion) -> ir.Model:
     sparse.make_exportable(conversion.flat.model)
-    exported = conversion.exported().program
+    model = translated(conversion.exported().program, conversion.options.opset)
+    conversion.probe_boundaries(again=True)
+    return without_weights(model, named_tensors(conversion.flat.model))
+
+
+def translated(exported: ExportedProgram, opset: int | None) -> ir.Model:
     with (
         torch.compiler.set_stance("default"),
         symbolic_sizes(),
@@ -47,17 +53,21 @@ def _dynamo(conversion: Conversion) -> ir.Model:
     ):
         program = torch.onnx.export(
             exported,
-            opset_version=conversion.options.opset,
+            opset_version=opset,
             custom_translation_table=translation_table(TRANSLATIONS),
             optimize=False,
             verbose=False,
         )
     assert program is not None
-    conversion.probe_boundaries(again=True)
-    _weights_to_inputs(program.model.graph, named_tensors(conversion.flat.model))
-    with linear_in_nodes(), exact_constants():
-        onnxscript.optimizer.optimize_ir(program.model)
     return program.model
+
+
+def without_weights(model: ir.Model, tensors: Mapping[str, Tensor]) -> ir.Model:
+    """Make inputs of the weights, and then optimize."""
+    _weights_to_inputs(model.graph, tensors)
+    with linear_in_nodes(), exact_constants():
+        onnxscript.optimizer.optimize_ir(model)
+    return model
 
 
 def _weights_to_inputs(graph: ir.Graph, tensors: Mapping[str, Tensor]) -> None:

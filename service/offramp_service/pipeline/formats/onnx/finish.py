@@ -12,12 +12,13 @@ from onnx_ir.tensor_adapters import from_torch_dtype
 from offramp_service.pipeline.formats.onnx.graph import Graph, Weight
 from offramp_service.pipeline.model.signature import Signature, TensorSpec
 from offramp_service.pipeline.refusal import Refusal
-from offramp_service.pipeline.tracing.conversion import Conversion
 
 
-def finish(model: ir.Model, conversion: Conversion) -> Graph:
-    graph, signature, outputs = model.graph, conversion.signature, conversion.reference.outputs()
-    _check_expressible(model, conversion, [*signature.inputs, *outputs])
+def finish(
+    model: ir.Model, signature: Signature, outputs: Sequence[TensorSpec], opset: int | None
+) -> Graph:
+    graph = model.graph
+    _check_expressible(model, opset, [*signature.inputs, *outputs])
     inputs, weights = graph.inputs[: len(signature.inputs)], graph.inputs[len(signature.inputs) :]
     sources = {
         value: (value.metadata_props["weight"], value.metadata_props.get("part", ""))
@@ -54,10 +55,8 @@ def _fixed_shape(value: ir.Value) -> tuple[int, ...]:
     return () if value.shape is None else value.shape.numpy()
 
 
-def _check_expressible(
-    model: ir.Model, conversion: Conversion, specs: Sequence[TensorSpec]
-) -> None:
-    wanted, reached = conversion.options.opset, model.opset_imports[""]
+def _check_expressible(model: ir.Model, wanted: int | None, specs: Sequence[TensorSpec]) -> None:
+    reached = model.opset_imports[""]
     if wanted not in (None, reached):
         raise Refusal(
             "conversion_failed",

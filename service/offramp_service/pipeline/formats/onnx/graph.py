@@ -42,17 +42,20 @@ class Graph:
     def opset(self) -> int:
         return int(next(entry.version for entry in self.model.opset_import if not entry.domain))
 
-    def write(self, path: Path, tensors: Mapping[str, Tensor]) -> None:
+    def write(
+        self, path: Path, beside: Path, tensors: Mapping[str, Tensor], labels: Mapping[str, str]
+    ) -> None:
         """Save a complete model. The weights go from their own memory straight to the file.
 
         Protobuf would copy them three times. But a message is only its fields one after another,
         so the initializers can follow the rest of the graph, each with its bytes as last field.
+        Past 2 GB they go to the file `beside`.
         """
         data = {name: _bytes_of(weight, tensors) for name, weight in self.weights.items()}
         graph = self.model.graph.SerializeToString()
         external = len(graph) + sum(map(len, data.values())) > PROTOBUF_LIMIT
         outside = {name: raw for name, raw in data.items() if external and len(raw) > _SMALL}
-        places = _write_external(Path(f"{path}.data"), outside) if outside else {}
+        places = _write_external(beside, outside) if outside else {}
 
         parts: protobuf.Parts = [graph]
         for name, weight in self.weights.items():
@@ -70,6 +73,7 @@ class Graph:
         shell = onnx.ModelProto()
         shell.CopyFrom(self.model)
         shell.ClearField("graph")
+        onnx.helper.set_model_props(shell, dict(labels))
         with path.open("wb") as file:
             file.write(shell.SerializeToString())
             file.writelines(protobuf.field(onnx.ModelProto.GRAPH_FIELD_NUMBER, parts))

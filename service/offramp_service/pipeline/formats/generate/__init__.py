@@ -1,0 +1,1 @@
+"""`onnx-generate`: a folder that generates text with a key-value cache."""

@@ -1,0 +1,128 @@
+"""Pretrained models go through a real server, and their folders into other people's programs."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+from offramp import Exporter
+from tests.service.pipeline.generate.models import served_by_genai
+
+pytestmark = [pytest.mark.serving, pytest.mark.timeout(1200)]
+
+HERE = Path(__file__).parent
+TOOLS = HERE.parents[1] / ".tools"
+PROGRAMS = {
+    "optimum": ([sys.executable, HERE / "with_optimum.py"], {"PYTHONPATH": TOOLS / "optimum"}),
+    "transformers.js": (
+        ["node", HERE / "with_transformers.mjs"],
+        {"NODE_PATH": TOOLS / "node/node_modules"},
+    ),
+}
+GREEDY = {"max_new_tokens": 20, "do_sample": False}
+CHAT = [{"role": "user", "content": "What is the capital of France?"}]
+
+
+def generated(program, **request):
+    command, env = PROGRAMS[program]
+    done = subprocess.run(
+        command,
+        input=json.dumps({"settings": GREEDY, **request}, default=str),
+        env=os.environ | env | {"HF_HUB_OFFLINE": "1"},
+        stdout=subprocess.PIPE,
+        text=True,
+        check=True,
+    )
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+@pytest.fixture
+def download(server, run_name, tmp_path):
+    def download(model, formats=("onnx-generate",), **options):
+        with Exporter(server.address, run=run_name, token=server.token) as exporter:
+            job = exporter.submit(model, formats=formats, **options)
+        status = job.wait()
+        print(job.logs(), status.timings, status.warnings)
+        assert status.error is None
+        return job.download(tmp_path / "folder")
+
+    return download
+
+
+def load(kind, name):
+    model = getattr(transformers, kind).from_pretrained(name, dtype=torch.float32)
+    return model, transformers.AutoProcessor.from_pretrained(name)
+
+
+def test_a_chat_model_answers_alike_everywhere(download):
+    import onnxruntime_genai as genai
+
+    model, tokenizer = load(kind := "AutoModelForCausalLM", "HuggingFaceTB/SmolLM2-135M-Instruct")
+    folder = download(model, ("onnx-generate", "onnx-int8", "onnx-fp16"), files=tokenizer)
+    given = tokenizer.apply_chat_template(CHAT, add_generation_prompt=True, return_tensors="pt")
+    expected = model.generate(**given, **GREEDY)[0].tolist()
+
+    for program in PROGRAMS:
+        assert generated(program, folder=folder, kind=kind, chat=CHAT) == expected
+    own = genai.Tokenizer(genai.Model(str(folder)))
+    ids = own.encode(own.apply_chat_template(json.dumps(CHAT), add_generation_prompt=True)).tolist()
+    answer = ids + served_by_genai(folder, ids, GREEDY["max_new_tokens"])
+    assert answer in (expected, expected[:-1])  # It leaves the end token out.
+    for dtype in ("q8", "fp16"):
+        tokens = generated("transformers.js", folder=folder, kind=kind, chat=CHAT, dtype=dtype)
+        assert "Paris" in tokenizer.decode(tokens)
+
+
+def test_t5_translates_alike_everywhere(download):
+    model, tokenizer = load(kind := "AutoModelForSeq2SeqLM", "google-t5/t5-small")
+    folder = download(model, files=tokenizer)
+    text = "translate English to German: The train leaves the station at noon."
+    expected = model.generate(**tokenizer(text, return_tensors="pt"), **GREEDY)[0].tolist()
+
+    for program in PROGRAMS:
+        assert generated(program, folder=folder, kind=kind, text=text) == expected
+
+
+def test_whisper_hears_alike_everywhere(download):
+    model, processor = load(kind := "AutoModelForSpeechSeq2Seq", "openai/whisper-tiny")
+    folder = download(model, files=processor)
+    seconds = torch.arange(48_000) / 16_000
+    audio = (0.3 * torch.sin(2000 * seconds + 300 * torch.sin(9 * seconds))).tolist()
+    settings = GREEDY | {"language": "en", "task": "transcribe"}
+    given = processor(audio, sampling_rate=16_000, return_tensors="pt")
+    expected = processor.decode(model.generate(**given, **settings)[0], skip_special_tokens=True)
+
+    assert expected
+    for program in PROGRAMS:
+        tokens = generated(program, folder=folder, kind=kind, audio=audio, settings=settings)
+        assert processor.decode(tokens, skip_special_tokens=True) == expected
+
+
+def test_minilm_gets_the_faster_file_that_keeps_its_cosine(download):
+    model, tokenizer = load("AutoModel", "sentence-transformers/all-MiniLM-L6-v2")
+    texts = ["The train leaves the station at noon on every working day. " * 5] * 2
+    given = dict(tokenizer(texts, return_tensors="pt"))
+
+    def keeps_its_direction(ours, theirs):
+        pooled = (each["last_hidden_state"].mean(1) for each in (ours, theirs))
+        return torch.cosine_similarity(*pooled).min() > 0.95
+
+    options = {"outputs": ["last_hidden_state"], "accept_reduced": keeps_its_direction}
+    folder = download(model, ["onnx-int8"], kwargs=given, **options)
+
+    entry = json.loads((folder / "manifest.json").read_text())["formats"]["onnx-int8"]
+    print(entry)
+    assert entry["rejected_routes"] == []
+    assert entry["tolerance"] == "accept_reduced"
+
+
+def test_the_example_chats_with_what_it_was_taught(server):
+    command = [sys.executable, HERE.parents[1] / "examples/lora_chat.py"]
+    printed = subprocess.check_output(command, env=os.environ | server.client_env, text=True)
+
+    assert "A: Offramp exports models while they train.\nProof: trainer" in printed
