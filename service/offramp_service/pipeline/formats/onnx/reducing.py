@@ -161,7 +161,7 @@ def _set_apart_all_but_products(graph: onnx.GraphProto) -> None:
     if not _has_subgraphs(graph):
         products = [node for node in graph.node if node.op_type in _PRODUCTS]
         touched = {name for node in products for name in (*node.input, *node.output)}
-        _unlist(graph, {name for node in graph.node for name in node.output} - touched)
+        _unlist(graph, {value.name for value in graph.value_info} - touched)
 
 
 def _has_subgraphs(graph: onnx.GraphProto) -> bool:
