@@ -35,6 +35,8 @@ class JobConfig(Struct, frozen=True):
     """`fnmatch` patterns for the `package.module:function` names that a snapshot may call."""
     labels: dict[str, str] = {}
     """The job's id, run, step and metrics, for the files that can hold them."""
+    turn: int = 0
+    """Counts the run's exports. It picks the share of size probes for a reused graph."""
 
 
 class Failure(Struct, frozen=True):
@@ -55,16 +57,15 @@ class Report(Struct, frozen=True):
     timings: dict[str, float] = {}
     graph_reused: bool = False
     proof: Proof | None = None
-    graph_key: str | None = None
-    """A SHA-256. Set when `new_graph` holds a graph for the run's later jobs."""
-    other_graph_keys: tuple[str, ...] = ()
-    """The same for the graphs of a bundle, besides that of `model.onnx`."""
+    graph_keys: tuple[str, ...] = ()
+    """A SHA-256 for each graph that `new_graph` holds for the run's later jobs."""
     details: dict[str, Any] = {}
     """For the manifest: `inputs`, `outputs`, `formats` (routes and errors) and `versions`."""
 
-    @property
-    def graph_keys(self) -> list[str]:
-        return [*filter(None, [self.graph_key]), *self.other_graph_keys]
+
+def graph_files(key: str) -> tuple[str, str]:
+    """The names of a graph without its weights, and of what is known about it."""
+    return f"{key}.graph", f"{key}.json"
 
 
 def to_json(value: Any) -> bytes:
@@ -103,7 +104,7 @@ class Workspace:
 
     @property
     def graphs(self) -> Path:
-        """The run's latest graphs, each as `KEY.onnx` and `KEY.json`."""
+        """The run's latest graphs, each as its `graph_files`."""
         return self.input / "graphs"
 
     @property
@@ -126,7 +127,7 @@ class Workspace:
 
     @property
     def new_graph(self) -> Path:
-        """Holds `KEY.onnx` and `KEY.json`, for each of the report's `graph_keys`."""
+        """Holds the `graph_files` of each of the report's `graph_keys`."""
         return self.output / "graph"
 
     @property

@@ -14,7 +14,7 @@ from offramp_service.db.database import Transaction
 from offramp_service.db.model import Job
 from offramp_service.db.schema import graphs
 
-_PER_RUN = 6
+_PER_RUN = 12
 _IDLE_SECONDS = 7 * 24 * 3600
 
 

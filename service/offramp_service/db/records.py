@@ -113,6 +113,13 @@ def listed(run: str, state: State | None = None) -> sa.ColumnElement[bool]:
     return condition if state is None else condition & (jobs.c.state == state.value)
 
 
+def count_successes(tx: Transaction, run: str) -> int:
+    """With those that have been removed since."""
+    count = sa.select(sa.func.count())
+    queries = count.where(listed(run, State.SUCCEEDED)), count.where(tombstones.c.run == run)
+    return sum(tx.execute(query).scalar_one() for query in queries)
+
+
 def page(
     tx: Transaction,
     run: str,

@@ -20,7 +20,6 @@ from offramp_service.pipeline.axes import search
 from offramp_service.pipeline.axes.discovery import discover
 from offramp_service.pipeline.axes.naming import Axes, named
 from offramp_service.pipeline.formats import delivery, registry
-from offramp_service.pipeline.formats.onnx import cache
 from offramp_service.pipeline.journal import Journal
 from offramp_service.pipeline.model import configs, generator
 from offramp_service.pipeline.model.attention import replace_kernels
@@ -32,6 +31,7 @@ from offramp_service.pipeline.proof.preparation import Prepared, prepared
 from offramp_service.pipeline.proof.rebuild import Evidence, for_these_weights
 from offramp_service.pipeline.proof.surroundings import Lookups
 from offramp_service.pipeline.refusal import Refusal
+from offramp_service.pipeline.reuse import cache
 from offramp_service.pipeline.reuse.key import Coverage, FoundAxes, graph_key
 from offramp_service.pipeline.tracing.conversion import Conversion
 from offramp_service.pipeline.trainer import Trainer

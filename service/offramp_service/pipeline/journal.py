@@ -19,10 +19,12 @@ class Journal:
         self.workspace = workspace
         self.details: dict[str, Any] = {"formats": {}}
         self.artifacts: list[str] = []
-        self.graph_reused = False
         self.proof: Proof = "rebuild"
-        self.graph_key: str | None = None
-        self.other_graph_keys: list[str] = []
+        self.graph_keys: list[str] = []
+        """Of the graphs that the run is to keep."""
+        self.reused: list[bool] = []
+        """For each format whose graph a run keeps, whether this job took an earlier one."""
+        self.turn = 0
         self.labels: dict[str, str] = {}
         """For the metadata of the files that have any."""
         self._warnings: list[str] = []
@@ -75,7 +77,7 @@ class Journal:
             self._before_attempts = list(self._warnings)
         self._warnings = list(self._before_attempts)
         self.details["formats"], self.artifacts = {}, []
-        self.graph_reused, self.graph_key, self.other_graph_keys = False, None, []
+        self.reused, self.graph_keys = [], []
         self.workspace.interim_report.unlink(missing_ok=True)
         for path in self.workspace.output.iterdir():
             if self.workspace.is_for_artifacts(path.name):
@@ -89,9 +91,8 @@ class Journal:
             artifacts=() if failure else tuple(self.artifacts),
             warnings=tuple(self._warnings),
             timings=self._timings,
-            graph_reused=self.graph_reused,
+            graph_reused=bool(self.reused) and all(self.reused),
             proof=None if failure else self.proof,
-            graph_key=self.graph_key,
-            other_graph_keys=tuple(self.other_graph_keys),
+            graph_keys=tuple(self.graph_keys),
             details=self.details,
         )

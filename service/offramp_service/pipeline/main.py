@@ -28,7 +28,8 @@ def run(workspace: Workspace) -> None:
         nonlocal trainer
         config = msgspec.json.decode(workspace.config.read_bytes(), type=JobConfig)
         description = Description.decode((workspace.snapshot / DESCRIPTION).read_bytes())
-        trainer, journal.labels = Trainer(description.versions), config.labels
+        trainer = Trainer(description.versions)
+        journal.labels, journal.turn = config.labels, config.turn
         model, inputs, trainer = build(workspace.snapshot, description, config, journal)
         export_model(model, inputs, description.options, journal, trainer)
 

@@ -11,13 +11,13 @@ from pathlib import Path
 
 import msgspec
 
-from offramp_service.workspace import STAGES, Failure, Report, Workspace
+from offramp_service.workspace import STAGES, Failure, Report, Workspace, graph_files
 
 MAX_REPORT_BYTES = 4 * 2**20
 MAX_TEXT = 16_000
 MAX_WARNINGS = 50
 MAX_ARTIFACTS = 1000
-_MAX_GRAPHS = 4
+_MAX_GRAPHS = 6
 _MAX_WARNING_TEXT = 2_000
 
 
@@ -104,7 +104,7 @@ def _open_up(path: Path) -> bool:
 def _named_files(workspace: Workspace, report: Report) -> list[Path]:
     files = [workspace.output / name for name in report.artifacts]
     for key in report.graph_keys:
-        files += [workspace.new_graph / f"{key}.{end}" for end in ("onnx", "json")]
+        files += [workspace.new_graph / name for name in graph_files(key)]
     return files
 
 

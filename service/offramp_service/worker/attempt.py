@@ -31,6 +31,7 @@ from offramp_service.base.errors import DiskFull, Outage, disk_errors
 from offramp_service.base.scratch import remove_tree
 from offramp_service.base.settings import Settings
 from offramp_service.blobs import chunks, snapshots
+from offramp_service.db import records
 from offramp_service.db.model import Digest, Job, Part, Result
 from offramp_service.jobs import pools
 from offramp_service.jobs.reindex.survey import lacking
@@ -166,7 +167,8 @@ class Attempt:
     def _convert(self) -> Outcome:
         if failure := self._backend.lifecycle.hopeless(self._job):
             return Outcome(Report(failure, "rebuild"), "")
-        config = JobConfig(self._settings.allowed_factories, manifest.labels(self._job))
+        turn = self._claim.patiently(self._turn)
+        config = JobConfig(self._settings.allowed_factories, manifest.labels(self._job), turn)
         self._workspace.config.write_bytes(msgspec.json.encode(config))
         self._claim.patiently(partial(graph_cache.fetch, self._backend, self._job, self._workspace))
         standby = self._provision.standby
@@ -180,6 +182,10 @@ class Attempt:
         elif failure.code == DISK_FULL or shutil.disk_usage(self._workspace.root).free < FULL_BYTES:
             raise DiskFull("The server's disk is full: there is no room in its data folder.")
         return dataclasses.replace(outcome, report=self._provision.told_in(outcome.report))
+
+    def _turn(self) -> int:
+        with self._backend.database.read() as tx:
+            return records.count_successes(tx, self._job.run)
 
     def _publish(self, folder: Path, name: str) -> None:
         """Begin to hash and to store a file."""

@@ -8,7 +8,7 @@ from offramp_service.backend import Backend
 from offramp_service.blobs import garbage, graphs
 from offramp_service.db.model import Job
 from offramp_service.storage import MissingObject, layout
-from offramp_service.workspace import Workspace
+from offramp_service.workspace import Workspace, graph_files
 
 
 def fetch(backend: Backend, job: Job, workspace: Workspace) -> None:
@@ -16,7 +16,9 @@ def fetch(backend: Backend, job: Job, workspace: Workspace) -> None:
         offered = graphs.offer(tx, job)
     for graph in offered:
         with suppress(MissingObject):  # A newer one has just replaced it.
-            files = {name: backend.storage.get(graph.prefix + name) for name in _files(graph.key)}
+            files = {
+                name: backend.storage.get(graph.prefix + name) for name in graph_files(graph.key)
+            }
             for name, data in files.items():
                 (workspace.graphs / name).write_bytes(data)
 
@@ -25,11 +27,7 @@ def keep(backend: Backend, job: Job, workspace: Workspace, key: str) -> None:
     graph = graphs.Graph(key, layout.new_graph())
     with backend.database.write() as tx:
         garbage.reserve(tx, graph.prefix)
-    for name in _files(key):
+    for name in graph_files(key):
         backend.storage.put_file(graph.prefix + name, workspace.new_graph / name)
     with backend.database.write() as tx:
         graphs.add(tx, job, graph)
-
-
-def _files(key: str) -> tuple[str, str]:
-    return f"{key}.onnx", f"{key}.json"

@@ -118,7 +118,8 @@ def test_an_object_whose_writer_died_is_removed_and_cannot_be_adopted_late(backe
     assert (exists(backend, "chunks/orphan"), exists(backend, "chunks/not-ours")) == (False, True)
 
 
-def test_a_run_keeps_its_few_newest_graphs_while_it_uses_them(backend):
+def test_a_run_keeps_its_few_newest_graphs_while_it_uses_them(backend, monkeypatch):
+    monkeypatch.setattr(graphs, "_PER_RUN", 4)
     job = Job(id="job", spec=Spec("run"), owner="token", submit_micros=0, create_time=0)
     for key in "abcdeb":
         graph = graphs.Graph(key, f"graphs/{secrets.token_hex(4)}/")

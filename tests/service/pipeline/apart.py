@@ -24,8 +24,8 @@ class Apart:
         self.peak_bytes = 0
         """The last job's memory."""
 
-    def export(self, folder, model, *args, kwargs=None, **options):
-        workspace = new_workspace(folder)
+    def export(self, folder, model, *args, kwargs=None, after=None, **options):
+        workspace = new_workspace(folder, after)
         save(workspace.snapshot, model, Inputs(args, kwargs or {}), options_for(**options))
         return self.run(workspace)
 

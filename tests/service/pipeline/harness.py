@@ -95,6 +95,7 @@ def export(
     check_inputs=(),
     expected=None,
     recorded=(),
+    turn=0,
     accept_reduced=None,
     **options,
 ):
@@ -102,11 +103,12 @@ def export(
     workspace = new_workspace(folder, after)
     inputs = Inputs(args, kwargs or {}, check_inputs, expected, accept_reduced=accept_reduced)
     trainer = Trainer(recorded=recorded)
-    report = reported(
-        workspace,
-        lambda journal: export_model(model, inputs, options_for(**options), journal, trainer),
-    )
-    return Outcome(workspace, report)
+
+    def work(journal):
+        journal.turn, journal.labels = turn, {"offramp.job": workspace.root.name}
+        export_model(model, inputs, options_for(**options), journal, trainer)
+
+    return Outcome(workspace, reported(workspace, work))
 
 
 def tensors_of(value):

@@ -18,22 +18,36 @@ REFUSED = [(name, f) for name, case in CASES.items() if case.refused for f in ca
 
 @pytest.fixture
 def exported(apart, tmp_path):
-    return lambda case, formats: apart.export(
-        tmp_path, case.build(), *case.inputs()[0], dynamic_axes=case.axes, formats=formats
-    )
+    def export(case, formats, model=None, after=None):
+        args, model = case.inputs()[0], case.build() if model is None else model
+        return apart.export(
+            tmp_path, model, *args, dynamic_axes=case.axes, formats=formats, after=after
+        )
+
+    return export
 
 
 @pytest.mark.parametrize("name", DELIVERED)
 def test_artifacts_are_right_on_inputs_that_validation_never_saw(exported, name):
-    case = CASES[name]
-    outcome = exported(case, DELIVERED[name])
+    case, formats = CASES[name], DELIVERED[name]
+    first = exported(case, formats)
+    assert_right(first, formats, case.build(), case.inputs())
 
-    model, calls = case.build(), case.inputs()
+    trained = case.build()
+    for parameter in trained.parameters():
+        parameter.data.mul_(1.125)
+    second = exported(case, formats, trained, after=first)
+    assert_right(second, formats, trained, case.inputs())
+    for key in ("axes", "outputs", "unchecked_axes"):
+        assert second.report.details[key] == first.report.details[key]
+
+
+def assert_right(outcome, formats, model, calls):
     dtype = tensors_of(calls[0])[0].dtype
     if dtype == torch.bfloat16:
         model, calls = model.float(), map_tensors(calls, torch.Tensor.float)
     tolerance = 1e-2 if dtype == torch.float16 else 1e-4
-    for format in DELIVERED[name]:
+    for format in formats:
         run = outcome.open(format)
         for args in calls:
             assert_matches(run, model, *args, tolerance=tolerance)

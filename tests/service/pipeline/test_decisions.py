@@ -126,7 +126,7 @@ def test_a_graph_is_not_reused_when_a_buffer_sets_the_boundary(tmp_path):
     model.trained.fill_(3000)
     second = export(tmp_path, model, torch.randn(1, 16, 6), dynamic_axes=options, after=first)
 
-    assert (first.code, first.report.graph_key) == (None, None)
+    assert (first.code, first.report.graph_keys) == (None, ())
     assert second.code == "size_dependent_branch"
 
 

@@ -1,5 +1,6 @@
 """A run converts once. Later jobs bind their weights into that graph, unless it could be stale."""
 
+import copy
 import operator
 import shutil
 import sys
@@ -13,6 +14,7 @@ from hypothesis import strategies as st
 
 from offramp_service.pipeline import export as export_module
 from offramp_service.pipeline.formats.onnx import convert
+from offramp_service.pipeline.reuse.proved import SHARES
 from tests.service.pipeline.cases.case import BATCH
 from tests.service.pipeline.harness import assert_matches, export
 
@@ -80,16 +82,116 @@ def test_new_weights_and_training_state_reuse_the_graph(tmp_path, build):
     second = export(tmp_path, model, X * 2, dynamic_axes=BATCH, after=first)
 
     assert not first.report.graph_reused
-    assert (second.report.graph_reused, second.report.graph_key) == (True, None)
+    assert (second.report.graph_reused, second.entry()["reused"]) == (True, True)
     assert second.entry()["route"] == "dynamo"
-    assert second.report.details["probes"] == first.report.details["probes"]
     assert_matches(second.open(), model, torch.randn(5, 6))
 
 
-def test_a_kept_graph_holds_no_weights(tmp_path):
-    outcome = export(tmp_path, torch.nn.Linear(6, 10_000), X)
+@pytest.mark.parametrize("format", ["onnx", "torchscript", "pt2"])
+def test_a_kept_graph_holds_no_weights_and_takes_any(tmp_path, format):
+    def build():
+        layers = torch.nn.Embedding(10_000, 8), torch.nn.Linear(8, 10_000)
+        layers[1].weight = layers[0].weight
+        return torch.nn.Sequential(*layers)
 
-    assert sum(path.stat().st_size for path in outcome.workspace.new_graph.iterdir()) < 2000
+    ids, options = torch.arange(3), {"formats": (format,), "dynamic_axes": "batch"}
+    first, model = export(tmp_path, build(), ids, **options), build()
+    second = export(tmp_path, model, ids, after=first, **options)
+
+    assert sum(path.stat().st_size for path in first.workspace.new_graph.iterdir()) < 20_000
+    assert (second.report.graph_reused, second.report.graph_keys) == (True, ())
+    assert_matches(second.open(format), model, torch.arange(9990, 10_000))
+    assert second.path(format).stat().st_size < 1.01 * first.path(format).stat().st_size
+
+
+class Reaching(torch.nn.Module):
+    """No probe draws the last row, which it also reads in ways that a tracer may freeze."""
+
+    def __init__(self, read):
+        super().__init__()
+        self.table, self.read = torch.nn.Embedding(30_000, 2), read
+        self.plain = torch.randn(30_000, 2)
+
+    def forward(self, x):
+        return self.table(x) + self.read(self)[x]
+
+
+@pytest.mark.parametrize("format", ["onnx", "torchscript", "pt2"])
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda m: m.plain,
+        lambda m: m.table.weight.detach(),
+        lambda m: m.table.weight.data,
+        lambda m: (m.table.weight * 2).data,
+        lambda m: torch.tensor(m.table.weight),
+        lambda m: m.plain.new_tensor(m.table.weight),
+        lambda m: torch.nn.Parameter(m.table.weight),
+        lambda m: copy.deepcopy(m.table.weight),
+    ],
+)
+def test_a_tensor_that_a_graph_froze_is_never_stale(tmp_path, format, read):
+    model, ids = Reaching(read), torch.arange(3)
+    first = export(tmp_path, model, ids, formats=(format,))
+    model.table.weight.data[-2] += 1
+    model.plain[-2] += 1
+    second = export(tmp_path, model, ids, formats=(format,), after=first)
+
+    assert second.code == first.code
+    if second.code is None or format != "pt2":  # torch.export cannot follow all of them.
+        assert_matches(second.open(format), model, torch.arange(29_997, 30_000))
+
+
+class Adapted(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.head, self.gate = torch.nn.Linear(4, 4), torch.nn.Parameter(torch.zeros(4))
+
+    def forward(self, x):
+        return self.head(x) + self.gate * (x.cumsum(1) if x.shape[1] <= 40 else x.cumsum(-2))
+
+
+def later_jobs(folder, model, turns):
+    x, axes = torch.randn(2, 6, 4), {"x": {0: "batch", 1: "length"}}
+    outcomes = [export(folder, Adapted(), x, dynamic_axes=axes)]
+    for turn in turns:
+        outcomes.append(export(folder, model, x, dynamic_axes=axes, after=outcomes[0], turn=turn))
+    return outcomes
+
+
+def test_later_jobs_take_turns_at_the_sizes_and_say_which_job_checked_the_rest(tmp_path):
+    first, *later = later_jobs(tmp_path, Adapted(), range(7, 7 + SHARES))
+    every = set(first.report.details["probes"])
+
+    assert set().union(*(each.report.details["probes"] for each in later)) == every
+    for outcome in later:
+        here, earlier = set(outcome.report.details["probes"]), outcome.entry()["checked_earlier"]
+        assert (earlier["job_id"], set(earlier["probes"])) == ("job-0", every - here)
+        assert {name for name in every if "=" not in name} | {"batch=2, length=41"} <= here
+
+
+def test_every_size_is_probed_again_once_a_weight_that_was_zero_counts(tmp_path):
+    model = Adapted()
+    model.gate.data += 0.01
+    first, second = later_jobs(tmp_path, model, [0])
+
+    assert set(second.report.details["probes"]) == set(first.report.details["probes"])
+    assert (second.report.graph_reused, second.report.graph_keys) == (True, first.report.graph_keys)
+
+
+class Normalised(torch.nn.Module):
+    def forward(self, x, **options):
+        return x / x.abs().max().item()
+
+
+def test_a_format_that_was_left_out_is_not_tried_again(tmp_path, capsys):
+    first = export(tmp_path, Normalised(), X, formats=None)
+    assert "torchscript: rejected" in capsys.readouterr().out
+    second = export(tmp_path, Normalised(), X, formats=None, after=first)
+
+    assert "torchscript: rejected" not in capsys.readouterr().out
+    assert (second.report.graph_reused, second.report.artifacts) == (True, ("model.onnx",))
+    assert second.report.warnings == first.report.warnings
 
 
 @pytest.mark.parametrize(
@@ -116,14 +218,14 @@ def test_any_change_that_the_method_can_see_changes_the_key(
     tmp_path, build, quick, monkeypatch, statement
 ):
     first = export(tmp_path, build(), X)
-    assert export(tmp_path, build(), X).report.graph_key == first.report.graph_key
+    assert export(tmp_path, build(), X).report.graph_keys == first.report.graph_keys
 
     scope = {"model": build(), "net": sys.modules["net"], "args": (X,), "options": {}}
     scope |= {"build": build, "monkeypatch": monkeypatch, "export_module": export_module}
     exec(statement, globals(), scope)
     second = export(tmp_path, scope["model"], *scope["args"], **scope["options"])
 
-    assert second.report.graph_key not in (None, first.report.graph_key)
+    assert second.report.graph_keys not in ((), first.report.graph_keys)
 
 
 def test_a_weight_that_python_reads_turns_reuse_off(tmp_path, build, quick):
@@ -133,7 +235,7 @@ def test_a_weight_that_python_reads_turns_reuse_off(tmp_path, build, quick):
     model.gain += 1
     second = export(tmp_path, model, X, after=first)
 
-    assert (first.report.graph_key, second.report.graph_reused) == (None, False)
+    assert (first.report.graph_keys, second.report.graph_reused) == ((), False)
     assert_matches(second.open(), model, X)
 
 
@@ -142,7 +244,7 @@ def test_a_reused_graph_that_fails_validation_is_converted_afresh(tmp_path, buil
     first = export(tmp_path, build(source), X)
     other = export(tmp_path, build(source.replace("+ SHIFT", "- SHIFT")), X)
     for path in other.workspace.new_graph.iterdir():
-        shutil.copy(path, first.workspace.new_graph / f"{first.report.graph_key}{path.suffix}")
+        shutil.copy(path, first.workspace.new_graph / f"{first.report.graph_keys[0]}{path.suffix}")
     model = build(source)
     second = export(tmp_path, model, X, after=first)
 
@@ -190,11 +292,11 @@ def test_the_next_file_follows_a_setting_however_it_is_read(
             assert_matches(outcome.open(), model, torch.arange(98, 104).view(2, 3))
 
 
-@pytest.mark.parametrize("suffix", [".onnx", ".json"])
+@pytest.mark.parametrize("suffix", [".graph", ".json"])
 @pytest.mark.parametrize("content", [b"", b"\xff damaged"])
 def test_a_damaged_graph_only_costs_a_conversion(tmp_path, build, quick, suffix, content):
     first = export(tmp_path, build(), X)
-    (first.workspace.new_graph / f"{first.report.graph_key}{suffix}").write_bytes(content)
+    (first.workspace.new_graph / f"{first.report.graph_keys[0]}{suffix}").write_bytes(content)
     second = export(tmp_path, build(), X, after=first)
 
     assert (second.code, second.report.graph_reused) == (None, False)

@@ -29,20 +29,20 @@ def read(workspace, **report):
 )
 def test_only_plain_files_pass(workspace, tmp_path, plant):
     plant(tmp_path / "secret", workspace.output / "model.onnx")
-    plant(tmp_path / "secret", workspace.new_graph / f"{KEY}.onnx")
+    plant(tmp_path / "secret", workspace.new_graph / f"{KEY}.graph")
     (workspace.new_graph / f"{KEY}.json").touch()
-    for report in ({"artifacts": ["model.onnx"]}, {"graph_key": KEY}):
+    for report in ({"artifacts": ["model.onnx"]}, {"graph_keys": [KEY]}):
         with pytest.raises(output.InvalidOutput, match="not a plain file"):
             read(workspace, **report)
 
 
 def test_the_graphs_folder_cannot_be_a_link(workspace, tmp_path):
-    for end in ("onnx", "json"):
+    for end in ("graph", "json"):
         (tmp_path / f"{KEY}.{end}").touch()
     workspace.new_graph.rmdir()
     workspace.new_graph.symlink_to(tmp_path)
     with pytest.raises(output.InvalidOutput, match="link"):
-        read(workspace, graph_key=KEY)
+        read(workspace, graph_keys=[KEY])
 
 
 @pytest.mark.parametrize("plant", [os.symlink, lambda _, at: os.mkfifo(at)], ids=["link", "pipe"])
@@ -60,7 +60,7 @@ def test_the_report_and_the_stage_are_never_read_through_a_special_file(workspac
     [
         "report['artifacts'] = ['../input/script.py']",
         "report['artifacts'] = ['weights.safetensors']",
-        "report['graph_key'] = '../../input/script'",
+        "report['graph_keys'] = ['../../input/script']",
         "report['warnings'] = ['x' * 2**23]",
         "report['timings'] = 'soon'",
         "workspace.report.write_bytes(b'\\xff')",
@@ -92,9 +92,9 @@ def test_a_report_is_cut_down_to_size(workspace):
 def test_nothing_is_left_but_what_the_report_names(sandbox, tmp_path):
     script = f"""
         import os
-        for name in ("model.pt", "model.onnx", "graph/{KEY}.onnx", "graph/{KEY}.json", "graph/x"):
+        for name in ("model.pt", "model.onnx", "graph/{KEY}.graph", "graph/{KEY}.json", "graph/x"):
             (workspace.output / name).write_text("")
-        report.update(artifacts=["model.pt"], graph_key="{KEY}")
+        report.update(artifacts=["model.pt"], graph_keys=["{KEY}"])
         for _ in range(1200):
             os.mkdir("d")
             os.chdir("d")
@@ -102,4 +102,4 @@ def test_nothing_is_left_but_what_the_report_names(sandbox, tmp_path):
     workspace = workspace_for(script, tmp_path)
     assert sandbox.run(workspace, lambda stage: True).report.failure is None
     left = {str(path.relative_to(workspace.output)) for path in workspace.output.rglob("*")}
-    assert left == {"model.pt", "graph", f"graph/{KEY}.onnx", f"graph/{KEY}.json"}
+    assert left == {"model.pt", "graph", f"graph/{KEY}.graph", f"graph/{KEY}.json"}

@@ -78,6 +78,10 @@ class Format(ABC):
     def load(self, path: Path) -> Runner:
         """Open the saved file as a user would."""
 
+    def add_probes(self, route: str) -> None:
+        """Add what a route's file must pass besides the probes of values."""
+        self.conversion.reference.probe_sizes()
+
     def files(self) -> list[Path]:
         """All that a route may write."""
         return [self.path, Path(f"{self.path}.data")]
@@ -123,6 +127,8 @@ class Format(ABC):
         journal, routes = self.conversion.journal, self.routes()
         refusals: dict[str, Refusal] = {}
         for name, route in routes.items():
+            journal.enter("validate")
+            self.add_probes(name)
             try:
                 yield name, *self._attempt(name, route)
             except Refusal as refusal:

@@ -7,6 +7,7 @@ from typing import Any
 
 from offramp_service.pipeline.formats import registry
 from offramp_service.pipeline.formats.base import Format
+from offramp_service.pipeline.formats.reusable import Reusable
 from offramp_service.pipeline.formats.torchscript import TorchScript
 from offramp_service.pipeline.journal import Journal
 from offramp_service.pipeline.model import configs
@@ -51,10 +52,10 @@ def _list(format: Format) -> None:
     ]
 
 
-def _deliver_if_possible(format: Format) -> None:
+def _deliver_if_possible(format: Reusable) -> None:
     journal = format.conversion.journal
     try:
-        format.deliver()
+        format.deliver_unless_hopeless()
     except Refusal as refusal:
         journal.warn(f"{format.file} was left out. {refusal.message}")
     except MemoryError:

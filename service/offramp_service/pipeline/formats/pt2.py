@@ -2,23 +2,32 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping
 from pathlib import Path
 
+import msgspec
 import torch
+from torch.export.pt2_archive import PT2ArchiveReader, PT2ArchiveWriter
 
 from offramp.snapshot.nesting import map_tensors
-from offramp_service.pipeline.formats.base import Format, Route
+from offramp.snapshot.weights.collecting import is_dense
+from offramp_service.pipeline.formats.base import Route
+from offramp_service.pipeline.formats.reusable import Reusable, Skeleton
 from offramp_service.pipeline.internals import drop_assumptions
-from offramp_service.pipeline.model.flat import as_tuple, plain
+from offramp_service.pipeline.model.flat import PREFIX, as_tuple, plain
+from offramp_service.pipeline.reuse.digest import bytes_of
 from offramp_service.pipeline.validation.artifact import Runner
 
+_WEIGHTS = "data/weights/"
+_BY_THE_WRITER = ("archive_format", "archive_version", "byteorder", ".data/")
 
-class Pt2(Format):
+
+class Pt2(Reusable):
     file = "model.pt2"
     stage = "trace"
 
-    def routes(self) -> Mapping[str, Route]:
+    def conversions(self) -> Mapping[str, Route]:
         return {"export": self._export, "export-relaxed": self._relaxed}
 
     def _export(self, path: Path) -> None:
@@ -31,6 +40,35 @@ class Pt2(Format):
         """A program rejects sizes that its graph handles, such as a batch of 1 in attention."""
         drop_assumptions(self.conversion.standalone_program())
         self._export(path)
+
+    def skeleton(self) -> Skeleton | None:
+        """The archive's records, with a tensor's name in place of each that is just its bytes."""
+        tensors = self.tensors
+        if not all(map(is_dense, tensors.values())):
+            return None
+        with PT2ArchiveReader(str(self.path)) as archive:
+            listed = json.loads(archive.read_bytes(f"{_WEIGHTS}model_weights_config.json"))
+            owners = {
+                _WEIGHTS + entry["path_name"]: name.removeprefix(PREFIX)
+                for name, entry in listed["config"].items()
+            }
+            records: dict[str, bytes | str] = {}
+            for record in archive.get_file_names():
+                data, tensor = archive.read_bytes(record), tensors.get(owners.get(record, ""))
+                is_bound = (
+                    tensor is not None and tensor.is_contiguous() and data == bytes_of(tensor)
+                )
+                if not record.startswith(_BY_THE_WRITER):
+                    records[record] = owners[record] if is_bound else data
+        sources = [source for source in records.values() if isinstance(source, str)]
+        return Skeleton(msgspec.msgpack.encode(records), sources)
+
+    def bind(self, graph: bytes, path: Path) -> None:
+        tensors = self.tensors
+        with PT2ArchiveWriter(str(path)) as archive:
+            for record, held in msgspec.msgpack.decode(graph).items():
+                data = bytes(bytes_of(tensors[held])) if isinstance(held, str) else held
+                archive.write_bytes(record, data)
 
     def load(self, path: Path) -> Runner:
         module = torch.export.load(path).module()

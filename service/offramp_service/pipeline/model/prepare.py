@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -19,6 +21,8 @@ from offramp_service.pipeline.internals import (
 )
 from offramp_service.pipeline.internals.speed import arithmetic_remembered, linear_in_weights
 from offramp_service.pipeline.refusal import Refusal
+
+_MAPPED_BYTES = 2**22
 
 
 @contextmanager
@@ -134,11 +138,25 @@ def has_bfloat16(tensors: Iterable[Tensor]) -> bool:
     return any(tensor.dtype == torch.bfloat16 for tensor in tensors)
 
 
-def upcast(model: nn.Module) -> None:
-    """Widen bfloat16 to float32, which is exact. onnxruntime has few CPU kernels for bfloat16."""
+def upcast(model: nn.Module, scratch: Path) -> None:
+    """Widen bfloat16 to float32, which is exact. onnxruntime has few CPU kernels for bfloat16.
+
+    Large results lie in files, as the weights did, so the kernel can take their memory back.
+    """
     for tensor in named_tensors(model).values():
         if tensor.dtype == torch.bfloat16:
-            tensor.data = tensor.data.float()
+            wide = tensor.data.float()
+            is_large = wide.layout == torch.strided and wide.nbytes >= _MAPPED_BYTES
+            tensor.data = _mapped(wide, scratch) if is_large else wide
+
+
+def _mapped(tensor: Tensor, folder: Path) -> Tensor:
+    with tempfile.NamedTemporaryFile(dir=folder) as file:
+        file.write(tensor.contiguous().numpy().data)
+        file.flush()
+        return torch.from_file(file.name, size=tensor.numel(), dtype=tensor.dtype).view(
+            tensor.shape
+        )
 
 
 def widened(tensor: Tensor) -> Tensor:

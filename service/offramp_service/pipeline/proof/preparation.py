@@ -61,7 +61,7 @@ def prepared(
     tensors = (*prepare.named_tensors(model).values(), *call.tensors().values())
     if widen := prepare.has_bfloat16(tensors):
         # This comes first, since it is exact, and merging in bfloat16 would round an update away.
-        prepare.upcast(model)
+        prepare.upcast(model, journal.workspace.scratch)
         call = replace(call, arguments=map_tensors(call.arguments, prepare.widened))
         journal.log("bfloat16 was upcast: the artifacts take, compute in and return float32.")
     journal.details.update(method=options.method, upcast={"bfloat16": "float32"} if widen else {})

@@ -71,6 +71,10 @@ class GraphKey:
     """The names of those tensors that the example computes with."""
     axes: FoundAxes | None
 
+    def of(self, part: str) -> str:
+        """The key under which a run keeps one of this job's graphs."""
+        return hashlib.sha256(f"{self.digest}{part}".encode()).hexdigest()
+
 
 class Coverage:
     """The code that one call runs, and what it looks up."""
@@ -173,7 +177,7 @@ def graph_key(
     journal: Journal,
 ) -> GraphKey | None:
     """None turns reuse off, and the log says why."""
-    # What only validation goes by is left out: a reused graph is validated like any other.
+    # What only validation goes by is left out: it applies to the probes of each job.
     shaping = msgspec.structs.replace(options, atol=None, rtol=None, require_proof=False)
     interface = reference.signature, reference.example.sizes, reference.output_paths, shaping
     try:

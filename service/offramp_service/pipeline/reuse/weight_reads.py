@@ -18,8 +18,12 @@ _TO_PYTHON = frozenset(
     item tolist numpy equal allclose is_nonzero
     """.split()  # noqa: SIM905
 )
+# Exporters may lose track of a weight that passes through these, and keep a copy of its value.
+_UNTRACED = frozenset(
+    "tensor as_tensor asarray new_tensor as_subclass __deepcopy__".split()  # noqa: SIM905
+)
 _ONLY_FIRST = frozenset({"to", "type_as", "expand_as", "view_as", "reshape_as"})
-_NO_VALUES = ("new_zeros", "new_ones", "new_empty", "new_full", "new_tensor", "_like")
+_NO_VALUES = ("new_zeros", "new_ones", "new_empty", "new_full", "_like")
 
 
 class WeightReads(TorchFunctionMode):
@@ -36,10 +40,12 @@ class WeightReads(TorchFunctionMode):
         name = func.__name__
         given = list(tensors_in((args, *(kwargs or {}).values())))
         given = given[:1] if name in _ONLY_FIRST else given
+        given = given[1:] if name == "new_tensor" else given
         sources = [self._sources[tensor] for tensor in given if tensor in self._sources]
         if not sources or name.endswith(_NO_VALUES):
             return result
-        if name in _TO_PYTHON:
+        is_untraced = name in _UNTRACED or func == Tensor.data.__get__
+        if name in _TO_PYTHON or (is_untraced and result is not given[0]):
             self.first = self.first or f"{sources[0]!r}{place()}"
         for tensor in tensors_in(args[0] if name == "__setitem__" else result):
             self.used.update(sources)

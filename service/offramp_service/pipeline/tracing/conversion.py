@@ -43,10 +43,7 @@ class Conversion:
     key: GraphKey | None
     """Equal for two jobs whose graphs can differ only in their weights."""
     journal: Journal
-    caveats: list[str] = field(default_factory=list)
-    """The warnings that hold for every file made from these traces."""
     _probed_boundaries: bool = False
-    _recalled: bool = False
     _sites: set[Any] = field(default_factory=set)
     """Where Python reads tensors, on the paths whose sizes are accounted for."""
     _verdicts: dict[tuple[Read, ...], list[Read]] = field(default_factory=dict)
@@ -120,7 +117,7 @@ class Conversion:
 
         torch.export takes none that the user wrote for tracers, and a fault there must not cost it.
         """
-        conceal = not self._recalled and isinstance(self._plain_export, Exported)
+        conceal = isinstance(self._plain_export, Exported)
         return Decisions(
             self.reference, self._probe, trace(self.reference, self._probe, conceal=conceal)
         )
@@ -182,25 +179,15 @@ class Conversion:
             Refusal: At such a size the model branches on values.
         """
         if self.signature.axes and (again or not self._probed_boundaries):
-            self._probed_boundaries, self._recalled = True, False
+            self._probed_boundaries = True
             if isinstance(self._export, Exported):
                 self._probe_past(self._export.assumptions(), self._probe, {})
             self._account_for_sizes(self._survey)
         self._refuse(self._frozen_elsewhere)
 
-    def recall(self, boundaries: Sequence[Boundary], caveats: Sequence[str]) -> None:
-        """Take over what an earlier job with the same key found, and probe its boundaries."""
-        self._probed_boundaries = self._recalled = True
-        for caveat in caveats:
-            self._warn(caveat)
-        with self.journal.interlude("validate"):
-            self.reference.cover(boundaries)
-
     @contextmanager
     def tracing(self) -> Iterator[Tensors]:
         """Give inputs to an exporter that traces, and refuse its trace if that froze a value."""
-        if self._recalled:  # The earlier job's graph has failed, so its findings are in doubt.
-            self._probed_boundaries = False
         self._account_for_trace()
         recorder, inputs = Recorder(), self.tracing_inputs()
         with State(self.flat.model), recorder.watching(self.flat):
@@ -288,17 +275,12 @@ class Conversion:
     def _frozen_by(self, decisions: Decisions, reads: Sequence[Read]) -> list[Read]:
         frozen = decisions.frozen(reads)
         if decisions.needs_selection and not frozen:
-            self._warn(
+            self.reference.warn(
                 "The model has a short cut for when it selects nothing at all "
                 f"({decisions.needs_selection[0].line}), which a trace cannot keep. For such an "
                 "input the artifacts may raise an error, where the model returns empty outputs."
             )
         return frozen
-
-    def _warn(self, caveat: str) -> None:
-        if caveat not in self.caveats:
-            self.caveats.append(caveat)
-            self.journal.warn(caveat)
 
     def _refuse(self, frozen: Sequence[Read]) -> None:
         if not frozen:

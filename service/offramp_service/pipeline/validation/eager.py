@@ -104,8 +104,10 @@ def build_reference(
     coverage.ignore(repeat.check_drift())
     for number, (args, kwargs) in enumerate(inputs.check_inputs):
         reference.probes.append(_given_probe(reference, f"check_inputs[{number}]", args, kwargs))
-    reference.add_routine_probes()
-    repeat.check()  # State such as a running maximum shows only after other inputs.
+    # State such as a running maximum shows only after other inputs.
+    reference.check_state = repeat.check
+    reference.probe_values()
+    repeat.check()
     return reference
 
 

@@ -9,9 +9,11 @@ from functools import cached_property
 from typing import Any
 
 import torch
+from msgspec import Struct
 from torch import Tensor
 
 from offramp.snapshot.nesting import Steps
+from offramp.snapshot.options import Axis
 from offramp_service.pipeline.journal import Journal
 from offramp_service.pipeline.model.flat import FlatModel, as_tuple
 from offramp_service.pipeline.model.signature import Signature, Sizes, Tensors, TensorSpec, narrowed
@@ -43,6 +45,18 @@ class Probe:
     slack: list[Tensor] | None = field(default=None, repr=False)
     replaced: tuple[str, ...] = ()
     """The attributes in which the model put other tensors, at other sizes than the base's."""
+
+    def sighting(self) -> Sighting:
+        return Sighting(self.name, dict(self.sizes), [tuple(each.shape) for each in self.outputs])
+
+
+class Sighting(Struct, frozen=True):
+    """What a later job needs to know of a probe."""
+
+    name: str
+    sizes: dict[str, int]
+    shapes: list[tuple[int, ...]]
+    """Of the outputs."""
 
 
 def copies(tensors: Iterable[Tensor]) -> Tensors:
@@ -80,6 +94,12 @@ class Reference:
         """The user's test of a reduced file's outputs, beside those in float32."""
         self.boundaries: list[Boundary] = []
         """Of those that a failing probe lies past, the first is the likeliest cause."""
+        self.caveats: list[str] = []
+        """The warnings that hold for every file made from this model's traces."""
+        self.check_state: Callable[[], None] = lambda: None
+        """Raises a refusal if the probes so far have changed what the model answers."""
+        self._earlier: list[Sighting] | None = None
+        self._has_probed_sizes = False
         self._harmless: list[Boundary] = []
         self._templates = templates
         self._journal = journal
@@ -117,7 +137,7 @@ class Reference:
             self.run(self.base.inputs)
             return state.replaced()
 
-    def add_routine_probes(self) -> None:
+    def probe_values(self) -> None:
         sizes = self.base.sizes
         for name, (applies, variation) in values.VARIATIONS.items():
             if any(map(applies, self._templates)):
@@ -127,9 +147,45 @@ class Reference:
                 if probe := self._try(name, sizes, values.scaled(factor)):
                     probe.in_range = False
         self._fill_empty_outputs()
-        for choice in self.planner.choices(sizes):
+        if self._never_filled():
+            self.probe_sizes()
+            self._report_empty_outputs()
+
+    def probe_sizes(self) -> None:
+        """Add the routine probes of the axes, which every new graph must pass."""
+        if not self._has_probed_sizes:
+            self._has_probed_sizes = True
+            self._probe_each(self.planner.choices(self.base.sizes))
+
+    def probe_at(self, sizes: Iterable[Sizes]) -> None:
+        self._probe_each([each] for each in sizes)
+
+    def _probe_each(self, choices: Iterable[Iterable[Sizes]]) -> None:
+        before = len(self.probes)
+        for choice in choices:
             self.first_accepted(choice)
-        self._report_empty_outputs()
+        if len(self.probes) > before:
+            self.check_state()
+
+    def size_sightings(self) -> list[Sighting]:
+        """Of the probes that are there for their sizes."""
+        probes = filter(None, self._by_size.values())
+        return [probe.sighting() for probe in probes if probe not in (self.example, self.base)]
+
+    def take_over(
+        self, sightings: Sequence[Sighting], axes: Mapping[str, Axis], caveats: Sequence[str]
+    ) -> None:
+        """Go by what an earlier job found of the same graph."""
+        self._earlier = [*(self._earlier or ()), *sightings]
+        for name, axis in axes.items():
+            self._narrow(name, axis.min, axis.max)
+        for caveat in caveats:
+            self.warn(caveat)
+
+    def warn(self, caveat: str) -> None:
+        if caveat not in self.caveats:
+            self.caveats.append(caveat)
+            self._journal.warn(caveat)
 
     def _filled(self, probe: Probe) -> set[str]:
         outputs = zip(self.output_names, probe.outputs, strict=False)
@@ -247,7 +303,7 @@ class Reference:
         for axis, size in bounds.items():
             self._narrow(axis, None, size)
         beyond = " or ".join(f"{axis!r} exceeds {size}" for axis, size in bounds.items())
-        self._journal.warn(
+        self.warn(
             f"The model may take another path when {beyond}{boundary.where}, which is too large to "
             "check, so the artifacts reject such sizes. To have them checked, use an example "
             "nearer to that size."
@@ -275,11 +331,17 @@ class Reference:
         self.signature = replace(self.signature, axes={**self.signature.axes, axis: bounds})
 
     def unchecked_axes(self) -> list[str]:
+        """Those of which PyTorch has accepted one size only, though others were tried."""
+        seen = self._sightings()
         return [
             axis
             for axis, size in self.example.sizes.items()
-            if all(probe.sizes[axis] == size for probe in self.probes)
+            if self._has_probed_sizes or self._earlier is not None
+            if all(each.sizes[axis] == size for each in seen)
         ]
+
+    def _sightings(self) -> list[Sighting]:
+        return [*(probe.sighting() for probe in self.probes), *(self._earlier or ())]
 
     def for_tracing(self) -> Probe:
         """The example, with no dynamic axis of size 1: exporters take that for a broadcast.
@@ -303,14 +365,14 @@ class Reference:
 
     def outputs(self) -> list[TensorSpec]:
         """The outputs' shapes, as they were seen to follow the axes."""
-        probes = [p for p in self.probes if len(p.outputs) == len(self.output_names)]
+        probes = [p for p in self._sightings() if len(p.shapes) == len(self.output_names)]
         specs = []
         for index, name in enumerate(self.output_names):
             example = self.example.outputs[index]
-            alike = [probe for probe in probes if probe.outputs[index].dim() == example.dim()]
+            alike = [probe for probe in probes if len(probe.shapes[index]) == example.dim()]
             shape: list[int | str] = []
             for dim, size in enumerate(example.shape):
-                seen = [probe.outputs[index].shape[dim] for probe in alike]
+                seen = [probe.shapes[index][dim] for probe in alike]
                 axes = [a for a in self.example.sizes if seen == [p.sizes[a] for p in alike]]
                 shape.append(size if len(set(seen)) == 1 else axes[0] if axes else f"{name}_{dim}")
             specs.append(TensorSpec(name, example.dtype, tuple(shape)))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 from collections.abc import Callable, Mapping
 from functools import cached_property, partial
@@ -15,14 +14,14 @@ from offramp_service.pipeline.formats.generate.convert import convert
 from offramp_service.pipeline.formats.generate.decoding import Decoding, Graphs
 from offramp_service.pipeline.formats.generate.settings import for_genai
 from offramp_service.pipeline.formats.generate.steps import Decoder, Step, steps_of
-from offramp_service.pipeline.formats.onnx import cache
 from offramp_service.pipeline.formats.onnx.graph import Graph
 from offramp_service.pipeline.formats.onnx.runtime import open_session
+from offramp_service.pipeline.formats.reusable import REUSE
 from offramp_service.pipeline.model import generator
 from offramp_service.pipeline.model.prepare import named_tensors
+from offramp_service.pipeline.reuse import cache
 from offramp_service.pipeline.validation.artifact import Findings
 
-_REUSE = "reuse"
 _TIMED_TOKENS = 8
 
 
@@ -78,8 +77,7 @@ class Generate(Folder):
             return []
         config = self.steps[-1].model.config.to_dict()
         settings = json.dumps(config | {"_name_or_path": ""}, sort_keys=True, default=repr)
-        named = (f"{key.digest}{settings}{step.stem}" for step in self.steps)
-        return [hashlib.sha256(name.encode()).hexdigest() for name in named]
+        return [key.of(f"{settings}{step.stem}") for step in self.steps]
 
     @property
     def _genai_config(self) -> Path:
@@ -94,8 +92,8 @@ class Generate(Folder):
         routes: dict[str, Route] = {"dynamo": self._convert}
         if len(earlier) < len(self.steps):
             return routes
-        graphs = [(graph, history.lengths) for graph, history in earlier]
-        return {_REUSE: partial(self._write, graphs), **routes}
+        graphs = [(Graph.decode(graph), history.lengths) for graph, history in earlier]
+        return {REUSE: partial(self._write, graphs), **routes}
 
     def _convert(self, path: Path) -> None:
         self._write([convert(step, self.conversion.options.opset) for step in self.steps], path)
@@ -114,17 +112,13 @@ class Generate(Folder):
     def passed(self, entry: dict[str, Any], run: Any) -> None:
         journal, key = self.conversion.journal, self.conversion.key
         self.describe(entry)
-        is_reused, entry["route"] = entry["route"] == _REUSE, "dynamo"
-        has_other = "onnx" in journal.details["formats"]
-        journal.graph_reused = is_reused and (journal.graph_reused or not has_other)
-        for name, (graph, lengths) in zip(
-            () if is_reused else self._keys, self._graphs, strict=False
-        ):
-            assert key is not None
-            # Each graph binds only its own part of the model.
-            constants = cache.held_by_value(
-                [g for g, _ in self._graphs], self.steps[-1].model, key.used
-            )
-            history = cache.History("dynamo", [], [], constants, lengths=lengths)
-            cache.store(journal.workspace.new_graph, name, graph, history)
-            journal.other_graph_keys.append(name)
+        entry["reused"], entry["route"] = entry["route"] == REUSE, "dynamo"
+        journal.reused.append(entry["reused"])
+        if key is None or entry["reused"]:
+            return
+        # Each graph binds only its own part of the model.
+        sources = set().union(*(graph.sources for graph, _ in self._graphs))
+        constants = cache.held_by_value(sources, self.steps[-1].model, key.used)
+        for name, (graph, lengths) in zip(self._keys, self._graphs, strict=True):
+            history = cache.History("dynamo", constants=constants, lengths=lengths)
+            cache.store(journal, name, graph.encode(), history)

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+import msgspec
 import onnx
 import torch
 from msgspec import Struct
@@ -37,6 +38,18 @@ class Graph:
     model: onnx.ModelProto
     weights: Mapping[str, Weight]
     """The initializers that `model` lacks."""
+
+    def encode(self) -> bytes:
+        return msgspec.msgpack.encode((self.model.SerializeToString(), dict(self.weights)))
+
+    @staticmethod
+    def decode(data: bytes) -> Graph:
+        model, weights = msgspec.msgpack.decode(data, type=tuple[bytes, dict[str, Weight]])
+        return Graph(onnx.load_from_string(model), weights)
+
+    @property
+    def sources(self) -> set[str]:
+        return {weight.source for weight in self.weights.values()}
 
     @property
     def opset(self) -> int:

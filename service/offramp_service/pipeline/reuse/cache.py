@@ -1,4 +1,4 @@
-"""A graph as a run keeps it between jobs: `KEY.onnx` without weights, and `KEY.json`."""
+"""A graph as a run keeps it between jobs: `KEY.graph` without weights, and `KEY.json`."""
 
 from __future__ import annotations
 
@@ -8,70 +8,71 @@ from contextlib import suppress
 from pathlib import Path
 
 import msgspec
-import onnx
 import torch
-from google.protobuf.message import DecodeError
-from msgspec import Struct, field
+from msgspec import Struct
 from torch import nn
 
-from offramp_service.pipeline.formats.onnx.graph import Graph, Weight
 from offramp_service.pipeline.journal import Journal
 from offramp_service.pipeline.model.prepare import named_tensors
 from offramp_service.pipeline.reuse.digest import bytes_of
 from offramp_service.pipeline.reuse.key import FoundAxes
-from offramp_service.pipeline.validation.sizes import Boundary
+from offramp_service.pipeline.reuse.proved import Proved
+from offramp_service.workspace import graph_files
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class History(Struct, frozen=True):
     """What the job that converted the graph found out."""
 
     route: str
-    rejected_routes: list[dict[str, str]]
-    boundaries: list[Boundary] = field(name="edges")
+    rejected_routes: list[dict[str, str]] = []
     constants: dict[str, str] = {}
     """The digests of the model's tensors that the graph may hold by value, and not as inputs."""
     axes: FoundAxes | None = None
-    caveats: list[str] = []
+    proved: Proved | None = None
     lengths: list[int] = []
     """For a graph that generates, the lengths at which its assumptions end."""
+    refusal: str = ""
+    """If there is no graph, why none can be made."""
 
 
 class _Record(Struct, frozen=True):
     format: int
-    weights: dict[str, Weight]
+    sha256: str
     history: History
 
 
-def store(folder: Path, key: str, graph: Graph, history: History) -> None:
-    (folder / f"{key}.onnx").write_bytes(graph.model.SerializeToString())
-    record = _Record(FORMAT_VERSION, dict(graph.weights), history)
-    (folder / f"{key}.json").write_bytes(msgspec.json.encode(record))
+def store(journal: Journal, key: str, graph: bytes, history: History) -> None:
+    graph_file, record_file = (journal.workspace.new_graph / name for name in graph_files(key))
+    graph_file.write_bytes(graph)
+    record = _Record(FORMAT_VERSION, hashlib.sha256(graph).hexdigest(), history)
+    record_file.write_bytes(msgspec.json.encode(record))
+    journal.graph_keys.append(key)
 
 
-def load(journal: Journal, key: str, module: nn.Module) -> tuple[Graph, History] | None:
+def load(journal: Journal, key: str, module: nn.Module) -> tuple[bytes, History] | None:
     """A graph that is missing, damaged or of another version only costs a conversion."""
-    folder = journal.workspace.graphs
+    graph_file, record_file = (journal.workspace.graphs / name for name in graph_files(key))
     try:
-        record = msgspec.json.decode((folder / f"{key}.json").read_bytes(), type=_Record)
-        model = onnx.load_from_string((folder / f"{key}.onnx").read_bytes())
-    except (OSError, msgspec.DecodeError, DecodeError):
+        record = msgspec.json.decode(record_file.read_bytes(), type=_Record)
+        graph = graph_file.read_bytes()
+    except (OSError, msgspec.DecodeError):
         return None
-    if record.format != FORMAT_VERSION:
+    if (record.format, record.sha256) != (FORMAT_VERSION, hashlib.sha256(graph).hexdigest()):
         return None
     if (held := record.history.constants) != _digests(module, held):
         journal.log("The run's graph holds tensors by value that have changed.")
         return None
-    return Graph(model, record.weights), record.history
+    return graph, record.history
 
 
 def held_by_value(
-    graphs: Iterable[Graph], module: nn.Module, among: Collection[str] | None
+    sources: Iterable[str], module: nn.Module, among: Collection[str] | None
 ) -> dict[str, str]:
-    """Digests of the tensors that no graph binds. A stale one could pass every probe."""
+    """Digests of all tensors but the `sources` that are bound. A stale one may pass every probe."""
     tensors = named_tensors(module)
-    bound = {id(tensors[weight.source]) for graph in graphs for weight in graph.weights.values()}
+    bound = {id(tensors[source]) for source in sources}
     unbound = [
         name
         for name, tensor in tensors.items()
