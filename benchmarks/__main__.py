@@ -19,18 +19,22 @@ from benchmarks import (
     bench,
     environments,
     exports,
+    large,
     models,
     results,
     scaling,
     serving,
+    stalls,
     uploads,
 )
 
 BENCHMARKS: dict[str, Callable[[bench.Bench], Iterator[results.Row]]] = {
     **{name: partial(exports.one_model, name=name) for name in models.NAMES},
-    "samples": exports.with_samples,
+    "stall": stalls.by_model,
+    "overlap": stalls.lost_per_step,
+    "samples": stalls.with_samples,
+    "cuda": stalls.on_cuda,
     "tiny": exports.tiny_model,
-    "cuda": exports.on_cuda,
     "steps": uploads.disturbance,
     "bytes": uploads.changed_bytes,
     "upload": uploads.rate,
@@ -41,7 +45,9 @@ BENCHMARKS: dict[str, Callable[[bench.Bench], Iterator[results.Row]]] = {
     "packages": environments.later_job,
     "generate": serving.generation,
     "int8": serving.int8,
+    "large": large.llama,
 }
+_ON_REQUEST = ("large",)
 _FLAGS = {"packages": ["--allowed-packages", environments.PACKAGE]}
 
 
@@ -56,7 +62,7 @@ def main(names: tuple[str, ...], repeats: int, out: Path) -> None:
     context = {"cores": os.cpu_count(), "python": platform.python_version(), **libraries}
     rows: list[results.Row] = []
     with tempfile.TemporaryDirectory(prefix="offramp-bench-") as scratch:
-        for name in names or BENCHMARKS:
+        for name in names or [name for name in BENCHMARKS if name not in _ON_REQUEST]:
             click.echo(f"Measuring {name}", err=True)
             with bench.start(Path(scratch, name), repeats, *_FLAGS.get(name, ())) as stand:
                 rows += BENCHMARKS[name](stand)

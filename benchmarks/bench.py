@@ -28,6 +28,10 @@ class Export:
     turnaround: float
     status: JobStatus
 
+    @property
+    def stages(self) -> str:
+        return ", ".join(f"{stage} {taken:.2f}" for stage, taken in self.status.timings.items())
+
 
 @dataclass(frozen=True)
 class Bench:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -30,6 +31,13 @@ class Subject:
             self.model, (), path, kwargs=self.inputs, dynamic_shapes=shapes, verbose=False
         )
 
+    def trace_by_hand(self, path: Path) -> None:
+        inputs: Any = self.inputs
+        traced = torch.jit.trace(
+            self.model, example_kwarg_inputs=inputs, strict=False, check_trace=False
+        )
+        torch.jit.save(traced, path)
+
 
 def build(name: str) -> Subject:
     torch.manual_seed(0)
@@ -37,6 +45,7 @@ def build(name: str) -> Subject:
     if name == "ResNet-50":
         model = transformers.ResNetForImageClassification(transformers.ResNetConfig())
         images = {"pixel_values": torch.randn(2, 3, 224, 224)}
+        _as_if_trained(model)
         with torch.no_grad():
             for _ in range(20):  # Gives batch norm the statistics that training would.
                 model(torch.randn(2, 3, 64, 64))
@@ -48,7 +57,28 @@ def build(name: str) -> Subject:
     ids = torch.randint(1, 30_000, (2, 64))
     inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
     model.train(False)
+    _as_if_trained(model)
     return Subject(model, inputs, {name: {0: "batch", 1: "length"} for name in inputs})
+
+
+def llama(billions: float) -> Subject:
+    """In bfloat16, with the shape of Llama 2 at 7 billion parameters, and else a narrower one."""
+    width, inner, layers = (4096, 11008, 32) if billions == 7 else (2048, 5632, 0)
+    per_layer = 4 * width**2 + 3 * width * inner
+    layers = layers or math.ceil((billions * 1e9 - 2 * 32_000 * width) / per_layer)
+    sizes: dict[str, Any] = {"hidden_size": width, "intermediate_size": inner}
+    config = transformers.LlamaConfig(num_hidden_layers=layers, use_cache=False, **sizes)
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    inputs = {"input_ids": torch.randint(1, 30_000, (2, 16))}
+    return Subject(model.train(False), inputs, {"input_ids": {0: "batch", 1: "length"}})
+
+
+def _as_if_trained(model: nn.Module) -> None:
+    """While biases grow from zero, every export probes all sizes, as only early ones do."""
+    for name, parameter in model.named_parameters():
+        if name.endswith("bias"):
+            nn.init.normal_(parameter, std=0.01)
 
 
 class Stack(nn.Module):

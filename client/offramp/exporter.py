@@ -9,9 +9,11 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any, Literal, Self, Unpack
 
 from torch import nn
+from torch.optim import Optimizer
 
 from offramp.config import names, settings
 from offramp.errors import UsageError
@@ -22,7 +24,7 @@ from offramp.snapshot import take
 from offramp.snapshot.capture import Capturer
 from offramp.snapshot.weights.inventory import Inventory
 from offramp.snapshot.weights.wrappers import inner_module
-from offramp.submit import arguments, evidence, ranks, watching
+from offramp.submit import arguments, evidence, overlap, ranks, watching
 from offramp.submit.arguments import ConversionOptions, ExportOptions
 from offramp.submit.check import CheckReport, report
 from offramp.submit.files import Files
@@ -49,6 +51,7 @@ class _Local:
     files: Files = dataclasses.field(default_factory=Files)
     launch: Launch = dataclasses.field(default_factory=Launch)
     samples: _SamplesByModel = dataclasses.field(default_factory=weakref.WeakKeyDictionary)
+    optimizers: weakref.WeakSet[Optimizer] = dataclasses.field(default_factory=weakref.WeakSet)
     session: Session | None = None
     explained_rank: bool = False
 
@@ -186,6 +189,26 @@ class Exporter:
             kept = self._samples_of(model, method)
             kept.count, kept.max_bytes = samples, max_bytes
             return Watch(model, kept)
+
+    def overlap(self, optimizer: Optimizer) -> None:
+        """Let `submit` return while the parameters are still being copied.
+
+        The copy runs beside the next forward and backward pass, and this optimizer's step waits
+        for what is left. Call it for each optimizer of the model. If anything else writes to a
+        parameter meanwhile, the snapshot either has the values from before, or its job fails with
+        that parameter's name.
+
+        Args:
+            optimizer: The optimizer, with any wrappers.
+
+        Raises:
+            UsageError: It is no `torch.optim.Optimizer`.
+        """
+        optimizer = overlap.innermost(optimizer)
+        with self._local.lock:
+            if optimizer not in self._local.optimizers:
+                overlap.before_each_step(optimizer, self._wait_for_copy)
+                self._local.optimizers.add(optimizer)
 
     def submit(
         self,
@@ -371,6 +394,10 @@ class Exporter:
             weakref.finalize(self, local.session.close_in_background).atexit = False
         return local.session
 
+    def _wait_for_copy(self) -> None:
+        if (session := self._local.session) and session.is_open:
+            session.filler.wait()
+
     def _new_submission(self, **fields: Any) -> Submission:
         return self._local.launch.submission(self._setup.address, self.run, self._policy, **fields)
 
@@ -394,6 +421,7 @@ class Exporter:
         self, submission: Submission, model: Any, args: Any, kwargs: Any, options: ExportOptions
     ) -> tuple[Job, take.Plan | None]:
         """Take stock of the model, parse, decide, plan, and then copy and hand off."""
+        self._wait_for_copy()
         state_dict = options.get("state_dict")
         # Stock comes first: a rank that sends nothing may pass any arguments.
         takes_stock = isinstance(model, nn.Module) and (state_dict is None or self.is_rank_zero)
@@ -420,8 +448,9 @@ class Exporter:
         if decision.rank != 0:
             request, weights = request.for_other_ranks(), weights.shards_only()
 
-        plan = take.plan(request, inventory, weights, self._local.capturer)
-        self._session().send(decision, plan)
+        files, overlaps = take.WeightFiles(weights), bool(self._local.optimizers)
+        make_plan = partial(take.plan, request, inventory, files, self._local.capturer)
+        plan = self._session().filler.send(decision, files, make_plan, overlaps=overlaps)
         if self._policy.monitor and not decision.dry_run and self.improves(decision.metrics):
             self.best_score = decision.metrics[self._policy.monitor]
         return self._job(decision), plan

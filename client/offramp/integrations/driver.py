@@ -31,6 +31,7 @@ from offramp.remote.status import JobState
 from offramp.snapshot.weights import wrappers
 from offramp.snapshot.weights.inventory import Inventory
 from offramp.submit import arguments
+from offramp.submit.overlap import innermost
 
 log = logging.getLogger("offramp")
 
@@ -63,6 +64,7 @@ class Driver:
 
     # Defaults for a callback that an earlier release pickled.
     _run_example = True
+    _overlaps = False
     _source: Source | None = None
     _optimizers: Callable[[], Sequence[Any]] = tuple
     _unchecked = False
@@ -81,6 +83,7 @@ class Driver:
         check: bool = False,
         raise_on_error: bool = False,
         run_example: bool = True,
+        overlap: bool = False,
         **options: Any,
     ) -> None:
         own = {key: options.pop(key) for key in options.keys() & _EXPORTER_OPTIONS}
@@ -100,6 +103,7 @@ class Driver:
             self._epochs = 1
         self._check = check
         self._run_example = run_example
+        self._overlaps = overlap
         self._raise_on_error = raise_on_error
         self._example: Any = None
         self._sharded = False
@@ -291,7 +295,12 @@ class Driver:
         labels: Any = {"step": step, "metrics": progress.metrics, "name": name}
         validated = source.weights.validated
         # A validation has chosen its weights already. Without one, an optimizer's average is best.
-        with averaging.averaged_weights(() if validated else self._optimizers()):
+        optimizers = self._optimizers()
+        # A schedule-free optimizer also writes to the weights whenever it changes its mode.
+        if self._overlaps and not any(hasattr(each, "eval") for each in map(innermost, optimizers)):
+            for optimizer in optimizers:
+                exporter.overlap(optimizer)
+        with averaging.averaged_weights(() if validated else optimizers):
             source.ensure_result()
             exporter.validated = source.of_model(tensors)
             try:

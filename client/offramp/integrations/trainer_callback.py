@@ -29,6 +29,7 @@ class ExportCallback(CallbackBase, TrainerCallback):
         check: Run `Exporter.check` when training starts.
         run_example: Where no validation gives the model's own outputs for the weights that are
             exported, run the example once to get them. The random state is left as it was.
+        overlap: Copy the parameters beside the next step, as with `Exporter.overlap`.
         raise_on_error: Stop training on all ranks after a failed export. By default it is logged.
         **options: Any option of `Exporter` or of `Exporter.submit`, such as `monitor`. The
             default of `files` is the trainer's tokenizer or processor.

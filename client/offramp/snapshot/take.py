@@ -1,4 +1,4 @@
-"""Takes a snapshot: first plans its files, then writes them into memory in one pass."""
+"""Takes a snapshot: plans its files, and writes them into memory."""
 
 from __future__ import annotations
 
@@ -71,59 +71,68 @@ class TensorFile:
     tensors: Mapping[str, torch.Tensor]
 
 
+class WeightFiles:
+    """The first files of a snapshot. Their places are known before the model is captured."""
+
+    def __init__(self, weights: Weights) -> None:
+        self.weights = weights
+        frozen = {key: t for key, t in weights.tensors.items() if key in weights.frozen}
+        trained = {key: t for key, t in weights.tensors.items() if key not in weights.frozen}
+        named = {_FROZEN: frozen, WEIGHTS: trained} if frozen else {WEIGHTS: trained}
+        self.files = {name: TensorFile(header_for(each), each) for name, each in named.items()}
+        self.headers = [file.header for file in self.files.values()]
+        self.extents = _end_to_end({n: file.header.file_size for n, file in self.files.items()})
+        self.size = _end(self.extents)
+
+    def targets(self, memory: memoryview) -> dict[str, torch.Tensor]:
+        """By key, where each weight goes."""
+        places = ((file.header, self.extents[name].of(memory)) for name, file in self.files.items())
+        return {key: view for place in places for key, view in views(*place).items()}
+
+
 class Plan:
     """The files of a snapshot, laid end to end. Its tensors are still the live ones."""
 
     def __init__(
         self,
+        weights: WeightFiles,
         tensors: Mapping[str, Mapping[str, torch.Tensor]],
         blobs: Mapping[str, bytes],
         *,
         source_files: tuple[str, ...],
     ) -> None:
-        self.tensor_files = {name: TensorFile(header_for(t), t) for name, t in tensors.items()}
+        self._others = {name: TensorFile(header_for(t), t) for name, t in tensors.items() if t}
+        self.tensor_files = weights.files | self._others
         self.source_files = source_files
         self._blobs = blobs
         sizes = {name: file.header.file_size for name, file in self.tensor_files.items()}
-        sizes |= {name: len(blob) for name, blob in blobs.items()}
-        self.extents: dict[str, Extent] = {}
-        self.size = 0
-        for name, size in sizes.items():
-            self.extents[name] = Extent(self.size, size)
-            self.size += size + -size % _PAGE
+        self.extents = _end_to_end(sizes | {name: len(blob) for name, blob in blobs.items()})
+        self.size = _end(self.extents)
 
     def write(self, memory: memoryview) -> None:
-        """Copy everything. When this returns, no later change to the model can reach `memory`."""
-        targets: list[torch.Tensor] = []
-        sources: list[torch.Tensor] = []
+        """Copy all but the weights' values. No later change can reach those parts of `memory`."""
         for name, blob in self._blobs.items():
             self.extents[name].of(memory)[:] = blob
         for name, file in self.tensor_files.items():
-            region = self.extents[name].of(memory)
-            region[: len(file.header.encoded)] = file.header.encoded
-            for key, view in views(file.header, region).items():
-                targets.append(view)
-                sources.append(file.tensors[key])
-        _copy(targets, sources)
-
-    @property
-    def cuda_device(self) -> torch.device | None:
-        """That of the first tensor which is on one."""
-        tensors = (t for file in self.tensor_files.values() for t in file.tensors.values())
-        return next((tensor.device for tensor in tensors if tensor.is_cuda), None)
+            self.extents[name].of(memory)[: len(file.header.encoded)] = file.header.encoded
+        for name, file in self._others.items():
+            for key, view in views(file.header, self.extents[name].of(memory)).items():
+                # Not under `no_grad`, which a Ctrl-C at the wrong moment would leave switched on.
+                view.copy_(file.tensors[key].detach())
 
 
-def _copy(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
-    # CUDA copies are queued on the current stream, behind whatever last wrote the tensor, and are
-    # awaited once. Returning before they end would let work on another stream overtake them.
-    devices = set()
-    for target, source in zip(targets, sources, strict=True):
-        if source.is_cuda:
-            devices.add(source.device)
-        # Not under `no_grad`, which a Ctrl-C at the wrong moment would leave switched on.
-        target.copy_(source.detach(), non_blocking=source.is_cuda)
-    for device in devices:
-        torch.cuda.current_stream(device).synchronize()
+def _end_to_end(sizes: Mapping[str, int]) -> dict[str, Extent]:
+    extents: dict[str, Extent] = {}
+    start = 0
+    for name, size in sizes.items():
+        extents[name] = Extent(start, size)
+        start += size + -size % _PAGE
+    return extents
+
+
+def _end(extents: Mapping[str, Extent]) -> int:
+    *_, last = extents.values()
+    return last.start + last.size
 
 
 def list_weights(inventory: Inventory | None, state_dict: Mapping[str, Any] | None) -> Weights:
@@ -138,12 +147,12 @@ def list_weights(inventory: Inventory | None, state_dict: Mapping[str, Any] | No
     return collecting.of_state_dict(replacement.without_wrappers(state_dict))
 
 
-def plan(request: Request, inventory: Inventory | None, held: Weights, capturer: Capturer) -> Plan:
+def plan(
+    request: Request, inventory: Inventory | None, weights: WeightFiles, capturer: Capturer
+) -> Plan:
     """Capture the architecture, if there is one, and lay out the files. No tensor is copied."""
-    architecture, options = request.architecture, request.options
+    architecture, options, held = request.architecture, request.options, weights.weights
     inputs = replace(request.inputs, recorded=tuple(c.blank_call() for c in request.recorded))
-    frozen = {key: tensor for key, tensor in held.tensors.items() if key in held.frozen}
-    trained = {key: tensor for key, tensor in held.tensors.items() if key not in held.frozen}
     versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
     versions["offramp"] = __version__
     extras: dict[str, torch.Tensor] = {}
@@ -182,17 +191,8 @@ def plan(request: Request, inventory: Inventory | None, held: Weights, capturer:
         samples=tuple(call.sample for call in request.recorded),
         samples_are_stale=request.samples_are_stale,
     ).encode()
-    files = {
-        _FROZEN: frozen,
-        WEIGHTS: trained,
-        EXTRAS: extras,
-        **dict(samples.files(request.recorded)),
-    }
-    return Plan(
-        {name: tensors for name, tensors in files.items() if tensors or name == WEIGHTS},
-        blobs,
-        source_files=source_files,
-    )
+    others = {EXTRAS: extras, **dict(samples.files(request.recorded))}
+    return Plan(weights, others, blobs, source_files=source_files)
 
 
 def _named_packages(architecture: Architecture | None) -> dict[str, str]:
@@ -214,9 +214,12 @@ def save(
     """Write a model into `folder` as a worker would find it there, with no server between."""
     inventory = Inventory.of(model)
     request = Request(Captured(), inputs, options, recorded)
-    planned = plan(request, inventory, collecting.of_model(inventory), Capturer())
+    weights = WeightFiles(collecting.of_model(inventory))
+    planned = plan(request, inventory, weights, Capturer())
     memory = memoryview(bytearray(planned.size))
     planned.write(memory)
+    for key, target in weights.targets(memory).items():
+        target.copy_(weights.weights.tensors[key].detach())
     with tempfile.TemporaryFile(dir=folder) as file:
         file.write(memory)
         file.flush()

@@ -10,16 +10,11 @@ import sys
 import threading
 from pathlib import Path
 
-import msgspec
-
 from offramp.config import node
 from offramp.errors import UsageError
-from offramp.snapshot.take import Plan
-from offramp.submit import pinning
+from offramp.submit.filling import Filler
 from offramp.upload import messages
-from offramp.upload.buffers import Buffer
 from offramp.upload.spool.record import in_memory
-from offramp.upload.submission import Submission
 from offramp.upload.trainer.handoff import Handoff, Patience
 
 log = logging.getLogger("offramp")
@@ -44,6 +39,7 @@ class Session:
             if warning := node.spool_warning(Path(setup.spool_dir)):
                 log.warning("Offramp: %s", warning)
         self.handoff = Handoff(setup, buffer_bytes)
+        self.filler = Filler(self.handoff)
         # Unlike atexit, this also runs when a process that multiprocessing forked returns.
         self._at_exit = multiprocessing.util.Finalize(None, self._exit, exitpriority=0)
         _open.add(self)
@@ -51,14 +47,6 @@ class Session:
     @property
     def is_open(self) -> bool:
         return self in _open
-
-    def send(self, submission: Submission, plan: Plan) -> None:
-        def write(buffer: Buffer) -> None:
-            if device := plan.cuda_device:
-                pinning.pin(buffer, device)
-            plan.write(buffer.begin(plan.size))
-
-        self.handoff.offer(msgspec.structs.replace(submission, files=plan.extents), write)
 
     def close(self, patience: float) -> None:
         # Inside `__exit__`, `except` or `finally`, this is the error that is on its way out.

@@ -50,11 +50,14 @@ class Buffer:
     unpin: Callable[[], None] | None = None
     """Set while the memory is page-locked."""
 
-    def begin(self, size: int) -> memoryview:
-        """Disown what the buffer held, and return the memory for the next snapshot."""
+    def disown(self) -> None:
+        """Tell any reader that the snapshot which it held is about to be overwritten."""
         self.stamp += 1
         stamp = self.stamp.to_bytes(_STAMP_BYTES, "little")
         self.mapping[self.offset : self.offset + _STAMP_BYTES] = stamp
+
+    def take(self, size: int) -> memoryview:
+        """The memory for a snapshot."""
         self.resident = max(self.resident, size)
         return self.memory[:size]
 

@@ -122,3 +122,20 @@ def test_trainer_exports_a_schedule_free_average_without_labels(run_name, tmp_pa
     assert job.status().proof == "trainer"
     predicted = torch.from_numpy(fitted.predict(ROWS).predictions)
     torch.testing.assert_close(run_torchscript(job, X), predicted)
+
+
+def test_the_callbacks_overlap_the_copy_with_the_next_step(run_name, tmp_path):
+    callbacks = [
+        kind(run=run_name, overlap=True, every_n_train_steps=1, formats=())
+        for kind in (ExportCallback, transformers.ExportCallback)
+    ]
+    lit, plain = Plain(), Regressor()
+    trainer(callbacks[0], max_epochs=1).fit(lit, loader(), loader())
+    arguments = TrainingArguments(tmp_path, use_cpu=True, disable_tqdm=True, save_strategy="no")
+    fitted = Trainer(plain, arguments, None, ROWS, callbacks=callbacks[1:])
+    fitted.train()
+
+    for callback, model in zip(callbacks, (lit, plain), strict=True):
+        assert all(succeeded(job) for job in callback.jobs)
+        torch.testing.assert_close(callback.jobs[-1].state_dict(), dict(model.state_dict()))
+    assert fitted.optimizer.optimizer._optimizer_step_pre_hooks

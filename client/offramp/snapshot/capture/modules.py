@@ -105,14 +105,12 @@ class ModuleReducer:
         )
         is_zero = "ds_id" in state
         own = {
-            name: value
-            for name, value in state.items()
-            if name not in _BUILT_IN
-            and name not in parameters  # FSDP1 leaves views of them as plain attributes.
-            and not name.startswith(_TRAINING_ATTRIBUTES)
+            name: state[name]
+            for name in _own_names(tuple(state))
+            if name not in parameters  # FSDP1 leaves views of them as plain attributes.
             and not (
                 (name in _PATCHED or (is_zero and name != "forward"))
-                and accelerators.is_theirs(value)
+                and accelerators.is_theirs(state[name])
             )
         }
         for name in _SAVED_FORWARDS:
@@ -156,6 +154,11 @@ class ModuleReducer:
         elif function is not getattr(cls, "forward", cls):
             return
         del own["forward"]
+
+
+@functools.lru_cache(maxsize=4096)
+def _own_names(names: tuple[str, ...]) -> list[str]:
+    return [n for n in names if n not in _BUILT_IN and not n.startswith(_TRAINING_ATTRIBUTES)]
 
 
 def _inside_tensor_parallel(forward: Any) -> Any:

@@ -39,6 +39,7 @@ from offramp.snapshot.weights.sharding import Shard
 
 _PROTOCOL = 5
 _PLAIN = frozenset({selection.Reduction, OrderedDict, torch.Size, torch.dtype, torch.device})
+_BARE = {torch.Tensor: None, nn.Parameter: nn.Parameter}
 _BAGS = (argparse.Namespace, types.SimpleNamespace)
 _LRU_CACHE = type(functools.cache(len))
 _SINGLETONS = {
@@ -92,6 +93,10 @@ class ModelPickler(cloudpickle.Pickler):  # type: ignore[misc]
         cls = type(value)
         if cls in _PLAIN:
             return NotImplemented
+        if cls in _BARE and (key := self._weights.keys.get(id(value))) and not vars(value):
+            return makers.weight, (key, _BARE[cls], value.requires_grad)
+        if _is_ordinary_module(cls):
+            return self._modules.reduce(value) or self._object(value)
         if issubclass(cls, (torch.Tensor, Shard)):
             return self._tensor(value)
         if issubclass(cls, type):
@@ -105,8 +110,6 @@ class ModelPickler(cloudpickle.Pickler):  # type: ignore[misc]
             return maker, (selection.why_training_only(cls),)
         if issubclass(cls, (torch.jit.ScriptModule, torch.jit.ScriptFunction)):
             return self._script(value)
-        if issubclass(cls, nn.Module):
-            return self._modules.reduce(value) or self._object(value)
         if issubclass(cls, types.ModuleType):
             return self.code.module(value)
         return _machinery(value) or self._object(value)
@@ -229,6 +232,12 @@ def _machinery(value: Any) -> Reduced | None:
     if issubclass(cls, (torch._ops.OpOverload, torch._ops.OpOverloadPacket)):
         return makers.operator, (str(value),)
     return None
+
+
+@per_class
+def _is_ordinary_module(cls: type) -> bool:
+    is_special = issubclass(cls, torch.jit.ScriptModule) or selection.is_training_only(cls)
+    return issubclass(cls, nn.Module) and not is_special
 
 
 @per_class

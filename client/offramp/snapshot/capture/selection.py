@@ -48,7 +48,8 @@ _TRAINING_ONLY = frozenset(
     }
 )
 
-_SCALARS = frozenset({type(None), bool, int, float, str})
+_NUMBERS = frozenset({type(None), bool, int, float})
+_SCALARS = _NUMBERS | {str}
 _BULK_BYTES = 2**20
 _ACCELERATOR = re.compile(r"(cuda|xpu|mps)(:\d+)?")
 
@@ -128,6 +129,8 @@ class Selector:
 def _size_of(value: Any, depth: int = 4) -> int:
     """Roughly, the bytes of data in a value. A sequence is judged by its first item."""
     kind = type(value)
+    if kind is tuple and len(value) <= 8 and _NUMBERS.issuperset(map(type, value)):
+        return 0  # A kernel's size or the like, of which a model has thousands.
     if issubclass(kind, nn.Parameter) or not depth:
         return 0
     if issubclass(kind, torch.Tensor):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import mmap
 from collections.abc import Mapping
 from pathlib import Path
@@ -22,16 +23,19 @@ Memory = memoryview | mmap.mmap | bytearray
 
 
 def header_for(tensors: Mapping[str, torch.Tensor]) -> Header:
-    rows = []
-    for key, tensor in tensors.items():
-        dtype = _DTYPE_NAMES.get(tensor.dtype)
-        if dtype is None:
+    """The very same object, for tensors that are laid out as some recent ones were."""
+    return _header(tuple((key, tensor.dtype, tensor.shape) for key, tensor in tensors.items()))
+
+
+@functools.lru_cache(maxsize=16)
+def _header(rows: tuple[tuple[str, torch.dtype, torch.Size], ...]) -> Header:
+    for key, dtype, _ in rows:
+        if dtype not in _DTYPE_NAMES:
             raise CaptureError(
-                f"{key} has the dtype {tensor.dtype}, which safetensors cannot hold. Submit the "
+                f"{key} has the dtype {dtype}, which safetensors cannot hold. Submit the "
                 "model before it is quantized or converted to that dtype."
             )
-        rows.append((key, dtype, tuple(tensor.shape)))
-    return lay_out(rows)
+    return lay_out((key, _DTYPE_NAMES[dtype], tuple(shape)) for key, dtype, shape in rows)
 
 
 def views(header: Header, memory: Memory) -> dict[str, torch.Tensor]:

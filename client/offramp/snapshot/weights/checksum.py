@@ -32,8 +32,12 @@ class Checksums:
     @staticmethod
     def of(inventory: Inventory) -> Checksums:
         """Of the tensors that this rank holds. It reads each of them once."""
+        return Checksums.of_tensors(local_tensors(inventory))
+
+    @staticmethod
+    def of_tensors(tensors: Mapping[str, Tensor]) -> Checksums:
         by_device: dict[torch.device, dict[str, Tensor]] = {}
-        for key, tensor in local_tensors(inventory).items():
+        for key, tensor in tensors.items():
             by_device.setdefault(tensor.device, {})[key] = _checksum(tensor)
         keys = tuple(key for sums in by_device.values() for key in sums)
         return Checksums(keys, tuple(torch.stack([*sums.values()]) for sums in by_device.values()))

@@ -22,6 +22,8 @@ class Weights:
     tensors: dict[str, torch.Tensor] = field(default_factory=dict)
     frozen: set[str] = field(default_factory=set)
     """The keys that training is not expected to change."""
+    parameters: set[str] = field(default_factory=set)
+    """The keys that only an optimizer is expected to change."""
     ties: dict[str, str] = field(default_factory=dict)
     objects: dict[str, Any] = field(default_factory=dict)
     shards: dict[str, Placement] = field(default_factory=dict)
@@ -40,6 +42,8 @@ class Weights:
             self._store(value, key)
             self.keys.setdefault(id(own), self.ties.get(key, key))
             self._alive.append(own)
+            if _is_parameter(value):
+                self.parameters.add(key)
             if is_frozen(own):
                 self.frozen.add(key)
         else:
@@ -48,7 +52,7 @@ class Weights:
     def shards_only(self) -> Weights:
         """What a rank other than 0 sends."""
         tensors = {key: self.tensors[key] for key in self.shards}
-        return Weights(tensors, self.frozen, shards=self.shards)
+        return Weights(tensors, self.frozen, self.parameters, shards=self.shards)
 
     def _store(self, value: torch.Tensor | Shard, key: str) -> str:
         while key in self.tensors or key in self.ties:
@@ -136,7 +140,10 @@ def check_copyable(tensor: torch.Tensor, name: str) -> None:
 
 
 def is_frozen(value: Any) -> bool:
-    is_parameter = (
-        value.is_parameter if isinstance(value, Shard) else isinstance(value, nn.Parameter)
-    )
-    return is_parameter and not value.requires_grad
+    return _is_parameter(value) and not value.requires_grad
+
+
+def _is_parameter(value: Any) -> bool:
+    if type(value) is nn.Parameter:  # Its metaclass makes `isinstance` slow.
+        return True
+    return value.is_parameter if isinstance(value, Shard) else isinstance(value, nn.Parameter)

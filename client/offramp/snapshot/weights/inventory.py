@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from offramp.snapshot.memo import per_class
 from offramp.snapshot.weights import wrappers
 from offramp.snapshot.weights.sharding import Shard, Shards
 
@@ -42,7 +43,7 @@ class Inventory:
             for name, buffer in module._buffers.items():
                 if buffer is not None and name not in module._non_persistent_buffers_set:
                     state[prefix + name] = shards.of(buffer)
-            if _has_extra_state(module):
+            if _has_extra_state(type(module)):
                 state[prefix + EXTRA_STATE] = module.get_extra_state()
             customizes_state = customizes_state or _customizes_state(module)
         modules = {prefix: layers[-1] for prefix, layers in found}
@@ -59,18 +60,20 @@ class Inventory:
         return any(isinstance(value, Shard) and value.distributed for value in self.state.values())
 
 
-def _has_extra_state(module: nn.Module) -> bool:
-    return not isinstance(module, torch.jit.ScriptModule) and _overrides(module, "get_extra_state")
+@per_class
+def _has_extra_state(cls: type) -> bool:
+    return not issubclass(cls, torch.jit.ScriptModule) and _overrides(cls, "get_extra_state")
 
 
 def _customizes_state(module: nn.Module) -> bool:
-    return bool(
-        module._state_dict_hooks
-        or module._state_dict_pre_hooks
-        or _overrides(module, "state_dict")
-        or _overrides(module, "_save_to_state_dict")
-    )
+    has_hooks = bool(module._state_dict_hooks or module._state_dict_pre_hooks)
+    return has_hooks or _saves_its_own_way(type(module))
 
 
-def _overrides(module: nn.Module, method: str) -> bool:
-    return getattr(type(module), method) is not getattr(nn.Module, method)
+@per_class
+def _saves_its_own_way(cls: type) -> bool:
+    return _overrides(cls, "state_dict") or _overrides(cls, "_save_to_state_dict")
+
+
+def _overrides(cls: type, method: str) -> bool:
+    return getattr(cls, method) is not getattr(nn.Module, method)

@@ -137,6 +137,7 @@ def _compute_dtype(unit: Any) -> torch.dtype | None:
     return getattr(policy, "param_dtype", None)
 
 
+@per_class
 def original_class(cls: type[nn.Module]) -> type[nn.Module]:
     """The class that a module had before `fully_shard` or `replicate` swapped it."""
     while cls.__module__.startswith("torch.distributed.") and len(cls.__bases__) == 2:

@@ -58,13 +58,16 @@ def inner_module(module: nn.Module) -> nn.Module:
     return inner
 
 
-def walk(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, tuple[nn.Module, ...]]]:
+def walk(model: nn.Module) -> Iterator[tuple[str, tuple[nn.Module, ...]]]:
     """Each module's `layers`, with the prefix that its keys have without the wrappers."""
-    found = tuple(layers(module))
-    yield prefix, found
-    for name, child in found[-1]._modules.items():
-        if child is not None:
-            yield from walk(child, f"{prefix}{name}.")
+    ahead = [("", model)]
+    while ahead:
+        prefix, module = ahead.pop()
+        found = tuple(layers(module)) if inner_name(type(module)) else (module,)
+        yield prefix, found
+        if children := found[-1]._modules:
+            named = [(f"{prefix}{name}.", c) for name, c in children.items() if c is not None]
+            ahead += reversed(named)
 
 
 def unwrapped_key(model: nn.Module, key: str) -> str | None:

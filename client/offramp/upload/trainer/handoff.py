@@ -48,10 +48,12 @@ class Unsent(NamedTuple):
 
 
 @dataclass
-class _Loan:
+class Loan:
     """A buffer that the trainer is filling, until it is offered or given back."""
 
     buffer: Buffer | None = None
+    announced: str | None = None
+    """The job that is listed as being in memory ahead of its offer."""
 
 
 class Handoff:
@@ -77,21 +79,35 @@ class Handoff:
         self._trouble: messages.Trouble | None = None
         self._shield = Shield()
 
-    def offer(self, submission: Submission, write: Callable[[Buffer], None]) -> None:
-        """Have `write` fill a buffer, and pass it on. This never waits for room."""
-        loan = _Loan()
-        try:
-            buffer = self._shield.call(self._lend, loan, submission)
-            write(buffer)
-            offer = messages.Offer(submission, buffer.offset, buffer.stamp)
-            self._shield.call(self._send, offer, loan)
-        except BaseException:
-            self._shield.post(self._take_back, loan)
-            raise
+    def borrow_spare(self, loan: Loan, size: int) -> Buffer | None:
+        """Get a buffer that is at hand, before it is known how large the snapshot will be."""
+        return self._shield.call(self._lend_spare, loan, size)
+
+    def borrow(self, loan: Loan, submission: Submission) -> Buffer:
+        """Get one that holds the snapshot, in place of any other. This never waits for room."""
+        return self._shield.call(self._lend, loan, submission)
+
+    def give_back(self, loan: Loan) -> None:
+        """Harmless if the loan has been offered."""
+        self._shield.post(self._take_back, loan)
+
+    def in_background(self, work: Callable[[], None]) -> None:
+        """Have work done that cannot fail, before anything that is asked later."""
+        self._shield.post(work)
+
+    def offer(self, loan: Loan, submission: Submission, verify: Callable[[], None]) -> None:
+        """Pass the buffer on once it is filled, unless `verify` raises."""
+        self._shield.call(self._send_verified, loan, submission, verify)
+
+    def offer_later(self, loan: Loan, submission: Submission, verify: Callable[[], None]) -> None:
+        """The same without waiting. What `verify` raises fails the job."""
+        loan.announced = submission.job_id
+        in_memory[submission.job_id] = Record(submission)
+        self._shield.post(self._send_or_fail, loan, submission, verify)
 
     def withdraw(self, submission: Submission, outcome: Outcome) -> None:
         """Tell the server that this rank's part of a job will not come."""
-        self._shield.call(self._send, messages.Offer(submission, outcome=outcome), _Loan())
+        self._shield.call(self._send, messages.Offer(submission, outcome=outcome), Loan())
 
     def drain(self, patience: Patience) -> None:
         """Wait until all is settled, or until the patience runs out."""
@@ -134,7 +150,13 @@ class Handoff:
             )
         return self._uploader
 
-    def _lend(self, loan: _Loan, submission: Submission) -> Buffer:
+    def _lend_spare(self, loan: Loan, size: int) -> Buffer | None:
+        with self._lock:
+            loan.buffer = self._arena.reuse(size)
+        return loan.buffer
+
+    def _lend(self, loan: Loan, submission: Submission) -> Buffer:
+        self._take_back(loan)
         self._start()  # It can load while the trainer copies.
         with self._lock:
             size = submission.size
@@ -144,10 +166,31 @@ class Handoff:
         loan.buffer = buffer
         return buffer
 
-    def _take_back(self, loan: _Loan) -> None:
+    def _take_back(self, loan: Loan) -> None:
         if loan.buffer is not None:
             with self._lock:
                 self._arena.give_back(loan.buffer)
+            in_memory.pop(loan.announced or "", None)
+            loan.buffer = None
+
+    def _send_verified(
+        self, loan: Loan, submission: Submission, verify: Callable[[], None]
+    ) -> None:
+        verify()
+        assert loan.buffer is not None
+        self._send(messages.Offer(submission, loan.buffer.offset, loan.buffer.stamp), loan)
+
+    def _send_or_fail(self, loan: Loan, submission: Submission, verify: Callable[[], None]) -> None:
+        try:
+            self._send_verified(loan, submission, verify)
+        except Exception as error:
+            outcome = Outcome(JobState.FAILED, "copy_failed", str(error))
+            in_memory[submission.job_id], loan.announced = Record(submission, outcome=outcome), None
+            self._take_back(loan)
+            try:
+                self._send(messages.Offer(submission, outcome=outcome), Loan())
+            except Exception:  # It was the uploader that did not start.
+                self._settle(submission, outcome)
 
     def _evict(self, incoming: Submission) -> Buffer | None:
         """Free buffers until `incoming` fits the budget, or until one of them can hold it."""
@@ -155,11 +198,11 @@ class Handoff:
             buffer = self._held.pop_expendable(incoming)
             if buffer is None or buffer.capacity >= incoming.size:
                 return buffer
-            buffer.begin(0)
+            buffer.disown()
             self._arena.free(buffer)
         return None
 
-    def _send(self, offer: messages.Offer, loan: _Loan) -> None:
+    def _send(self, offer: messages.Offer, loan: Loan) -> None:
         uploader, submission = self._start(), offer.submission
         with self._lock:
             self._offered[submission.key] = offer

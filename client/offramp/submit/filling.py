@@ -1,0 +1,86 @@
+"""Fills one buffer after another, with the weights' copy running while the model is captured."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from weakref import WeakKeyDictionary
+
+import msgspec
+from torch import Tensor
+
+from offramp.snapshot.format.tensorfile import Header
+from offramp.snapshot.take import Plan, WeightFiles
+from offramp.snapshot.weights.copying import Copy
+from offramp.submit import pinning
+from offramp.upload.buffers import Buffer
+from offramp.upload.submission import Submission
+from offramp.upload.trainer.handoff import Handoff, Loan
+
+
+class Filler:
+    def __init__(self, handoff: Handoff) -> None:
+        self._handoff = handoff
+        self._last: Copy | None = None
+        self._targets: WeakKeyDictionary[Buffer, tuple[list[Header], dict[str, Tensor]]]
+        self._targets = WeakKeyDictionary()
+
+    def wait(self) -> None:
+        """Until the weights may be written to."""
+        if self._last is not None:
+            self._last.wait()
+
+    def send(
+        self,
+        submission: Submission,
+        files: WeightFiles,
+        make: Callable[[], Plan],
+        *,
+        overlaps: bool,
+    ) -> Plan:
+        """With `overlaps`, the parameters may still be on their way when this returns."""
+        handoff, loan = self._handoff, Loan()
+        try:
+            buffer = handoff.borrow_spare(loan, files.size)
+            copies = buffer and self._start(buffer, files, overlaps)
+            plan = make()
+            submission = msgspec.structs.replace(submission, files=plan.extents)
+            if not (buffer and copies) or buffer.capacity < plan.size:
+                buffer = handoff.borrow(loan, submission)
+                copies = self._start(buffer, files, overlaps)
+            plan.write(buffer.take(plan.size))
+            at_once, deferred = copies
+            if deferred is None:
+                handoff.offer(loan, submission, at_once.verify)
+            else:
+                at_once.wait()
+                at_once.verify()
+                handoff.offer_later(loan, submission, deferred.verify)
+        except BaseException:
+            handoff.give_back(loan)
+            raise
+        return plan
+
+    def _start(
+        self, buffer: Buffer, files: WeightFiles, overlaps: bool
+    ) -> tuple[Copy, Copy | None]:
+        tensors = files.weights.tensors
+        if device := next((each.device for each in tensors.values() if each.is_cuda), None):
+            pinning.pin(buffer, device)
+        buffer.disown()
+        memory = buffer.take(files.size)
+        headers, targets = self._targets.get(buffer, ([], {}))
+        if headers != files.headers:
+            targets = files.targets(memory)
+            self._targets[buffer] = files.headers, targets
+        if not overlaps:
+            return self._begin(Copy(targets, tensors)), None
+        # The next forward pass writes to buffers, such as batch norm's.
+        parameters = {key: t for key, t in tensors.items() if key in files.weights.parameters}
+        others = {key: t for key, t in tensors.items() if key not in parameters}
+        at_once = self._begin(Copy(targets, others))
+        return at_once, self._begin(Copy(targets, parameters, guarded=True))
+
+    def _begin(self, copy: Copy) -> Copy:
+        self._handoff.in_background(copy.run)
+        self._last = copy
+        return copy
