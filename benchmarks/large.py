@@ -32,7 +32,7 @@ def llama(bench: Bench) -> Iterator[Row]:
     for step, label in enumerate(("first", "later")):
         free = shutil.disk_usage(bench.folder).free
         # The ranks end before the export does, since one machine has to hold both.
-        multiprocessing.spawn(_train, (run, step, bench.folder, jobs), _RANKS)  # type: ignore[attr-defined]
+        multiprocessing.spawn(_train, (run, step, bench.folder, jobs), _RANKS)  # type: ignore[attr-defined, no-untyped-call]
         job_id, parameters = jobs.get()
         status, memory, least_free = _watch(job_id, server, bench.folder)
         if status.error:
@@ -59,7 +59,9 @@ def _train(rank: int, run: str, step: int, folder: Path, jobs: SimpleQueue[objec
         for parameter in model.parameters():
             parameter.mul_(1 + step / 64)
     with Exporter(run=run, keep_last=1) as exporter:
-        job = exporter.submit(model, step=step, **subject.options | {"formats": _FORMATS})
+        job = exporter.submit(
+            model, subject.inputs, step=step, dynamic_axes=subject.axes, formats=_FORMATS
+        )
         exporter.close(patience=600)
     if rank == 0:
         jobs.put((job.id, sum(parameter.numel() for parameter in model.parameters())))

@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from offramp.job import Job
     from offramp.remote.status import (
         Artifact,
+        Event,
         JobError,
         JobState,
         JobStatus,
@@ -51,6 +52,7 @@ __all__ = [
     "CaptureError",
     "CheckReport",
     "Client",
+    "Event",
     "ExportFailed",
     "Exporter",
     "Factory",
@@ -85,7 +87,15 @@ _HOMES = {
     "checkpoints.restoring": ("Restored", "restore"),
     "snapshot.format.description": ("Factory", "Transformers"),
     "snapshot.options": ("Axis",),
-    "remote.status": ("Artifact", "JobError", "JobState", "JobStatus", "RunStatus", "WorkerStatus"),
+    "remote.status": (
+        "Artifact",
+        "Event",
+        "JobError",
+        "JobState",
+        "JobStatus",
+        "RunStatus",
+        "WorkerStatus",
+    ),
 }
 
 _moved.install()

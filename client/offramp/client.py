@@ -19,9 +19,9 @@ from offramp.errors import (
     WaitTimeout,
 )
 from offramp.job import Job
-from offramp.remote import wire
+from offramp.remote import following, wire
 from offramp.remote.connection import Connection
-from offramp.remote.status import JobState, JobStatus, RunStatus, WorkerStatus
+from offramp.remote.status import Event, JobState, JobStatus, RunStatus, WorkerStatus
 from offramp.upload.delivery import Progress
 from offramp.upload.flush import flush
 from offramp.upload.spool import Spool
@@ -180,6 +180,24 @@ class Client:
         """
         response = self._connection.call("ListWorkers", pb.ListWorkersRequest())
         return [wire.worker_status(worker) for worker in response.workers]
+
+    def events(self, run: str | None = None, *, after: str | None = None) -> Iterator[Event]:
+        """Follow jobs' outcomes and the moves of `best`, `latest` and aliases, as they happen.
+
+        Args:
+            run: Only those of this run. The default is all runs.
+            after: The `cursor` of the last event that you have handled, or `"oldest"` for all that
+                the server still has. The default is to begin now.
+
+        Returns:
+            An iterator without end. It waits through any outage, and misses and repeats nothing.
+
+        Raises:
+            RequestRejected: Events after that cursor are no longer kept, or the server's database
+                was restored. The iterator can raise it too.
+        """
+        run = "" if run is None else names.check_run(run)
+        return following.follow(self._connection, run, after or "")
 
     def delete_alias(self, run: str, alias: str) -> None:
         """Remove an alias. Its job stays, unless retention now removes it.

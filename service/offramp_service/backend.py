@@ -65,7 +65,7 @@ def open_backend(settings: Settings, *, serves: bool = True) -> Iterator[Backend
             except Outage as outage:
                 raise Outage(f"{spell(setting)}: {outage}") from None
         database.listen()
-        janitor = Janitor(database, storage, lifecycle, guard)
+        janitor = Janitor(database, storage, lifecycle, guard, settings.event_seconds)
         yield Backend(database, storage, scratch, lifecycle, guard, janitor)
 
 

@@ -30,7 +30,7 @@ _COMMANDS = {
     "runs": ("offramp.cli.listings", "List runs."),
     "workers": ("offramp.cli.listings", "List workers."),
     "doctor": ("offramp.cli.doctor", "Show whether an export from this node would work."),
-    "report": ("offramp.cli.report.command", "Write a run's report as one HTML page."),
+    "report": ("offramp.cli.report", "Write a run's report as one HTML page."),
     "download": ("offramp.cli.transfers", "Download a job's artifacts."),
     "flush": ("offramp.cli.transfers", "Send the snapshots that wait in this node's spool."),
     "push": ("offramp.cli.push", "Export a checkpoint file."),

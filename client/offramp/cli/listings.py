@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import queue
+import threading
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 
 import click
@@ -15,8 +18,8 @@ from rich.text import Text
 from offramp.cli import display
 from offramp.cli.options import json_option, with_client
 from offramp.client import Client
-from offramp.errors import ServerUnavailable
-from offramp.remote.status import JobStatus
+from offramp.errors import OfframpError, ServerUnavailable
+from offramp.remote.status import Event, JobState, JobStatus
 
 _WATCH_SECONDS = 1.0
 
@@ -63,22 +66,45 @@ def _watch(client: Client, run: str | None, last: int | None, as_json: bool) -> 
     console = display.console()
     if console.is_terminal and not as_json:
         with Live(console=console, auto_refresh=False) as live:
-            while True:
+            for _ in _moments(client, run):
                 try:
                     view = _table(client, run, last or max(1, console.height - 2))
                 except ServerUnavailable as error:
                     view = Text(display.plain(str(error)))
                 live.update(view, refresh=True)
-                time.sleep(_WATCH_SECONDS)
     seen: dict[str, object] = {}  # Into a pipe, each change goes as it happens.
-    while True:
+    outcomes: set[tuple[str, JobState, object]] = set()
+    for ended in _moments(client, run):
+        statuses = [s for s in ended if (s.id, s.state, s.finished_at) not in outcomes]
         with suppress(ServerUnavailable):
-            for status in _statuses(client, run, last):
-                if seen.get(status.id) != (now := (status.state, status.stage, status.attempts)):
-                    seen[status.id] = now
-                    line = f"{status.id}  {status.run}  {status.step}  {display.state(status)}"
-                    click.echo(display.json_line(status) if as_json else display.plain(line))
-        time.sleep(_WATCH_SECONDS)
+            statuses += _statuses(client, run, last)
+        for status in statuses:
+            outcomes.add((status.id, status.state, status.finished_at))
+            if seen.get(status.id) != (now := (status.state, status.stage, status.attempts)):
+                seen[status.id] = now
+                line = f"{status.id}  {status.run}  {status.step}  {display.state(status)}"
+                click.echo(display.json_line(status) if as_json else display.plain(line))
+
+
+def _moments(client: Client, run: str | None) -> Iterator[list[JobStatus]]:
+    """At once after an event, with the jobs that have ended. For their stages, each second too."""
+    events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+
+    def listen() -> None:
+        while True:
+            with suppress(OfframpError):  # The list that follows has the same trouble, and says so.
+                for event in client.events(run):
+                    events.put(event)
+            time.sleep(_WATCH_SECONDS)
+
+    threading.Thread(target=listen, daemon=True).start()
+    yield []
+    while True:
+        found = []
+        with suppress(queue.Empty):
+            found.append(events.get(timeout=_WATCH_SECONDS))
+            found += [events.get() for _ in range(events.qsize())]
+        yield [event.job for event in found if event.job and not event.alias]
 
 
 @click.command()

@@ -16,6 +16,11 @@ class Signature(Struct, frozen=True):
     shape: list[int | str | None]
 
 
+class Earlier(Struct, frozen=True):
+    job_id: str
+    probes: list[str]
+
+
 class Format(Struct, frozen=True):
     file: str | None = None
     route: str | None = None
@@ -23,6 +28,9 @@ class Format(Struct, frozen=True):
     tolerance_used: float | None = None
     """The worst error over the error allowed there. Up to 1 passes."""
     probes: int = 0
+    size: int | None = None
+    latency_ms: float | None = None
+    checked_earlier: Earlier | None = None
 
 
 class Manifest(Struct, frozen=True):

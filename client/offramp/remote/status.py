@@ -80,7 +80,7 @@ class JobStatus:
         warnings: What you should know even if it succeeded.
         artifacts: Its stored files, by name.
         timings: The seconds that it spent in each stage.
-        graph_reused: Whether an earlier job's ONNX graph spared it the conversion.
+        graph_reused: Whether an earlier job's graphs spared it the conversion.
         uploaded_bytes: How much of its snapshot the server did not have yet.
         attempts: How many times a worker has started it.
         pinned: Whether a pin protects it from retention and deletion.
@@ -163,3 +163,29 @@ class WorkerStatus:
     job_ids: tuple[str, ...]
     versions: Mapping[str, str]
     last_seen_at: datetime | None
+
+
+@dataclass(frozen=True)
+class Event:
+    """A job's outcome, or the move of `best`, `latest` or an alias.
+
+    Attributes:
+        cursor: Give it to `Client.events` to go on after this event.
+        sequence: Rises with each event of a server.
+        type: `"job.succeeded"`, `"job.failed"`, `"job.cancelled"`, `"job.skipped"` or
+            `"alias.moved"`.
+        time: When it happened, by the server's clock.
+        run: The run's name.
+        job: The job as it was then. None if an alias was removed.
+        alias: The name that moved, if one did.
+        previous_job_id: The job that had that name before, if any.
+    """
+
+    cursor: str
+    sequence: int
+    type: str
+    time: datetime
+    run: str
+    job: JobStatus | None
+    alias: str | None = None
+    previous_job_id: str | None = None

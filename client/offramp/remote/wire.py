@@ -8,6 +8,7 @@ from typing import Any, Literal
 from offramp.remote.status import (
     STAGES,
     Artifact,
+    Event,
     JobError,
     JobState,
     JobStatus,
@@ -48,6 +49,19 @@ def job_status(job: pb.Job) -> JobStatus:
         finished_at=_time(job, "finish_time"),
         proof=_PROOFS.get(job.proof),
         removed=job.removed,
+    )
+
+
+def event(message: pb.Event) -> Event:
+    return Event(
+        cursor=message.cursor,
+        sequence=message.sequence,
+        type=message.type,
+        time=message.time.ToDatetime(UTC),
+        run=message.run,
+        job=job_status(message.job) if message.HasField("job") else None,
+        alias=message.alias or None,
+        previous_job_id=message.previous_job_id or None,
     )
 
 

@@ -24,7 +24,9 @@ class ExportServiceStub(object):
     Any call can fail with:
 
     * UNAUTHENTICATED: the token is missing or unknown.
-    * PERMISSION_DENIED: the token's role does not allow the call.
+    * PERMISSION_DENIED: the token's role does not allow the call, or the
+    token is limited to other runs. Lists leave such runs out, and the id of
+    one of their jobs is NOT_FOUND.
     * INVALID_ARGUMENT: the request is malformed or past one of the Limits.
     Sending it again will not help.
     * UNAVAILABLE: the server, its database or its storage is out of reach.
@@ -131,6 +133,11 @@ class ExportServiceStub(object):
                 request_serializer=offramp_dot_v1_dot_export__pb2.ListWorkersRequest.SerializeToString,
                 response_deserializer=offramp_dot_v1_dot_export__pb2.ListWorkersResponse.FromString,
                 )
+        self.WatchEvents = channel.unary_stream(
+                '/offramp.v1.ExportService/WatchEvents',
+                request_serializer=offramp_dot_v1_dot_export__pb2.WatchEventsRequest.SerializeToString,
+                response_deserializer=offramp_dot_v1_dot_export__pb2.WatchEventsResponse.FromString,
+                )
 
 
 class ExportServiceServicer(object):
@@ -152,7 +159,9 @@ class ExportServiceServicer(object):
     Any call can fail with:
 
     * UNAUTHENTICATED: the token is missing or unknown.
-    * PERMISSION_DENIED: the token's role does not allow the call.
+    * PERMISSION_DENIED: the token's role does not allow the call, or the
+    token is limited to other runs. Lists leave such runs out, and the id of
+    one of their jobs is NOT_FOUND.
     * INVALID_ARGUMENT: the request is malformed or past one of the Limits.
     Sending it again will not help.
     * UNAVAILABLE: the server, its database or its storage is out of reach.
@@ -319,6 +328,18 @@ class ExportServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def WatchEvents(self, request, context):
+        """Follows what happens, in order and without end. The first response comes at
+        once, and another at least every 20 seconds. After a broken stream, call
+        again with the last cursor, and no event is missed or repeated.
+
+        * OUT_OF_RANGE: events after the cursor are no longer kept, or the database
+        was restored since. Read the present state, and start without a cursor.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ExportServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -412,6 +433,11 @@ def add_ExportServiceServicer_to_server(servicer, server):
                     request_deserializer=offramp_dot_v1_dot_export__pb2.ListWorkersRequest.FromString,
                     response_serializer=offramp_dot_v1_dot_export__pb2.ListWorkersResponse.SerializeToString,
             ),
+            'WatchEvents': grpc.unary_stream_rpc_method_handler(
+                    servicer.WatchEvents,
+                    request_deserializer=offramp_dot_v1_dot_export__pb2.WatchEventsRequest.FromString,
+                    response_serializer=offramp_dot_v1_dot_export__pb2.WatchEventsResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'offramp.v1.ExportService', rpc_method_handlers)
@@ -438,7 +464,9 @@ class ExportService(object):
     Any call can fail with:
 
     * UNAUTHENTICATED: the token is missing or unknown.
-    * PERMISSION_DENIED: the token's role does not allow the call.
+    * PERMISSION_DENIED: the token's role does not allow the call, or the
+    token is limited to other runs. Lists leave such runs out, and the id of
+    one of their jobs is NOT_FOUND.
     * INVALID_ARGUMENT: the request is malformed or past one of the Limits.
     Sending it again will not help.
     * UNAVAILABLE: the server, its database or its storage is out of reach.
@@ -752,5 +780,22 @@ class ExportService(object):
         return grpc.experimental.unary_unary(request, target, '/offramp.v1.ExportService/ListWorkers',
             offramp_dot_v1_dot_export__pb2.ListWorkersRequest.SerializeToString,
             offramp_dot_v1_dot_export__pb2.ListWorkersResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def WatchEvents(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(request, target, '/offramp.v1.ExportService/WatchEvents',
+            offramp_dot_v1_dot_export__pb2.WatchEventsRequest.SerializeToString,
+            offramp_dot_v1_dot_export__pb2.WatchEventsResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

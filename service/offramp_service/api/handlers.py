@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import TypeVar
 
 from google.protobuf.message import Message
 
@@ -21,10 +20,6 @@ from offramp_service.db.database import Transaction
 from offramp_service.db.model import Job
 from offramp_service.jobs import lifecycle, pools, submission, workers
 from offramp_service.runs import aliases, listing, removal
-
-M = TypeVar("M", bound=Message)
-
-_PAGE_BYTES = 3 * 2**20  # Most clients take no message past 4 MiB unless they are told to.
 
 
 class Handlers:
@@ -43,11 +38,13 @@ class Handlers:
             versions=versions(), limits=requests.LIMITS, time=now, role=caller.role.name.lower()
         )
 
-    def find_missing_chunks(self, request: pb.FindMissingChunksRequest, _: Caller) -> Message:
+    def find_missing_chunks(self, request: pb.FindMissingChunksRequest, caller: Caller) -> Message:
         digests = requests.digests(request.digests)
         with self._database.write() as tx:
-            missing = chunks.missing(tx, digests)
-            chunks.lease(tx, digests, self._settings.lease_seconds)
+            missing = chunks.missing(tx, digests, caller.holder)
+            chunks.lease(
+                tx, chunks.known_to(tx, caller.holder, digests), self._settings.lease_seconds
+            )
         return pb.FindMissingChunksResponse(missing=map(responses.digest, missing))
 
     def create_job(self, request: pb.CreateJobRequest, caller: Caller) -> Message:
@@ -58,6 +55,7 @@ class Handlers:
             caller.identity,
             caller.role is Role.CODE,
             *requests.upload_record(request),
+            caller.holder,
         )
         with suppress(Outage):  # A restored database may list chunks that are gone.
             self._guard.catch_up()
@@ -73,7 +71,7 @@ class Handlers:
             job = records.resolve(tx, requests.reference(request.job))
         return pb.GetJobResponse(job=self._show(job))
 
-    def list_jobs(self, request: pb.ListJobsRequest, _: Caller) -> Message:
+    def list_jobs(self, request: pb.ListJobsRequest, caller: Caller) -> Message:
         run = request.run and requests.name(request.run)
         states = requests.states(request.states)
         after = requests.position(request.page_token)
@@ -87,8 +85,9 @@ class Handlers:
                 after,
                 size + 1,
                 with_history=request.include_removed,
+                among=caller.scope.holds_for,
             )
-        response = pb.ListJobsResponse(jobs=_fitting(map(self._show, jobs[:size])))
+        response = pb.ListJobsResponse(jobs=responses.fitting(map(self._show, jobs[:size])))
         if len(jobs) > len(response.jobs):
             last = jobs[len(response.jobs) - 1]
             response.next_page_token = requests.page_token(last.submit_micros, last.id)
@@ -141,19 +140,19 @@ class Handlers:
                 jobs = removal.prunable(tx, run, policy)
         return pb.PruneRunResponse(job_ids=[job.id for job in jobs])
 
-    def list_runs(self, request: pb.ListRunsRequest, _: Caller) -> Message:
+    def list_runs(self, request: pb.ListRunsRequest, caller: Caller) -> Message:
         after = requests.position(request.page_token)
         size = requests.page_size(request.page_size)
         with self._database.read() as tx:
-            found = listing.page(tx, after[1] if after else "", size + 1)
-        response = pb.ListRunsResponse(runs=_fitting(map(responses.run, found[:size])))
+            found = listing.page(tx, after[1] if after else "", size + 1, caller.scope.holds_for)
+        response = pb.ListRunsResponse(runs=responses.fitting(map(responses.run, found[:size])))
         if len(found) > len(response.runs):
             response.next_page_token = requests.page_token(0, response.runs[-1].name)
         return response
 
-    def list_workers(self, request: pb.ListWorkersRequest, _: Caller) -> Message:
+    def list_workers(self, request: pb.ListWorkersRequest, caller: Caller) -> Message:
         with self._database.read() as tx:
-            running = workers.running(tx)
+            running = [job for job in workers.running(tx) if caller.scope.has(job.run)]
             heartbeats = [each for each in workers.heartbeats(tx) if not each.forgettable]
             known = pools.known(tx)
         return pb.ListWorkersResponse(
@@ -181,15 +180,3 @@ class Handlers:
 
     def _show(self, job: Job) -> pb.Job:
         return responses.job(job, self._storage)
-
-
-def _fitting(messages: Iterable[M]) -> list[M]:
-    """As many as make a page, and at least one."""
-    page: list[M] = []
-    size = 0
-    for message in messages:
-        size += message.ByteSize()
-        if page and size > _PAGE_BYTES:
-            break
-        page.append(message)
-    return page

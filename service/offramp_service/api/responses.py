@@ -2,16 +2,25 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from typing import TypeVar
+
+from google.protobuf.message import Message
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from offramp.transport import paths
 from offramp.v1 import export_pb2 as pb
 from offramp_service.db import records
+from offramp_service.db.events import Event
 from offramp_service.db.model import Digest, Job, Policy, State
 from offramp_service.jobs.pools import Pool
 from offramp_service.jobs.workers import Heartbeat
 from offramp_service.runs.listing import Run
 from offramp_service.storage import Storage
+
+M = TypeVar("M", bound=Message)
+
+_PAGE_BYTES = 3 * 2**20  # Most clients take no message past 4 MiB unless they are told to.
 
 STATES = {
     State.PENDING: pb.JOB_STATE_PENDING,
@@ -66,6 +75,20 @@ def job(value: Job, storage: Storage) -> pb.Job:
         location=storage.location(value.prefix) if value.prefix else "",
         order_time=_from_micros(value.submit_micros),
         removed=value.removal is not None,
+    )
+
+
+def event(value: Event, storage: Storage) -> pb.Event:
+    change = value.change
+    return pb.Event(
+        cursor=str(value.cursor),
+        sequence=value.cursor.sequence,
+        type=change.type,
+        time=time(value.time),
+        run=value.run,
+        job=job(change.job, storage) if change.job else None,
+        alias=change.alias,
+        previous_job_id=change.previous_job_id,
     )
 
 
@@ -126,3 +149,15 @@ def time(seconds: float | None) -> Timestamp | None:
 
 def _from_micros(micros: int) -> Timestamp:
     return Timestamp(seconds=micros // 10**6, nanos=micros % 10**6 * 1000)
+
+
+def fitting(messages: Iterable[M]) -> list[M]:
+    """As many as make a page, and at least one."""
+    page: list[M] = []
+    size = 0
+    for message in messages:
+        size += message.ByteSize()
+        if page and size > _PAGE_BYTES:
+            break
+        page.append(message)
+    return page

@@ -18,7 +18,8 @@ from google.protobuf.message import DecodeError, Message
 from google.protobuf.message_factory import GetMessageClass
 
 from offramp.v1 import export_pb2 as pb
-from offramp_service.api.tokens import Caller, Role, Tokens
+from offramp_service.api.gate import Gate, note_change, role_for
+from offramp_service.api.tokens import Caller, Tokens
 from offramp_service.base import errors, metrics
 from offramp_service.base.logs import log
 
@@ -63,14 +64,38 @@ class ThreadPool:
 
 
 @dataclass(frozen=True)
+class Door:
+    """What all calls pass through."""
+
+    tokens: Tokens
+    gate: Gate
+    pool: ThreadPool
+
+
 class Rpc(Generic[M]):
-    caller: Caller
-    _context: grpc.aio.ServicerContext[bytes, bytes]
-    _request_type: type[M]
+    """A handler has no other way to its request or to its client, so none can skip the gate."""
+
+    def __init__(
+        self, door: Door, context: grpc.aio.ServicerContext[bytes, bytes], request_type: type[M]
+    ) -> None:
+        self._door = door
+        self._context = context
+        self._request_type = request_type
+        self._request: M | None = None
+        self.caller = self.authenticate()
+
+    def authenticate(self) -> Caller:
+        """A call that lasts asks again, since its token may have been changed or withdrawn."""
+        metadata: dict[str, Any] = dict(self._context.invocation_metadata() or ())
+        self.caller = self._door.tokens.authenticate(metadata.get("authorization"))
+        return self.caller
 
     async def request(self) -> M:
         if (message := await self.next(self._request_type.FromString)) is None:
             raise errors.Invalid("The call has no request.")
+        if self.caller.scope.is_limited:
+            await self._door.pool(self._door.gate.admit, self.caller, message)
+        self._request = message
         return message
 
     async def next(self, decode: Callable[[bytes], T]) -> T | None:
@@ -85,7 +110,16 @@ class Rpc(Generic[M]):
             raise errors.Invalid(f"The request is not a {self._request_type.__name__}.") from None
 
     async def send(self, message: Message) -> None:
-        await self._context.write(message.SerializeToString())
+        await self._context.write(self._released(message))
+
+    def finish(self, response: Message | None) -> bytes:
+        if self._request is not None:
+            note_change(self.caller, self._request, "api")
+        return self._released(response) if response else b""
+
+    def _released(self, message: Message) -> bytes:
+        self._door.gate.release(self.caller, message)
+        return message.SerializeToString()
 
 
 Handler = Callable[[Rpc[Any]], Awaitable[Message | None]]
@@ -101,14 +135,10 @@ def unary(pool: ThreadPool, answer: Callable[[Any, Caller], Message]) -> Handler
     return handle
 
 
-def dispatcher(
-    routes: Mapping[str, tuple[Role, Handler]], tokens: Tokens
-) -> grpc.GenericRpcHandler:
+def dispatcher(routes: Mapping[str, Handler], door: Door) -> grpc.GenericRpcHandler:
     handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {}
     for method in SERVICE.methods:
-        guarded = _guard(
-            method.name, GetMessageClass(method.input_type), *routes[method.name], tokens
-        )
+        guarded = _guard(method.name, GetMessageClass(method.input_type), routes[method.name], door)
         if method.server_streaming:
             handlers[method.name] = grpc.stream_stream_rpc_method_handler(guarded)
         else:
@@ -117,15 +147,14 @@ def dispatcher(
 
 
 def _guard(
-    name: str, request_type: type[Message], role: Role, handler: Handler, tokens: Tokens
+    name: str, request_type: type[Message], handler: Handler, door: Door
 ) -> Callable[..., Awaitable[bytes]]:
     async def guarded(_: object, context: grpc.aio.ServicerContext[bytes, bytes]) -> bytes:
-        response, code, details = None, grpc.StatusCode.OK, ""
+        response, code, details = b"", grpc.StatusCode.OK, ""
         try:
-            metadata: dict[str, Any] = dict(context.invocation_metadata() or ())
-            caller = tokens.authenticate(metadata.get("authorization"))
-            caller.require(role)
-            response = await handler(Rpc(caller, context, request_type))
+            call = Rpc(door, context, request_type)
+            call.caller.require(role_for(name))
+            response = call.finish(await handler(call))
         except errors.ServiceError as error:
             code = next(code for kind, code in _CODES.items() if isinstance(error, kind))
             details = str(error)[:_MAX_DETAILS]
@@ -138,6 +167,6 @@ def _guard(
         metrics.CALLS.labels(name, code.name).inc()
         context.set_code(code)
         context.set_details(details)
-        return response.SerializeToString() if response else b""
+        return response
 
     return guarded

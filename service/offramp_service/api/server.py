@@ -14,10 +14,11 @@ from grpc_health.v1.health import SERVICE_NAME as HEALTH
 from grpc_health.v1.health import aio as health_aio
 from grpc_reflection.v1alpha import reflection
 
+from offramp_service.api.gate import Gate
 from offramp_service.api.handlers import Handlers
 from offramp_service.api.requests import LIMITS
-from offramp_service.api.routing import SERVICE, Handler, ThreadPool, dispatcher, unary
-from offramp_service.api.tokens import Role, Tokens
+from offramp_service.api.routing import SERVICE, Door, Handler, ThreadPool, dispatcher, unary
+from offramp_service.api.tokens import Tokens
 from offramp_service.api.transfers import Transfers
 from offramp_service.api.waiting import Waiting
 from offramp_service.backend import Backend
@@ -46,27 +47,28 @@ _OPTIONS = {
 
 def _routes(
     handlers: Handlers, transfers: Transfers, waiting: Waiting, reads: ThreadPool
-) -> dict[str, tuple[Role, Handler]]:
+) -> dict[str, Handler]:
     lists, writes = ThreadPool("list", 2), ThreadPool("write", 4)
     return {
-        "GetServerInfo": (Role.READ, unary(reads, handlers.get_server_info)),
-        "GetJob": (Role.READ, unary(reads, handlers.get_job)),
-        "WaitJob": (Role.READ, waiting.wait_job),
-        "GetJobLogs": (Role.READ, unary(reads, handlers.get_job_logs)),
-        "ListJobs": (Role.READ, unary(lists, handlers.list_jobs)),
-        "ListRuns": (Role.READ, unary(lists, handlers.list_runs)),
-        "ListWorkers": (Role.READ, unary(lists, handlers.list_workers)),
-        "ReadArtifact": (Role.READ, transfers.read_artifact),
-        "FindMissingChunks": (Role.NAMED, unary(writes, handlers.find_missing_chunks)),
-        "PutChunk": (Role.NAMED, transfers.put_chunk),
-        "CreateJob": (Role.NAMED, unary(writes, handlers.create_job)),
-        "CancelJob": (Role.NAMED, unary(writes, handlers.cancel_job)),
-        "RetryJob": (Role.NAMED, unary(writes, handlers.retry_job)),
-        "DeleteJob": (Role.NAMED, unary(writes, handlers.delete_job)),
-        "PinJob": (Role.NAMED, unary(writes, handlers.pin_job)),
-        "SetAlias": (Role.NAMED, unary(writes, handlers.set_alias)),
-        "PruneRun": (Role.NAMED, unary(writes, handlers.prune_run)),
-        "DeleteAlias": (Role.NAMED, unary(writes, handlers.delete_alias)),
+        "GetServerInfo": unary(reads, handlers.get_server_info),
+        "GetJob": unary(reads, handlers.get_job),
+        "WaitJob": waiting.wait_job,
+        "WatchEvents": waiting.watch_events,
+        "GetJobLogs": unary(reads, handlers.get_job_logs),
+        "ListJobs": unary(lists, handlers.list_jobs),
+        "ListRuns": unary(lists, handlers.list_runs),
+        "ListWorkers": unary(lists, handlers.list_workers),
+        "ReadArtifact": transfers.read_artifact,
+        "FindMissingChunks": unary(writes, handlers.find_missing_chunks),
+        "PutChunk": transfers.put_chunk,
+        "CreateJob": unary(writes, handlers.create_job),
+        "CancelJob": unary(writes, handlers.cancel_job),
+        "RetryJob": unary(writes, handlers.retry_job),
+        "DeleteJob": unary(writes, handlers.delete_job),
+        "PinJob": unary(writes, handlers.pin_job),
+        "SetAlias": unary(writes, handlers.set_alias),
+        "PruneRun": unary(writes, handlers.prune_run),
+        "DeleteAlias": unary(writes, handlers.delete_alias),
     }
 
 
@@ -80,7 +82,8 @@ async def serving(
     routes = _routes(
         Handlers(settings, backend), Transfers(settings, backend, reads), waiting, reads
     )
-    server = grpc.aio.server(handlers=[dispatcher(routes, tokens)], options=[*_OPTIONS.items()])
+    door = Door(tokens, Gate(backend.database), reads)
+    server = grpc.aio.server(handlers=[dispatcher(routes, door)], options=[*_OPTIONS.items()])
     health_servicer = health_aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(health_servicer, server)
     reflection.enable_server_reflection(

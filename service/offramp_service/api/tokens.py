@@ -1,4 +1,4 @@
-"""Tokens and their roles."""
+"""Tokens, with their roles, runs and names."""
 
 from __future__ import annotations
 
@@ -9,17 +9,19 @@ import re
 import secrets
 import tempfile
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 from pathlib import Path
 
 import platformdirs
 
+from offramp_service.api.scope import Scope
 from offramp_service.base.errors import BadSetting, Forbidden, Unauthenticated
 from offramp_service.base.logs import log
 from offramp_service.base.settings import ServeSettings, spell
 
 _TOKEN = re.compile(r"[!-~]+")
+_OPTION = re.compile(r"(runs|name)=", re.IGNORECASE)
 _UNFIT = "a token can have only ASCII letters, digits and punctuation"
 
 
@@ -35,6 +37,23 @@ class Role(IntEnum):
 class Caller:
     role: Role
     digest: bytes
+    scope: Scope = field(default_factory=Scope)
+    name: str = ""
+
+    @property
+    def label(self) -> str:
+        """For the log."""
+        return self.name or f"token {self.identity[:8]}"
+
+    @property
+    def holder(self) -> str | None:
+        """See `blobs.chunks`."""
+        return self.identity if self.scope.is_limited else None
+
+    @property
+    def session(self) -> str:
+        """Stands for the token in a browser. Unlike `identity`, it is stored nowhere else."""
+        return hashlib.sha256(b"offramp session" + self.digest).hexdigest()
 
     @property
     def identity(self) -> str:
@@ -82,6 +101,10 @@ class Tokens:
             raise Unauthenticated("The server does not know this token. Check OFFRAMP_TOKEN.")
         return matches[0]
 
+    def of_session(self, session: str) -> Caller | None:
+        known = (*self._own, *self._listed)
+        return next((each for each in known if hmac.compare_digest(each.session, session)), None)
+
     def refresh(self) -> None:
         """Take up a change of the file. While it is faulty, the earlier tokens stay."""
         try:
@@ -102,7 +125,11 @@ class Tokens:
                 return False
             if not contents:  # Likely the moment between an editor's truncating and writing.
                 raise ValueError("it is empty. To allow no token, leave a comment in it")
-            self._listed = parse(contents)
+            listed = parse(contents)
+            own = {each.digest for each in self._own}
+            if any(each.scope.is_limited and each.digest in own for each in listed):
+                raise ValueError("it has `runs=` for OFFRAMP_TOKEN, which has every right")
+            self._listed = listed
         except (OSError, ValueError) as error:
             raise BadSetting(f"{spell('tokens_file')}: {self._file}: {error}.") from None
         self._contents = contents
@@ -112,24 +139,42 @@ class Tokens:
 
 
 def parse(contents: bytes) -> list[Caller]:
-    """Read lines of `ROLE TOKEN`. No message repeats a word of the file: any may be a token."""
+    """Read lines of `ROLE TOKEN`, each with any of `runs=PATTERN,...` and `name=NAME`.
+
+    No message repeats a word of the file: any may be a token.
+    """
     wide = contents.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     text = contents.decode("utf-16" if wide else "utf-8-sig", errors="replace")
-    roles: dict[bytes, Role] = {}
+    callers: dict[bytes, Caller] = {}
     for number, line in enumerate(re.split(r"\r\n|\r|\n", text), 1):
-        words = re.sub(r"(^|\s)#.*", "", line).split()
-        if not words:
+        if not (words := re.sub(r"(^|\s)#.*", "", line).split()):
             continue
-        role = Role.__members__.get(words[0].upper())
-        if len(words) != 2 or role is None:
-            raise ValueError(f"line {number} is not `read`, `named` or `code`, a space and a token")
-        if not _TOKEN.fullmatch(words[1]):
-            raise ValueError(f"line {number}: {_UNFIT}")
-        if words[1][0] in "'\"" and words[1][0] == words[1][-1]:
-            raise ValueError(f"line {number}: write the token without quotes")
-        if roles.setdefault(_digest(words[1]), role) != role:
-            raise ValueError(f"line {number} gives another role to a token of an earlier line")
-    return [Caller(role, digest) for digest, role in roles.items()]
+        try:
+            caller = _parse_line(words)
+            if callers.setdefault(caller.digest, caller) != caller:
+                raise ValueError("an earlier line has its token, with another role, runs or name")
+        except ValueError as error:
+            raise ValueError(f"line {number}: {error}") from None
+    return list(callers.values())
+
+
+def _parse_line(words: list[str]) -> Caller:
+    role = Role.__members__.get(words[0].upper())
+    if role is None or len(words) < 2 or (len(words) > 2 and _OPTION.match(words[1])):
+        raise ValueError("it does not begin with `read`, `named` or `code`, a space and a token")
+    token = words[1]
+    if not _TOKEN.fullmatch(token):
+        raise ValueError(_UNFIT)
+    if token[0] in "'\"" and token[0] == token[-1]:
+        raise ValueError("write the token without quotes")
+    options: dict[str, str] = {}
+    for word in re.sub(r" ?, ?", ",", " ".join(words[2:])).split():
+        key, _, value = word.partition("=")
+        if not _OPTION.match(word) or key.lower() in options:
+            raise ValueError("only `runs=PATTERN,...` and `name=NAME` may follow, once each")
+        options[key.lower()] = value
+    scope = Scope.parse(options["runs"]) if "runs" in options else Scope()
+    return Caller(role, _digest(token), scope, options.get("name", ""))
 
 
 def _digest(token: str) -> bytes:

@@ -94,12 +94,12 @@ class Transfers:
             await self._receiving(self._check_room)
             while await self._receive(call, chunk):
                 pass
-            await self._storing(self._store, chunk.verify(), chunk.path)
+            await self._storing(self._store, chunk.verify(), chunk.path, call.caller.holder)
         return pb.PutChunkResponse()
 
     async def read_artifact(self, call: Rpc[pb.ReadArtifactRequest]) -> None:
         request = await call.request()
-        key, size = await self._reads(self._locate, request)
+        key, size = await self._reads(locate, self._backend, request)
         position = request.offset
         if position == size:
             return
@@ -111,7 +111,7 @@ class Transfers:
                     metrics.SENT_BYTES.inc(len(block))
             except MissingObject:
                 # A deletion or a retry in the meantime is the likely cause, and the better answer.
-                if await self._reads(self._locate, request) != (key, size):
+                if await self._reads(locate, self._backend, request) != (key, size):
                     raise Changed(
                         f"{request.name} has just been replaced. Read it again."
                     ) from None
@@ -145,28 +145,30 @@ class Transfers:
                     "Delete old exports or enlarge the disk."
                 )
 
-    def _store(self, digest: Digest, path: Path) -> None:
+    def _store(self, digest: Digest, path: Path, holder: str | None) -> None:
         key = layout.new_chunk(digest.sha256)
         with self._backend.database.write() as tx:
             garbage.reserve(tx, key)
         self._backend.storage.put_file(key, path)
         with self._backend.database.write() as tx:
-            chunks.add(tx, digest, key, self._settings.lease_seconds)
+            chunks.add(tx, digest, key, self._settings.lease_seconds, holder)
         metrics.RECEIVED_BYTES.inc(digest.size)
 
-    def _locate(self, request: pb.ReadArtifactRequest) -> tuple[str, int]:
-        with self._backend.database.read() as tx:
-            job = records.resolve(tx, requests.reference(request.job))
-        digest = job.artifacts.get(request.name)
-        if digest is None:
-            raise NotFound(
-                f"Job {job.id} is {job.state.name} and has no artifact "
-                f"{requests.quote(request.name)}. It has: {', '.join(job.artifacts) or 'none'}."
-            )
-        if request.sha256 and request.sha256 != digest.sha256:
-            raise Changed(f"{request.name} of job {job.id} has another hash now. Read it again.")
-        if request.offset < 0:
-            raise Invalid(f"The offset is {request.offset}, and must be 0 or more.")
-        if request.offset > digest.size:
-            raise OutOfRange(f"The offset is {request.offset}, past the {digest.size} bytes.")
-        return f"{job.prefix}{request.name}", digest.size
+
+def locate(backend: Backend, request: pb.ReadArtifactRequest) -> tuple[str, int]:
+    """An artifact's key and size."""
+    with backend.database.read() as tx:
+        job = records.resolve(tx, requests.reference(request.job))
+    digest = job.artifacts.get(request.name)
+    if digest is None:
+        raise NotFound(
+            f"Job {job.id} is {job.state.name} and has no artifact "
+            f"{requests.quote(request.name)}. It has: {', '.join(job.artifacts) or 'none'}."
+        )
+    if request.sha256 and request.sha256 != digest.sha256:
+        raise Changed(f"{request.name} of job {job.id} has another hash now. Read it again.")
+    if request.offset < 0:
+        raise Invalid(f"The offset is {request.offset}, and must be 0 or more.")
+    if request.offset > digest.size:
+        raise OutOfRange(f"The offset is {request.offset}, past the {digest.size} bytes.")
+    return f"{job.prefix}{request.name}", digest.size

@@ -15,6 +15,7 @@ _METAVARS = {
     "listen": "HOST:PORT",
     "dir": "DIR",
     "url": "URL",
+    "webhook": "URL",
     "endpoint": "URL",
     "seconds": "SECONDS",
     "bytes": "SIZE",
@@ -32,7 +33,7 @@ def _options(kind: type[Settings], *only: str) -> list[click.Parameter]:
     """A flag for each setting. Its value stays text, for the settings to check."""
     options: list[click.Parameter] = []
     for name, field in kind.model_fields.items():
-        if name == "token" or (only and name not in only):
+        if name in ("token", "webhook_secret") or (only and name not in only):
             continue
         default = field.get_default(call_default_factory=True)
         shown = "" if default in (None, ()) else f"; default: {default}"
@@ -42,7 +43,9 @@ def _options(kind: type[Settings], *only: str) -> list[click.Parameter]:
             options.append(click.Option([switch], default=None, help=text))
         else:
             metavar = _METAVARS.get(name.rpartition("_")[2], "N")
-            options.append(click.Option([flag(name)], metavar=metavar, help=text))
+            options.append(
+                click.Option([flag(name)], metavar=metavar, help=text, multiple=name == "webhook")
+            )
     return options
 
 

@@ -24,6 +24,8 @@ from offramp_service.base.settings import ServeSettings, Settings, spell
 from offramp_service.base.threads import Periodic
 from offramp_service.db import records
 from offramp_service.db.signals import UNTIDY
+from offramp_service.web.server import showing
+from offramp_service.webhooks import delivering
 from offramp_service.worker.worker import Worker
 
 _JANITOR_SECONDS = 1
@@ -74,6 +76,11 @@ async def _serve(
             address = await stack.enter_async_context(
                 serving(settings, backend, tokens, health.is_good)
             )
+            if settings.webhook:
+                stack.enter_context(delivering(settings, backend))
+            if settings.web_listen:
+                url = stack.enter_context(showing(settings, backend, tokens))
+                log.info("serving the web page", url=url)
         if settings.workers:
             # The API outlasts the worker, so that those who wait hear how the last jobs ended.
             worker = Worker(settings, backend)

@@ -24,6 +24,7 @@ PUBLISHED_BYTES = Counter("offramp_published_bytes", "Bytes of artifacts that we
 CONVERSIONS = Counter(
     "offramp_conversions", "Models that were converted, by whether a graph was reused.", ["graph"]
 )
+WEBHOOKS = Counter("offramp_webhooks", "Attempts to deliver an event.", ["outcome"])
 _FINISHED = Counter("offramp_finished_jobs", "Jobs that became final.", ["state", "code"])
 _STAGE_SECONDS = Histogram(
     "offramp_stage_seconds",

@@ -58,6 +58,16 @@ def _words(value: object) -> object:
     return value.replace(",", " ").split() if isinstance(value, str) else value
 
 
+def _urls(value: object) -> object:
+    text = " ".join(value) if isinstance(value, tuple | list) else str(value)
+    urls = re.split(r",?\s+|,(?=https?://)", text.strip(", "))
+    for url in filter(None, urls):
+        parts = urlsplit(url)
+        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+            raise ValueError("each must be an http:// or https:// URL")
+    return list(dict.fromkeys(filter(None, urls)))
+
+
 def _lower(value: object) -> object:
     return value.lower() if isinstance(value, str) else value
 
@@ -120,6 +130,8 @@ class Settings(BaseSettings):
     """How long running jobs get after SIGTERM, before they return to the queue."""
     snapshot_seconds: _Seconds = 7 * 24 * 3600
     """How long the snapshot of a failed or cancelled job is kept for a retry."""
+    event_seconds: _Seconds = 7 * 24 * 3600
+    """How long events are kept, and so for how long a webhook is tried."""
     startup_seconds: float = Field(default=30, ge=0, le=10**9)
     """How long the start waits for the database and the storage."""
     metrics_listen: Annotated[Address | None, NoDecode, BeforeValidator(_address)] = None
@@ -193,6 +205,12 @@ class Settings(BaseSettings):
 class ServeSettings(Settings):
     listen: Annotated[Address, NoDecode, BeforeValidator(_address)] = Address("127.0.0.1", 50051)
     """HOST:PORT of the gRPC API. Port 0 takes a free one."""
+    web_listen: Annotated[Address | None, NoDecode, BeforeValidator(_address)] = None
+    """HOST:PORT of the web page, which has the API's tokens and certificate."""
+    webhook: Annotated[tuple[SecretStr, ...], NoDecode, BeforeValidator(_urls)] = ()
+    """A URL to post every event to. Repeat the flag for more, or put commas between them."""
+    webhook_secret: SecretStr | None = None
+    """What webhooks are signed with. Like the token, it is no flag."""
     token: SecretStr | None = None
     """A token with every right. It is no flag, since other users can read a command line."""
     tokens_file: FilePath | None = None
@@ -216,11 +234,22 @@ class ServeSettings(Settings):
     def _check_tls(self) -> Self:
         if bool(self.tls_cert) != bool(self.tls_key) or (self.tls_client_ca and not self.tls_cert):
             raise ValueError(f"TLS needs both {spell('tls_cert')} and {spell('tls_key')}")
-        if not (self.tls_cert or self.listen.is_loopback or self.allow_plaintext):
+        for name, address in (("listen", self.listen), ("web_listen", self.web_listen)):
+            if address and not (self.tls_cert or address.is_loopback or self.allow_plaintext):
+                raise ValueError(
+                    f"{spell(name)} is {address}, where tokens and models would cross the "
+                    f"network unencrypted. Give {spell('tls_cert')} and {spell('tls_key')}, or "
+                    f"{spell('allow_plaintext')} if you trust that network"
+                )
+        return self
+
+    @model_validator(mode="after")
+    def _check_webhooks(self) -> Self:
+        secret = self.webhook_secret.get_secret_value().strip() if self.webhook_secret else ""
+        if self.webhook and not re.fullmatch(r"(whsec_)?[A-Za-z0-9+/]{16,}={0,2}", secret):
             raise ValueError(
-                f"{spell('listen')} is {self.listen}, where tokens and models would cross the "
-                f"network unencrypted. Give {spell('tls_cert')} and {spell('tls_key')}, or "
-                f"{spell('allow_plaintext')} if you trust that network"
+                f"{spell('webhook')} needs {variable('webhook_secret')}: `whsec_` and at least 12 "
+                'random bytes in base64. Make one with: echo "whsec_$(openssl rand -base64 32)"'
             )
         return self
 
@@ -231,7 +260,7 @@ S = TypeVar("S", bound=Settings)
 def load(kind: type[S], flags: dict[str, Any]) -> S:
     """Read the settings: a flag that was given, else its variable, else its default."""
     try:
-        return kind(**{name: value for name, value in flags.items() if value is not None})
+        return kind(**{name: value for name, value in flags.items() if value not in (None, ())})
     except ValidationError as error:
         # pydantic's own text repeats the value, which may be a secret.
         problems = [

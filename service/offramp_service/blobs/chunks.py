@@ -2,6 +2,9 @@
 
 An upload leases a chunk, and creating the job turns that lease into a pin. A lease that is never
 used runs out. A chunk with neither is collected.
+
+A token that is limited to some runs is a `holder`. For it, only the chunks that it has uploaded
+exist, or it could have another team's bytes published by naming their digest.
 """
 
 from __future__ import annotations
@@ -15,7 +18,7 @@ from offramp_service.base.errors import Invalid
 from offramp_service.blobs import garbage
 from offramp_service.db.database import Transaction, batches
 from offramp_service.db.model import Digest
-from offramp_service.db.schema import chunks
+from offramp_service.db.schema import chunk_holders, chunks
 from offramp_service.db.signals import UNTIDY
 
 
@@ -34,17 +37,31 @@ def locate(tx: Transaction, digests: Iterable[Digest]) -> dict[Digest, str]:
     return {digest: found[digest.sha256][1] for digest in wanted if digest.sha256 in found}
 
 
-def missing(tx: Transaction, digests: Sequence[Digest]) -> list[Digest]:
-    stored = locate(tx, digests)
+def missing(tx: Transaction, digests: Sequence[Digest], holder: str | None = None) -> list[Digest]:
+    stored = locate(tx, known_to(tx, holder, digests))
     return [digest for digest in digests if digest not in stored]
+
+
+def known_to(tx: Transaction, holder: str | None, digests: Sequence[Digest]) -> Sequence[Digest]:
+    if holder is None:
+        return digests
+    query = sa.select(chunk_holders.c.sha256).where(chunk_holders.c.holder == holder)
+    held: set[str] = set()
+    for batch in batches([digest.sha256 for digest in digests]):
+        held.update(tx.execute(query.where(chunk_holders.c.sha256.in_(batch))).scalars())
+    return [digest for digest in digests if digest.sha256 in held]
 
 
 def lease(tx: Transaction, digests: Sequence[Digest], seconds: float) -> None:
     _update(tx, digests, **_leased(tx, seconds))
 
 
-def add(tx: Transaction, digest: Digest, key: str, lease_seconds: float) -> None:
+def add(
+    tx: Transaction, digest: Digest, key: str, lease_seconds: float, holder: str | None = None
+) -> None:
     """Record a chunk that was written under a reserved key, and lease it."""
+    if holder is not None:
+        tx.upsert(chunk_holders, {"sha256": digest.sha256, "holder": holder})
     if locate(tx, [digest]):
         garbage.discard(tx, key)  # Another upload was quicker.
         lease(tx, [digest], lease_seconds)
@@ -87,7 +104,8 @@ def unused(tx: Transaction, limit: int) -> list[tuple[str, str | None]]:
 
 def collect(tx: Transaction, chunk: tuple[str, str | None]) -> None:
     sha256, key = chunk
-    tx.execute(chunks.delete().where(chunks.c.sha256 == sha256))
+    for table in (chunks, chunk_holders):
+        tx.execute(table.delete().where(table.c.sha256 == sha256))
     garbage.discard(tx, key)
 
 

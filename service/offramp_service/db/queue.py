@@ -11,10 +11,12 @@ from __future__ import annotations
 import logging
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import sqlalchemy as sa
 from dbos import DBOS, DBOSClient, DBOSPortableJSONSerializer, WorkflowStatus, error
+
+from offramp_service.db.outbox import Outbox
 
 _APPLICATION = "offramp"
 _VERSION = "1"  # DBOS's default is a hash of the code, and would strand jobs at every upgrade.
@@ -51,6 +53,7 @@ class Queue:
             lazy=True,
             retry_connection_errors=False,
         )
+        self.outbox = Outbox(self._client, _VERSION)
 
     def migrate(self) -> None:
         DBOS.migrate(self._url)
@@ -111,6 +114,11 @@ class Queue:
         def export(job_id: str, ticket: str) -> None:
             attempt(job_id, ticket)
 
+        self.launch(worker_id, [_name(None), _name(pool)])
+
+    def launch(self, executor: str, queues: Sequence[str] = ()) -> None:
+        """Begin to take from these queues and the outbox's. A process does so only once."""
+        self.outbox.register()
         logging.getLogger("dbos").addFilter(_is_worth_logging)
         DBOS(
             config={
@@ -119,14 +127,14 @@ class Queue:
                 "sys_db_pool_size": 5,
                 "sys_db_idle_transaction_timeout_sec": 10,
                 "application_version": _VERSION,
-                "executor_id": worker_id,
+                "executor_id": executor,
                 "serializer": DBOSPortableJSONSerializer(),
                 "run_migrations": False,
                 "log_level": "ERROR",
             }
         )
         try:
-            DBOS.listen_queues([_name(None), _name(pool)])
+            DBOS.listen_queues([*queues, *self.outbox.queues])
             DBOS.launch()
         except BaseException:
             DBOS.destroy(destroy_registry=True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import msgspec
@@ -21,6 +21,8 @@ _BY_POINTER = (
     .where(pointers.c.run == sa.bindparam("run"), pointers.c.name == sa.bindparam("name"))
 )
 
+RunFilter = Callable[[sa.ColumnElement[str]], sa.ColumnElement[bool]]
+"""Makes a condition of a column that names a run."""
 Position = tuple[int, str]
 """A job's place in the order of submission."""
 
@@ -129,11 +131,12 @@ def page(
     size: int,
     *,
     with_history: bool = False,
+    among: RunFilter = lambda _: sa.true(),
 ) -> list[Job]:
     def read(key: sa.Column[str], *conditions: sa.ColumnElement[bool]) -> list[Job]:
         columns = key.table.c
         order = (columns.submit_micros, key)
-        query = sa.select(columns.record).where(*conditions)
+        query = sa.select(columns.record).where(*conditions, among(columns.run))
         if run:
             query = query.where(columns.run == run)
         if after:
@@ -149,6 +152,37 @@ def page(
         found += read(tombstones.c.job_id, tombstones.c.record.is_not(None))
         found = sorted({job.id: job for job in found}.values(), key=position, reverse=newest_first)
     return found[:size]
+
+
+class _LoggedSpec(msgspec.Struct, gc=False):
+    step: int | None = None
+    metrics: dict[str, float] = {}
+
+
+class Logged(msgspec.Struct, gc=False):
+    """The part of a job's record that a curve needs, which is far quicker to read."""
+
+    id: str
+    submit_micros: int
+    spec: _LoggedSpec
+
+    @property
+    def step(self) -> int | None:
+        return self.spec.step
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        return self.spec.metrics
+
+
+def logged(tx: Transaction, run: str) -> list[Logged]:
+    """All of a run's jobs in order, with those that retention removed."""
+    query = sa.union_all(
+        sa.select(jobs.c.record).where(listed(run)),
+        sa.select(tombstones.c.record).where(tombstones.c.run == run),
+    )
+    found = map(msgspec.msgpack.Decoder(Logged).decode, tx.execute(query).scalars().all())
+    return sorted(found, key=lambda job: (job.submit_micros, job.id))
 
 
 def row(job: Job) -> dict[str, Any]:

@@ -134,6 +134,14 @@ chunks = Table(
     Index("chunks_by_use", "pins", "lease_end"),
 )
 
+# Which tokens have shown, by uploading it, that they have a chunk. Only for those limited to runs.
+chunk_holders = Table(
+    "chunk_holders",
+    metadata,
+    Column("sha256", _Name, primary_key=True),
+    Column("holder", Text, primary_key=True),
+)
+
 graphs = Table(
     "graphs",
     metadata,
@@ -177,4 +185,31 @@ pools = Table(
     Column("name", Text, primary_key=True),
     Column("seen_time", Double, nullable=False),
     Column("record", LargeBinary, nullable=False),
+)
+
+events = Table(
+    "events",
+    metadata,
+    Column("sequence", BigInteger, primary_key=True, autoincrement=False),
+    Column("nonce", Text, nullable=False),
+    Column("time", Double, nullable=False),
+    Column("run", _Name, nullable=False),
+    Column("record", LargeBinary, nullable=False),
+    Index("events_by_time", "time"),
+)
+
+# For each webhook, the last event whose delivery has been queued.
+receivers = Table(
+    "receivers",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("sequence", BigInteger, nullable=False),
+)
+
+# Random values that all the processes of a service share.
+secrets = Table(
+    "secrets",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("value", Text, nullable=False),
 )

@@ -13,6 +13,8 @@ CHANNEL = "offramp"
 
 QUEUED = "@queued"
 """A job entered the queue."""
+HAPPENED = "@happened"
+"""An event was recorded."""
 UNTIDY = "@untidy"
 """There is work for this process's janitor."""
 # Any other topic is the id of a job that became final or lost its worker.

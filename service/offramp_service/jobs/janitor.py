@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import TypeVar
 
 from offramp_service.base.errors import DiskFull
 from offramp_service.blobs import chunks, garbage, graphs, snapshots
-from offramp_service.db import records
+from offramp_service.db import events, records
 from offramp_service.db.database import Database, Transaction, outages
 from offramp_service.db.model import Job, State
 from offramp_service.db.schema import jobs
@@ -29,8 +30,14 @@ _Stale = list[tuple[Pointer, Job | None]]
 
 class Janitor:
     def __init__(
-        self, database: Database, storage: Storage, lifecycle: Lifecycle, guard: Guard
+        self,
+        database: Database,
+        storage: Storage,
+        lifecycle: Lifecycle,
+        guard: Guard,
+        event_seconds: float,
     ) -> None:
+        self._expired_events = partial(events.expired, seconds=event_seconds)
         self._database = database
         self._storage = storage
         self._lifecycle = lifecycle
@@ -41,6 +48,7 @@ class Janitor:
         self._each(_overdue, self._expire)
         self._each(chunks.unused, chunks.collect)
         self._each(graphs.idle, graphs.drop)
+        self._each(self._expired_events, events.drop)
         self._forget_tickets()
         with self._database.read() as tx:
             is_tidy = not (garbage.is_due(tx) or pointers.stale(tx))

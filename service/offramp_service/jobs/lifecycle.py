@@ -12,7 +12,7 @@ from offramp_service.base import metrics
 from offramp_service.base.errors import WrongState
 from offramp_service.base.logs import log
 from offramp_service.blobs import garbage, snapshots
-from offramp_service.db import records, schema
+from offramp_service.db import events, records, schema
 from offramp_service.db.database import Transaction
 from offramp_service.db.model import Job, Result, State
 from offramp_service.db.schema import jobs
@@ -211,6 +211,8 @@ class Lifecycle:
             **changes,
         )
         tx.topics.add(job.id)
+        if not job.spec.dry_run:
+            events.record(tx, job.run, events.Change(f"job.{state}", job))
         tx.afterwards(lambda: _announce(job))
         return job
 

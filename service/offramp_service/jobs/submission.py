@@ -33,6 +33,8 @@ class Submission:
     may_send_code: bool
     uploaded_bytes: int
     upload_seconds: float
+    holder: str | None = None
+    """See `blobs.chunks`."""
 
     @property
     def fingerprint(self) -> str:
@@ -56,7 +58,7 @@ def submit(
     elif answer := _answer_without_taking(tx, lifecycle, job, new):
         return answer
 
-    if missing := chunks.missing(tx, part.digests):
+    if missing := chunks.missing(tx, part.digests, new.holder):
         return missing
     job = _describe(tx, job, new)
     if part.skip_reason:

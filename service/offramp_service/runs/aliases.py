@@ -40,8 +40,9 @@ def move(tx: Transaction, job: Job, alias: str) -> tuple[Job, Job | None]:
     if alias in job.aliases:
         return job, None
     earlier = _take(tx, job.run, alias)
+    job = records.update(tx, job, aliases=tuple(sorted((*job.aliases, alias))))
     pointers.point(tx, job.run, alias, job.id)
-    return records.update(tx, job, aliases=tuple(sorted((*job.aliases, alias)))), earlier
+    return job, earlier
 
 
 def _take(tx: Transaction, run: str, alias: str) -> Job | None:

@@ -8,6 +8,7 @@ import sqlalchemy as sa
 
 from offramp_service.db.database import Transaction
 from offramp_service.db.model import Policy
+from offramp_service.db.records import RunFilter
 from offramp_service.db.schema import jobs, runs
 from offramp_service.runs import pointers, ranking
 
@@ -21,8 +22,13 @@ class Run:
     aliases: dict[str, str] = field(default_factory=dict)
 
 
-def page(tx: Transaction, after: str, size: int) -> list[Run]:
-    query = runs.select().where(runs.c.name > after).order_by(runs.c.name).limit(size)
+def page(tx: Transaction, after: str, size: int, among: RunFilter) -> list[Run]:
+    query = (
+        runs.select()
+        .where(runs.c.name > after, among(runs.c.name))
+        .order_by(runs.c.name)
+        .limit(size)
+    )
     found = {row.name: Run(row.name, ranking.decode(row.policy)) for row in tx.execute(query)}
     for name, state, count, last in tx.execute(
         sa.select(jobs.c.run, jobs.c.state, sa.func.count(), sa.func.max(jobs.c.submit_micros))

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
+from offramp_service.db import events, records
 from offramp_service.db.database import Transaction
 from offramp_service.db.schema import pointers
 from offramp_service.db.signals import UNTIDY
@@ -37,8 +38,12 @@ def target(tx: Transaction, run: str, name: str) -> str | None:
 
 
 def point(tx: Transaction, run: str, name: str, job_id: str | None) -> None:
-    if target(tx, run, name) != job_id:
-        _store(tx, Pointer(run, name, job_id), stale=True)
+    if (before := target(tx, run, name)) == job_id:
+        return
+    _store(tx, pointer := Pointer(run, name, job_id), stale=True)
+    if not pointer.is_pin:
+        job = records.find(tx, job_id or "")
+        events.record(tx, run, events.Change("alias.moved", job, name, before or ""))
 
 
 def rewrite(tx: Transaction, pointer: Pointer) -> None:

@@ -17,7 +17,7 @@ from tests.support import Server, eventually
 from tests.support.protocol import refused, shard, snapshot
 
 METHODS = [method.name for method in pb.DESCRIPTOR.services_by_name["ExportService"].methods]
-READING = {name for name in METHODS if name.startswith(("Get", "List", "Wait", "Read"))}
+READING = {name for name in METHODS if name.startswith(("Get", "List", "Wait", "Read", "Watch"))}
 TOKENS = "read reader-secret\nnamed namer-secret\ncode coder-secret\n"
 CODE = {"model.pkl": b"never loaded"}
 
@@ -35,7 +35,7 @@ def server(tmp_path_factory):
 def status_of(api, method, **options):
     call = api.channel.unary_stream(f"/offramp.v1.ExportService/{method}")
     try:
-        list(call(b"", **api.options | options))
+        next(call(b"", **api.options | options), None)
     except grpc.RpcError as error:
         return error.code().name
     return "OK"

@@ -39,7 +39,7 @@ from offramp.snapshot.weights.sharding import Shard
 
 _PROTOCOL = 5
 _PLAIN = frozenset({selection.Reduction, OrderedDict, torch.Size, torch.dtype, torch.device})
-_BARE = {torch.Tensor: None, nn.Parameter: nn.Parameter}
+_BARE: dict[type, type | None] = {torch.Tensor: None, nn.Parameter: nn.Parameter}
 _BAGS = (argparse.Namespace, types.SimpleNamespace)
 _LRU_CACHE = type(functools.cache(len))
 _SINGLETONS = {

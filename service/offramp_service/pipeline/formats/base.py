@@ -9,17 +9,17 @@ import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict
-from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
 from offramp_service.pipeline.formats.failure import route_failed
-from offramp_service.pipeline.formats.timing import latencies_ms
+from offramp_service.pipeline.formats.timing import glance_ms, latencies_ms
 from offramp_service.pipeline.model.signature import Signature
 from offramp_service.pipeline.refusal import NoRoom, Refusal, short_traceback
 from offramp_service.pipeline.tracing.conversion import Conversion
 from offramp_service.pipeline.validation.artifact import Findings, Runner, validate_artifact
 from offramp_service.pipeline.validation.compare import AverageTolerance
+from offramp_service.pipeline.validation.reference import copies
 from offramp_service.workspace import FULL_BYTES
 
 Route = Callable[[Path], None]
@@ -92,7 +92,7 @@ class Format(ABC):
 
     def workload(self, run: Runner) -> Callable[[], object]:
         """What is timed."""
-        return partial(run, self.conversion.reference.example.inputs)
+        return lambda: run(copies(self.conversion.reference.example.inputs))
 
     def passed(self, entry: dict[str, Any], run: Runner) -> None:  # noqa: B027
         """A route has won. `entry` is the format's part of the manifest."""
@@ -117,6 +117,8 @@ class Format(ABC):
         size = sum(path.stat().st_size for path in self.written())
         entry.update(file=self.file, size=size, route=name, **findings)
         self.passed(entry, run)
+        if "latency_ms" not in entry:
+            entry["latency_ms"] = glance_ms(self.workload(run))
         journal.log(
             f"{self.name}: the route '{entry['route']}' matched on {entry['probes']} probes. "
             f"The largest error is {entry['max_abs_error']:.3g}."

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from offramp_service.pipeline.formats.base import Format, Route
+from offramp_service.pipeline.formats.timing import glance_ms
 from offramp_service.pipeline.model.prepare import named_tensors
 from offramp_service.pipeline.refusal import Refusal
 from offramp_service.pipeline.reuse import cache
@@ -51,7 +52,7 @@ class Reusable(Format):
     @cached_property
     def _earlier(self) -> tuple[bytes, cache.History] | None:
         key, model = self.conversion.key, self.conversion.flat.model
-        return key and cache.load(self.conversion.journal, key.of(self.name), model)
+        return cache.load(self.conversion.journal, key.of(self.name), model) if key else None
 
     def routes(self) -> Mapping[str, Route]:
         if self._earlier is None or self._earlier[1].refusal:
@@ -81,12 +82,15 @@ class Reusable(Format):
             # A compiled graph has both sides of each branch, whatever the example used.
             among = None if entry["route"] == "script" else key.used
             constants = cache.held_by_value(skeleton.sources, self.conversion.flat.model, among)
-            self._keep(skeleton.graph, cache.History(entry["route"], rejected, constants, key.axes))
+            history = cache.History(entry["route"], rejected, constants, key.axes)
+            entry["latency_ms"] = glance_ms(self.workload(run))
+            self._keep(skeleton.graph, replace(history, latency_ms=entry["latency_ms"]))
 
     def _reused(self, graph: bytes, history: cache.History, entry: dict[str, Any]) -> None:
         assert history.proved is not None
         self.conversion.journal.reused.append(True)
         entry.update(route=history.route, rejected_routes=history.rejected_routes)
+        entry["latency_ms"] = history.latency_ms
         here = {probe.name for probe in self.conversion.reference.probes}
         if others := [each.name for each in history.proved.sightings if each.name not in here]:
             entry["checked_earlier"] = {"job_id": history.proved.job, "probes": others}

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 
 _SECONDS = 1.0
+_GLANCE_SECONDS = 0.02
 _RUNS = range(3, 51)
 
 
@@ -22,3 +23,13 @@ def latencies_ms(workloads: Sequence[Callable[[], object]]) -> list[float]:
             run()
             seen.append(time.perf_counter() - start)
     return [1000 * statistics.median(seen[1:]) for seen in times]
+
+
+def glance_ms(workload: Callable[[], object]) -> float:
+    """For a file that has run before. A slow one runs once, so that every job can afford it."""
+    times: list[float] = []
+    while sum(times) < _GLANCE_SECONDS and len(times) < _RUNS.start:
+        start = time.perf_counter()
+        workload()
+        times.append(time.perf_counter() - start)
+    return 1000 * min(times)

@@ -31,6 +31,7 @@ class History(Struct, frozen=True):
     """The digests of the model's tensors that the graph may hold by value, and not as inputs."""
     axes: FoundAxes | None = None
     proved: Proved | None = None
+    latency_ms: float | None = None
     lengths: list[int] = []
     """For a graph that generates, the lengths at which its assumptions end."""
     refusal: str = ""

@@ -59,7 +59,8 @@ class Proved(Struct, frozen=True):
         reference.take_over(self.sightings, self.axes, self.caveats)
         sizes = [each.sizes for each in self.sightings if reference.signature.allows(each.sizes)]
         share = sizes if turn is None else sizes[turn % SHARES :: SHARES]
-        reference.probe_at([*self.behind_branches, *share])
+        for each in (*self.behind_branches, *share):
+            reference.first_accepted([each])
 
 
 def _magnitudes(model: nn.Module) -> dict[str, float]:

@@ -44,7 +44,7 @@ class WeightReads(TorchFunctionMode):
         sources = [self._sources[tensor] for tensor in given if tensor in self._sources]
         if not sources or name.endswith(_NO_VALUES):
             return result
-        is_untraced = name in _UNTRACED or func == Tensor.data.__get__
+        is_untraced = name in _UNTRACED or getattr(func, "__self__", None) is Tensor.data
         if name in _TO_PYTHON or (is_untraced and result is not given[0]):
             self.first = self.first or f"{sources[0]!r}{place()}"
         for tensor in tensors_in(args[0] if name == "__setitem__" else result):

@@ -155,17 +155,11 @@ class Reference:
         """Add the routine probes of the axes, which every new graph must pass."""
         if not self._has_probed_sizes:
             self._has_probed_sizes = True
-            self._probe_each(self.planner.choices(self.base.sizes))
-
-    def probe_at(self, sizes: Iterable[Sizes]) -> None:
-        self._probe_each([each] for each in sizes)
-
-    def _probe_each(self, choices: Iterable[Iterable[Sizes]]) -> None:
-        before = len(self.probes)
-        for choice in choices:
-            self.first_accepted(choice)
-        if len(self.probes) > before:
-            self.check_state()
+            before = len(self.probes)
+            for choice in self.planner.choices(self.base.sizes):
+                self.first_accepted(choice)
+            if len(self.probes) > before:
+                self.check_state()
 
     def size_sightings(self) -> list[Sighting]:
         """Of the probes that are there for their sizes."""

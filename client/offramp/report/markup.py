@@ -12,6 +12,10 @@ Content: TypeAlias = "str | Iterable[Content] | None"
 class Markup(str):
     """A string that is HTML already."""
 
+    def __html__(self) -> str:
+        """Tells Jinja so."""
+        return self
+
 
 def tag(name: str, /, *content: Content, **attributes: object) -> Markup:
     """`class_` stands for `class`, and `text_anchor` for `text-anchor`."""

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import math
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import click
 
 from offramp.cli.options import with_client
-from offramp.cli.report.page import page
 from offramp.client import Client
 from offramp.errors import ArtifactNotFound, JobNotFound
 from offramp.remote import manifest
 from offramp.remote.status import JobStatus
+from offramp.report.page import page
+
+_MOST_MANIFESTS = 100
 
 
 @click.command()
@@ -36,7 +39,8 @@ def report(client: Client, run: str, output: Path | None) -> None:
             return manifest.Manifest()
 
     with ThreadPoolExecutor(8) as pool:
-        manifests = dict(zip((job.id for job in jobs), pool.map(read, jobs), strict=True))
+        sample = jobs[:: -math.ceil(len(jobs) / _MOST_MANIFESTS)]
+        manifests = dict(zip((job.id for job in sample), pool.map(read, sample), strict=True))
     output = output or Path(f"{run}.html")
     output.write_text(page(summary, history, manifests), encoding="utf-8")
     click.echo(output)

@@ -1,53 +1,52 @@
-"""A run's report: one HTML page that needs nothing else, and has no script."""
+"""The parts of a page about a run."""
 
 from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from importlib import resources
+from typing import Protocol, TypeVar
 
-from offramp.cli.report.chart import Point, line_chart
-from offramp.cli.report.markup import Content, Markup, render, tag
 from offramp.remote.manifest import Manifest
 from offramp.remote.status import STAGES, JobState, JobStatus, RunStatus
+from offramp.report.chart import Point, line_chart
+from offramp.report.markup import Content, Markup, tag
 
-_HEAD = Markup(
-    '<meta charset="utf-8"><meta name="viewport" content="width=device-width">'
-    '<meta http-equiv="Content-Security-Policy" '
-    "content=\"default-src 'none'; style-src 'unsafe-inline'\">"
-)
 _MOST_CHARTS = 4
 _SMALLEST_SHARE = 1e-6
 
 
-def page(run: RunStatus, history: Sequence[JobStatus], manifests: Mapping[str, Manifest]) -> str:
-    """Jobs that retention removed are only points on the metrics' curves."""
-    jobs = [job for job in history if not job.removed]
-    style = Markup(resources.files(__package__).joinpath("style.css").read_text())
-    counts = ", ".join(f"{count} {state.lower()}" for state, count in run.job_counts.items())
-    if removed := len(history) - len(jobs):
-        counts += f", {removed} more since removed"
-    body = [
-        tag("h1", run.name),
-        tag("p", counts, class_="quiet"),
-        _metrics(run, history),
-        _timeline(run, jobs),
-        _validation(jobs, manifests),
-        _problems(jobs),
-    ]
-    head = tag("head", _HEAD, tag("title", f"{run.name} - Offramp"), tag("style", style))
-    return "<!doctype html>" + render(tag("html", head, tag("body", body), lang="en"))
+class Logged(Protocol):
+    """What a curve needs of a job."""
+
+    @property
+    def id(self) -> str: ...
+    @property
+    def step(self) -> int | None: ...
+    @property
+    def metrics(self) -> Mapping[str, float]: ...
 
 
-def _positions(jobs: Sequence[JobStatus]) -> tuple[str, list[tuple[int, JobStatus]]]:
+L = TypeVar("L", bound=Logged)
+
+
+def stylesheet() -> str:
+    return resources.files(__package__).joinpath("style.css").read_text()
+
+
+def counts(run: RunStatus) -> str:
+    return ", ".join(f"{count:,} {state.lower()}" for state, count in run.job_counts.items())
+
+
+def _positions(jobs: Sequence[L]) -> tuple[str, list[tuple[int, L]]]:
     stepped = [(job.step, job) for job in jobs if job.step is not None]
     if len(stepped) == len(jobs):
         return "step", sorted(stepped, key=lambda pair: pair[0])
     return "submission", list(enumerate(jobs, 1))
 
 
-def _metrics(run: RunStatus, jobs: Sequence[JobStatus]) -> Iterator[Content]:
+def curves(run: RunStatus, jobs: Sequence[Logged]) -> Iterator[Content]:
     axis, placed = _positions(jobs)
     logged = dict.fromkeys(name for job in jobs for name in job.metrics)
     for name in [run.monitor] if run.monitor else list(logged)[:_MOST_CHARTS]:
@@ -61,45 +60,63 @@ def _metrics(run: RunStatus, jobs: Sequence[JobStatus]) -> Iterator[Content]:
         yield line_chart({name: points}, axis) if points else tag("p", "No finite values.")
 
 
-def _best_label(run: RunStatus, job: JobStatus, value: float) -> str:
+def _best_label(run: RunStatus, job: Logged, value: float) -> str:
     return f"best: {value:.4g}" if job.id == run.aliases.get("best") else ""
 
 
-def _timeline(run: RunStatus, jobs: Sequence[JobStatus]) -> Content:
-    longest = max(sum(job.timings.values()) for job in jobs) or 1
+def timeline(
+    run: RunStatus, jobs: Sequence[JobStatus], link: Callable[[JobStatus], str] | None = None
+) -> Content:
+    longest = max((sum(job.timings.values()) for job in jobs), default=0)
 
     def row(job: JobStatus) -> list[Content]:
-        bars = [
-            tag(
-                "span",
-                class_=f"colour-{index}",
-                style=f"width:{100 * job.timings[stage] / longest:.2f}%",
-                title=f"{stage}: {job.timings[stage]:.2f} s",
-            )
-            for index, stage in enumerate(STAGES)
-            if stage in job.timings
-        ]
         aliases = [alias for alias, target in run.aliases.items() if target == job.id]
         marks = [*aliases, *["pinned"] * job.pinned, *["graph reused"] * job.graph_reused]
+        name = tag("code", job.id)
+        score = job.metrics.get(run.monitor or "")
         return [
             "" if job.step is None else str(job.step),
-            [tag("code", job.id), tag("div", job.name), [tag("small", mark) for mark in marks]],
-            tag("span", job.state, class_=job.state.lower()),
+            [
+                tag("a", name, href=link(job)) if link else name,
+                tag("div", job.name, " ", [[tag("small", mark), " "] for mark in marks]),
+            ],
+            state(job),
+            "" if score is None else f"{score:.4g}",
             job.proof,
-            tag("div", bars, class_="bar"),
+            stage_bar(job, longest),
             f"{sum(job.timings.values()):.1f} s",
         ]
 
-    headings = ("Step", "Job", "State", "Proof", "From submit() on", "Took")
-    return [tag("h2", "Stages"), _legend(STAGES), _table(headings, map(row, jobs))]
+    headings = ("Step", "Job", "State", run.monitor or "", "Proof", "From submit() on", "Took")
+    return tag("div", _legend(STAGES), _table(headings, map(row, jobs)), class_="timeline")
 
 
-def _validation(jobs: Sequence[JobStatus], manifests: Mapping[str, Manifest]) -> Content:
+def state(job: JobStatus) -> Markup:
+    stage = f" ({job.stage})" if job.state is JobState.RUNNING else ""
+    return tag("span", job.state.lower(), stage, class_=job.state.lower())
+
+
+def stage_bar(job: JobStatus, whole: float) -> Markup:
+    """`whole` is the time that the full width stands for."""
+    bars = [
+        tag(
+            "span",
+            class_=f"colour-{index}",
+            style=f"width:{100 * job.timings[stage] / (whole or 1):.2f}%",
+            title=f"{stage}: {job.timings[stage]:.2f} s",
+        )
+        for index, stage in enumerate(STAGES)
+        if stage in job.timings
+    ]
+    return tag("div", bars, class_="bar")
+
+
+def validation(jobs: Sequence[JobStatus], manifests: Mapping[str, Manifest]) -> Content:
     axis, placed = _positions(jobs)
     series: dict[str, list[Point]] = defaultdict(list)
     worst: dict[str, tuple[float, list[Content]]] = {}
     for at, job in placed:
-        for name, result in manifests[job.id].formats.items():
+        for name, result in manifests.get(job.id, Manifest()).formats.items():
             share = result.tolerance_used
             if share is None or result.file is None:
                 continue
@@ -116,6 +133,8 @@ def _validation(jobs: Sequence[JobStatus], manifests: Mapping[str, Manifest]) ->
         "Each file's worst error against PyTorch, as a share of what is allowed. Shares under "
         f"{_SMALLEST_SHARE:g} are drawn at that value."
     )
+    if len(manifests) < len(jobs):
+        note += f" It covers {len(manifests)} of the {len(jobs):,} jobs, spread over the run."
     return [
         tag("h2", "Validation"),
         tag("p", note, class_="quiet"),
@@ -125,7 +144,7 @@ def _validation(jobs: Sequence[JobStatus], manifests: Mapping[str, Manifest]) ->
     ]
 
 
-def _problems(jobs: Sequence[JobStatus]) -> Content:
+def problems(jobs: Sequence[JobStatus]) -> Content:
     failures = [
         [tag("h3", f"{_title(job)}: {job.error.code}, in {job.stage}"), tag("pre", str(job.error))]
         for job in jobs
@@ -139,7 +158,7 @@ def _problems(jobs: Sequence[JobStatus]) -> Content:
     ]
 
 
-def _title(job: JobStatus) -> str:
+def _title(job: Logged) -> str:
     return f"job {job.id}" if job.step is None else f"step {job.step}"
 
 

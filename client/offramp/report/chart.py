@@ -6,10 +6,11 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from offramp.cli.report.markup import Markup, tag
+from offramp.report.markup import Markup, tag
 
 _WIDTH, _HEIGHT = 920, 260
 _LEFT, _RIGHT, _TOP, _BOTTOM = 70, 30, 26, 42
+_MOST_POINTS = 300
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ def line_chart(
     series: Mapping[str, Sequence[Point]], x_title: str, *, limit: float | None = None
 ) -> Markup:
     """With a `limit`, values are powers of ten, and a line marks the limit."""
+    series = {name: _thinned(line) for name, line in series.items()}
     points = [point for line in series.values() for point in line]
     values = [point.y for point in points] + ([] if limit is None else [limit])
     x_ticks = _ticks([point.x for point in points], whole=True)
@@ -47,12 +49,28 @@ def line_chart(
         marks = [tag("polyline", points=path)]
         for point in line:
             at = {"cx": x(point.x), "cy": y(point.y)}
-            marks.append(tag("circle", tag("title", point.tooltip), r=3, **at))
+            marks.append(
+                tag("circle", tag("title", point.tooltip), r=3 if len(line) < 80 else 1, **at)
+            )
             if point.label:
                 marks.append(tag("circle", r=8, class_="marked", **at))
                 marks.append(_text(point.label, at["cx"], at["cy"] - 14, "middle"))
         parts.append(tag("g", marks, class_=f"series colour-{index}"))
-    return tag("svg", parts, viewBox=f"0 0 {_WIDTH} {_HEIGHT}", role="img")
+    return tag(
+        "svg", parts, viewBox=f"0 0 {_WIDTH} {_HEIGHT}", role="img", aria_label=", ".join(series)
+    )
+
+
+def _thinned(line: Sequence[Point]) -> Sequence[Point]:
+    """The lowest and the highest point of each stretch, so that no spike is lost."""
+    if len(line) <= _MOST_POINTS:
+        return line
+    kept = {0, len(line) - 1, *(index for index, point in enumerate(line) if point.label)}
+    length = math.ceil(2 * len(line) / _MOST_POINTS)
+    for start in range(0, len(line), length):
+        stretch = range(start, min(start + length, len(line)))
+        kept.update(pick(stretch, key=lambda index: line[index].y) for pick in (min, max))
+    return [line[index] for index in sorted(kept)]
 
 
 def _text(content: str, x: float, y: float, anchor: str) -> Markup:

@@ -1,1 +1,0 @@
-"""`offramp report`: a run as one HTML page."""

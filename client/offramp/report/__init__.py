@@ -1,0 +1,1 @@
+"""A run as HTML, for `offramp report` and for the server's web page."""

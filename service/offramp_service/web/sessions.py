@@ -1,0 +1,77 @@
+"""Signing in. The cookie stands for a token without holding it, and ends when the token does."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+import secrets
+from datetime import timedelta
+
+import sqlalchemy as sa
+from flask import Flask, g, redirect, render_template, request, session, url_for
+from flask.typing import ResponseReturnValue
+from flask_wtf import CSRFProtect
+
+from offramp_service.api.tokens import Tokens
+from offramp_service.base.errors import Unauthenticated
+from offramp_service.base.logs import log
+from offramp_service.db import schema
+from offramp_service.db.database import Database
+
+_OPEN = ("sign_in", "static", "stylesheet")
+_OWN_PATH = re.compile(r"/(?!/)[\w./@=+%-]*", re.ASCII)
+
+
+def protect(app: Flask, tokens: Tokens, database: Database, *, has_tls: bool) -> None:
+    """Every other page needs a session, and then finds its token as `g.caller`."""
+    key = _signing_key(database)
+    app.config.update(
+        SECRET_KEY=key,
+        # Browsers share cookies between a host's ports, and so between its servers.
+        SESSION_COOKIE_NAME=f"offramp-{hashlib.sha256(key.encode()).hexdigest()[:8]}",
+        SESSION_COOKIE_SAMESITE="Lax",
+        SESSION_COOKIE_SECURE=has_tls,
+        SESSION_REFRESH_EACH_REQUEST=False,
+        PERMANENT_SESSION_LIFETIME=timedelta(days=30),
+        WTF_CSRF_TIME_LIMIT=None,
+    )
+
+    @app.before_request
+    def require_session() -> ResponseReturnValue | None:
+        g.caller = tokens.of_session(session.get("token", ""))
+        if g.caller is None and request.endpoint not in _OPEN:
+            then = request.path if request.method == "GET" else None
+            return redirect(url_for("sign_in", then=then), 303)
+        return None
+
+    CSRFProtect(app)
+
+    @app.route("/sign-in", methods=["GET", "POST"])
+    def sign_in() -> ResponseReturnValue:
+        if request.method != "POST":
+            return render_template("sign_in.html")
+        try:
+            caller = tokens.authenticate(f"Bearer {request.form.get('token', '')}")
+        except Unauthenticated:
+            log.warning("sign-in refused", peer=request.remote_addr)
+            return render_template("sign_in.html", refused=True), 401
+        session.clear()
+        session["token"], session.permanent = caller.session, True
+        log.info("signed in", by=caller.label, peer=request.remote_addr)
+        then = request.args.get("then", "")
+        return redirect(then if _OWN_PATH.fullmatch(then) else "/", 303)
+
+    @app.post("/sign-out")
+    def sign_out() -> ResponseReturnValue:
+        session.clear()
+        return redirect(url_for("sign_in"), 303)
+
+
+def _signing_key(database: Database) -> str:
+    """In the database, so that a session holds on every replica and after a restart."""
+    table = schema.secrets
+    with database.write() as tx:
+        key = tx.execute(sa.select(table.c.value).where(table.c.name == "sessions")).scalar()
+        if key is None:
+            tx.execute(table.insert().values(name="sessions", value=(key := secrets.token_hex(32))))
+    return str(key)
