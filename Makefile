@@ -19,7 +19,7 @@ QUICK := tests/client/snapshot tests/client/submit/test_mistakes.py tests/servic
 quick: $(VENV)/.dev
 	$(BIN)/pytest --quiet --numprocesses 2 --dist loadgroup -k 'not postgresql' $(QUICK)
 
-test: lint tools $(TOOLS)/stacks/.installed
+test: lint tools $(TOOLS)/stacks/.installed $(TOOLS)/mlflow/.installed
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 lint: $(VENV)/.dev
@@ -97,6 +97,11 @@ $(VENV)/.server $(VENV)/.dev: $(VENV)/.%: pyproject.toml constraints.txt | $(BIN
 
 $(TOOLS)/stacks/.installed: tests/client/stacks/requirements.txt | tools $(VENV)/.dev
 	$(BIN)/pip install --quiet --no-deps --upgrade --target $(@D)/site-packages --requirement $<
+	touch $@
+
+# MLflow has a folder of its own, since its pins do not fit the environment's.
+$(TOOLS)/mlflow/.installed: | tools $(VENV)/.dev
+	$(BIN)/pip install --quiet --upgrade --target $(@D) mlflow==3.18.2
 	touch $@
 
 $(TOOLS)/optimum/.installed: tests/serving/requirements.txt $(VENV)/.dev

@@ -36,7 +36,7 @@ ENV PATH=/opt/offramp/bin:$PATH \
     OFFRAMP_METRICS_LISTEN=0.0.0.0:9464
 USER 10001:10001
 WORKDIR /var/lib/offramp
-EXPOSE 50051
+EXPOSE 50051 8051
 HEALTHCHECK --interval=5s --timeout=10s --start-period=60s \
     CMD ["python", "-c", "import http.client as h; c = h.HTTPConnection('127.0.0.1', 9464); c.request('GET', '/health'); raise SystemExit(c.getresponse().status != 200)"]
 ENTRYPOINT ["offramp"]

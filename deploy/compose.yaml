@@ -38,13 +38,17 @@ x-settings: &settings
 services:
   api:
     <<: *offramp
-    command: [serve, --workers, "0", --listen, "0.0.0.0:50051"]
+    command: [serve, --workers, "0", --listen, "0.0.0.0:50051", --web-listen, "0.0.0.0:8051"]
     environment:
       <<: *settings
       OFFRAMP_TOKEN: ${OFFRAMP_TOKEN:?run deploy/generate-secrets}
-      # The port is published on the host's loopback. To go beyond it, add compose.tls.yaml.
+      # The ports are published on the host's loopback. To go beyond it, add compose.tls.yaml.
       OFFRAMP_ALLOW_PLAINTEXT: "true"
-    ports: ["${OFFRAMP_PUBLISH:-127.0.0.1:50051}:50051"]
+      OFFRAMP_WEBHOOK:
+      OFFRAMP_WEBHOOK_SECRET:
+    ports:
+      - ${OFFRAMP_PUBLISH:-127.0.0.1:50051}:50051
+      - ${OFFRAMP_WEB_PUBLISH:-127.0.0.1:8051}:8051
     networks: [outside, inside]
 
   worker:

@@ -253,6 +253,9 @@ class Job:
             held_up = not (isinstance(error, JobNotFound) or local.state.is_final)
             return dataclasses.replace(local, warnings=(str(error),) if held_up else ())
 
+    def _of_same_server(self, reference: str) -> Job:
+        return Job(reference, self._connection, self._spool)
+
     def _local(self) -> JobStatus | None:
         if record := in_memory.get(self.id):
             return record.status()

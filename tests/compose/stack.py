@@ -31,10 +31,12 @@ class Stack:
         self.deploy = folder / "deploy"
         _add_own_packages(self.deploy / "packages")
         self.address = f"127.0.0.1:{free_port()}"
+        self.web_address = f"127.0.0.1:{free_port()}"
         self.files = ["compose.yaml"]
         self.env = {
             "COMPOSE_PROJECT_NAME": f"offramp-test-{secrets.token_hex(3)}",
             "OFFRAMP_PUBLISH": self.address,
+            "OFFRAMP_WEB_PUBLISH": self.web_address,
             "OFFRAMP_WORKER_TIMEOUT_SECONDS": "5",
             "OFFRAMP_ALLOWED_FACTORIES": "house_*",
         }

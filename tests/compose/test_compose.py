@@ -17,6 +17,7 @@ from offramp.snapshot.format.description import Factory
 from tests.compose.stack import Stack, docker
 from tests.service.sandbox.models import Prober
 from tests.support import eventually
+from tests.support.page import Page
 from tests.support.protocol import Api
 
 pytestmark = [pytest.mark.compose, pytest.mark.timeout(1800)]
@@ -55,10 +56,20 @@ def test_no_secret_has_a_default_and_none_is_generated_twice(tmp_path):
     assert len(set(first.values())) == 3
     assert (stack.deploy / ".env").stat().st_mode & 0o777 == 0o600
 
-    del stack.env["OFFRAMP_PUBLISH"]
+    del stack.env["OFFRAMP_PUBLISH"], stack.env["OFFRAMP_WEB_PUBLISH"]
     services = json.loads(stack.compose("config", "--format", "json"))["services"]
     ports = [port for service in services.values() for port in service.get("ports", ())]
-    assert [(port["host_ip"], port["published"]) for port in ports] == [("127.0.0.1", "50051")]
+    assert [(port["host_ip"], port["published"]) for port in ports] == [
+        ("127.0.0.1", "50051"),
+        ("127.0.0.1", "8051"),
+    ]
+
+
+def test_the_web_page_is_on(stack):
+    with closing(Page(f"http://{stack.web_address}")) as page:
+        assert page.get("/workers").status_code == 303
+        assert page.sign_in(stack.token).get("/workers").text.count("alive") == 2
+        assert page.get("/static/live.js").status_code == 200
 
 
 def test_the_containers_are_healthy_unprivileged_and_have_no_cuda(stack):

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 _PACKAGES = {"minio": "minio-server", "postgres": "postgresql", "initdb": "postgresql"}
-_PACKAGES |= {"mpiexec": "mpich"}
+_PACKAGES |= {"mpiexec": "mpich", "helm": "kubernetes-helm", "kube-apiserver": "kubernetes-server"}
 _TOOLS = Path(__file__).parents[2] / ".tools" / "bin"
 _port_claims = []
 
@@ -25,6 +25,8 @@ def program(name):
         f"{name} is not on PATH. `make test` fetches it if micromamba is installed; or run "
         f"`conda install -c conda-forge {_PACKAGES.get(name, name)}`."
     )
+    if name == "chromium":
+        message = "chromium is not on PATH. Install your distribution's."
     return pytest.fail(message) if os.getenv("CI") else pytest.skip(message)
 
 

@@ -8,12 +8,14 @@ submit together however their clocks and metrics differ.
 from __future__ import annotations
 
 import dataclasses
+import importlib
 import inspect
 import logging
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 from types import MappingProxyType
 from typing import Any, cast
 
@@ -23,11 +25,12 @@ from offramp.config import names
 from offramp.errors import ExportFailed, JobNotFound, ServerUnavailable, UsageError
 from offramp.exporter import Exporter
 from offramp.integrations import averaging
+from offramp.integrations.following import Follower
 from offramp.integrations.naming import NameTemplate
 from offramp.integrations.source import Source
 from offramp.integrations.together import from_rank_zero, raise_together, wait_together
 from offramp.job import Job
-from offramp.remote.status import JobState
+from offramp.remote.status import JobState, JobStatus
 from offramp.snapshot.weights import wrappers
 from offramp.snapshot.weights.inventory import Inventory
 from offramp.submit import arguments
@@ -36,6 +39,10 @@ from offramp.submit.overlap import innermost
 log = logging.getLogger("offramp")
 
 _EXPORTER_OPTIONS = inspect.signature(Exporter).parameters.keys()
+_REGISTERING_SECONDS = 600
+
+Report = Callable[[JobStatus], None]
+"""Writes an export's outcome to the trainer's logger."""
 
 
 @dataclass(frozen=True)
@@ -65,6 +72,10 @@ class Driver:
     # Defaults for a callback that an earlier release pickled.
     _run_example = True
     _overlaps = False
+    _mlflow: str | None = None
+    _wait_at_end = 0.0
+    _follower: Follower | None = None
+    _report: Report | None = None
     _source: Source | None = None
     _optimizers: Callable[[], Sequence[Any]] = tuple
     _unchecked = False
@@ -84,6 +95,8 @@ class Driver:
         raise_on_error: bool = False,
         run_example: bool = True,
         overlap: bool = False,
+        mlflow: str | bool = False,
+        wait_at_end: timedelta | float | None = None,
         **options: Any,
     ) -> None:
         own = {key: options.pop(key) for key in options.keys() & _EXPORTER_OPTIONS}
@@ -97,13 +110,18 @@ class Driver:
         self._name = NameTemplate(name)
         self._submodule = submodule
         self._steps = names.check_count("every_n_train_steps", every_n_train_steps, least=1)
-        self._seconds = _seconds(train_time_interval)
+        self._seconds = _seconds("train_time_interval", train_time_interval)
         self._epochs = names.check_count("every_n_epochs", every_n_epochs, least=1)
         if self._epochs is None and (self.monitor or not self.is_periodic):
             self._epochs = 1
         self._check = check
         self._run_example = run_example
         self._overlaps = overlap
+        self._mlflow = self.exporter.run if mlflow is True else mlflow or None
+        if self._mlflow:
+            importlib.import_module("offramp.integrations.mlflow")  # Raises if it is not there.
+        default = _REGISTERING_SECONDS if self._mlflow and wait_at_end is None else 0
+        self._wait_at_end = _seconds("wait_at_end", wait_at_end or None) or default
         self._raise_on_error = raise_on_error
         self._example: Any = None
         self._sharded = False
@@ -129,7 +147,8 @@ class Driver:
         return model
 
     def __getstate__(self) -> dict[str, Any]:
-        return {k: v for k, v in vars(self).items() if k not in ("_source", "_optimizers")}
+        of_a_training = ("_source", "_optimizers", "_follower", "_report")
+        return {name: value for name, value in vars(self).items() if name not in of_a_training}
 
     @property
     def source(self) -> Source:
@@ -142,6 +161,7 @@ class Driver:
         example: Any,
         step: int,
         optimizers: Callable[[], Sequence[Any]],
+        report: Report,
         *,
         may_choose_child: bool = False,
         labels: Collection[str] = (),
@@ -149,6 +169,7 @@ class Driver:
     ) -> None:
         """Raise, on every rank alike, for a mistake in the set-up."""
         self.stop_observing()
+        self._report, self._follower = report, self._follower or Follower(self._registration())
         if hasattr(tokenizer, "save_pretrained") and self._options.get("formats") != ():
             self._options.setdefault("files", tokenizer)
         model, options = self.model_in(root), arguments.parse_options(self._options)
@@ -239,11 +260,41 @@ class Driver:
 
     def end(self) -> None:
         self.stop_observing()
-        if not self._raise_on_error:
+        if not (self._raise_on_error or self._wait_at_end):
             self.exporter.close()
+            self.report_finished()
             return
         wait_together(self.exporter.close)
-        wait_together(lambda: self._verify(wait=True))
+        try:
+            if self._raise_on_error:
+                wait_together(lambda: self._verify(wait=True))
+        finally:
+            if self._wait_at_end:
+                wait_together(self._wait_for_outcomes)
+            self.report_finished()
+
+    def _registration(self) -> Callable[[Job], object] | None:
+        if self._mlflow is None:
+            return None
+        from offramp.integrations.mlflow import register
+
+        return partial(register, name=self._mlflow)
+
+    def _wait_for_outcomes(self) -> None:
+        if self._follower and (count := self._follower.wait(self._wait_at_end)):
+            log.warning(
+                "Offramp: %d export(s) did not end within `wait_at_end`. They go on, and are "
+                "neither logged nor registered.",
+                count,
+            )
+
+    def report_finished(self) -> None:
+        if self._follower and self._report:
+            for status in self._follower.finished():
+                try:
+                    self._report(status)
+                except Exception:
+                    log.exception("Offramp: the trainer's logger did not take job %s.", status.id)
 
     def _consider(self, progress: Progress, *, last_chance: bool) -> None:
         if not self.exports_epoch(progress.epoch) or progress.step == self._last_epoch_step:
@@ -308,6 +359,8 @@ class Driver:
             finally:
                 del exporter.validated
         self.jobs.append(job)
+        if self._follower and exporter.is_rank_zero:
+            self._follower.add(job)
         self._exported = step, validated
 
     def _verify(self, *, wait: bool) -> None:
@@ -353,8 +406,8 @@ def _numbers(metrics: Mapping[str, Any]) -> dict[str, float]:
     return {key: value for key, value in numbers if value is not None}
 
 
-def _seconds(interval: timedelta | float | None) -> float | None:
+def _seconds(name: str, interval: timedelta | float | None) -> float | None:
     seconds = interval.total_seconds() if isinstance(interval, timedelta) else interval
     if seconds is not None and not (isinstance(seconds, int | float) and seconds > 0):
-        raise UsageError(f"`train_time_interval` must be a timedelta above zero, not {interval!r}.")
+        raise UsageError(f"`{name}` must be a timedelta above zero, not {interval!r}.")
     return seconds

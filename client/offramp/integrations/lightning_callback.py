@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from offramp.integrations.driver import CallbackBase, Progress
+from offramp.integrations.following import numbers_of, texts_of
 from offramp.integrations.lightning_bases import Callback
+from offramp.remote.status import JobStatus
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
@@ -31,6 +34,9 @@ class ExportCallback(CallbackBase, Callback):
         run_example: Where no validation gives the model's own outputs for the weights that are
             exported, run the example once to get them. The random state is left as it was.
         overlap: Copy the parameters beside the next step, as with `Exporter.overlap`.
+        mlflow: Register each successful export in MLflow, under this name or with True the run's.
+        wait_at_end: How long the end of training waits for the last exports, so that they are
+            logged and registered. The default is 600 seconds with `mlflow`, and else none.
         raise_on_error: Stop training on all ranks after a failed export. By default it is logged.
         **options: Any option of `Exporter` or of `Exporter.submit`, such as `monitor`.
 
@@ -63,6 +69,7 @@ class ExportCallback(CallbackBase, Callback):
             example,
             trainer.global_step,
             lambda: trainer.optimizers,
+            partial(_report, trainer),
             may_choose_child=True,
         )
         self._trained = None
@@ -90,6 +97,7 @@ class ExportCallback(CallbackBase, Callback):
         self, trainer: Trainer, pl_module: LightningModule, *args: Any, **kwargs: Any
     ) -> None:
         self._driver.source.after_step()
+        self._driver.report_finished()
         if self._driver.is_periodic:
             self._driver.after_step(self._progress(trainer))
 
@@ -149,3 +157,22 @@ class ExportCallback(CallbackBase, Callback):
         if monitor in metrics and metrics[monitor] is self._before.get(monitor):
             del metrics[monitor]
         return Progress(trainer.global_step, trainer.current_epoch, metrics)
+
+
+def _report(trainer: Trainer, status: JobStatus) -> None:
+    """Lightning's loggers share a way to take numbers, and each has its own for text."""
+    step, texts = trainer.global_step, texts_of(status)
+    for logger in trainer.loggers:
+        kinds = {base.__name__ for base in type(logger).__mro__}
+        values: dict[str, Any] = numbers_of(status)
+        backend: Any = getattr(logger, "experiment", None)
+        if kinds & {"CSVLogger", "WandbLogger"}:
+            values |= texts
+        elif "MLFlowLogger" in kinds:
+            for name, text in texts.items():
+                backend.set_tag(getattr(logger, "run_id", None), name, text)
+        elif hasattr(backend, "add_text"):
+            for name, text in texts.items():
+                backend.add_text(name, text, step)
+        logger.log_metrics(values, step)
+        logger.save()

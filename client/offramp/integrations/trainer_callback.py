@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 from collections.abc import Mapping
+from functools import partial
 from types import MappingProxyType
 from typing import Any
 
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers.trainer_callback import CallbackHandler
 
 from offramp.integrations.driver import CallbackBase, Progress
+from offramp.integrations.following import numbers_of, texts_of
+from offramp.remote.status import JobStatus
 
 
 class ExportCallback(CallbackBase, TrainerCallback):
@@ -30,6 +35,9 @@ class ExportCallback(CallbackBase, TrainerCallback):
         run_example: Where no validation gives the model's own outputs for the weights that are
             exported, run the example once to get them. The random state is left as it was.
         overlap: Copy the parameters beside the next step, as with `Exporter.overlap`.
+        mlflow: Register each successful export in MLflow, under this name or with True the run's.
+        wait_at_end: How long the end of training waits for the last exports, so that they are
+            logged and registered. The default is 600 seconds with `mlflow`, and else none.
         raise_on_error: Stop training on all ranks after a failed export. By default it is logged.
         **options: Any option of `Exporter` or of `Exporter.submit`, such as `monitor`. The
             default of `files` is the trainer's tokenizer or processor.
@@ -51,6 +59,7 @@ class ExportCallback(CallbackBase, TrainerCallback):
             self._example,
             state.global_step,
             lambda: optimizers,
+            partial(_report, _loggers(args), args, state, control, kwargs),
             labels=args.label_names or (),
             tokenizer=kwargs.get("processing_class"),
         )
@@ -72,6 +81,7 @@ class ExportCallback(CallbackBase, TrainerCallback):
     ) -> None:
         progress = _progress(state, {})
         self._driver.source.after_step()
+        self._driver.report_finished()
         self._driver.after_step(progress)
         # No hook announces an evaluation, so any call in eval mode before the next step is one.
         self._driver.source.begin_validation(is_exported=self._driver.exports_epoch(progress.epoch))
@@ -89,6 +99,7 @@ class ExportCallback(CallbackBase, TrainerCallback):
     ) -> None:
         if args.eval_strategy == "no":
             logged = [entry for entry in state.log_history if entry["step"] == state.global_step]
+            logged = [entry for entry in logged if "offramp/job" not in entry]
             progress = _progress(state, logged[-1] if logged else {})
             self._driver.after_epoch(progress, validates=False)
 
@@ -110,3 +121,37 @@ class ExportCallback(CallbackBase, TrainerCallback):
 def _progress(state: TrainerState, metrics: Mapping[str, Any]) -> Progress:
     # `state.epoch` is the work done: 1.0 at the end of the first epoch, whose index is 0.
     return Progress(state.global_step, max(0, math.ceil(state.epoch or 0) - 1), metrics)
+
+
+def _loggers(args: TrainingArguments) -> list[TrainerCallback]:
+    """The trainer's callbacks, which only the handler that is calling us knows.
+
+    Only rank 0 reports. So with several ranks it leaves out those that might make a collective.
+    """
+    frame = inspect.currentframe()
+    while frame and not isinstance(frame.f_locals.get("self"), CallbackHandler):
+        frame = frame.f_back
+    callbacks = frame.f_locals["self"].callbacks if frame else []
+    return [
+        each
+        for each in callbacks
+        if args.world_size == 1 or type(each).__module__.startswith("transformers.")
+    ]
+
+
+def _report(
+    loggers: list[TrainerCallback],
+    args: TrainingArguments,
+    state: TrainerState,
+    control: TrainerControl,
+    context: Mapping[str, Any],
+    status: JobStatus,
+) -> None:
+    numbers, texts = numbers_of(status), texts_of(status)
+    # Programs take the history's last entry for the latest loss, or for the final summary.
+    state.log_history.insert(-1, {**numbers, **texts, "step": state.global_step})
+    for logger in loggers:
+        takes_text = type(logger).__name__ != "MLflowCallback"
+        logger.on_log(
+            args, state, control, logs=numbers | texts if takes_text else numbers, **context
+        )

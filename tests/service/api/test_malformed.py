@@ -77,7 +77,7 @@ def sound_request(method, job, files):
 def assert_clear(api, method, request):
     call = api.channel.unary_stream(f"/offramp.v1.ExportService/{method.name}")
     try:
-        list(call(request, **api.options))
+        next(call(request, **api.options), None)
     except grpc.RpcError as error:
         status = error.code().name, error.details()
     else:

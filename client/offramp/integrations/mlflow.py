@@ -1,0 +1,93 @@
+"""Registers exports in MLflow."""
+
+from __future__ import annotations
+
+import re
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from offramp.errors import JobNotFound, UsageError
+from offramp.job import Job
+from offramp.remote.status import JobStatus
+
+try:
+    import mlflow
+    from mlflow.entities import Metric
+    from mlflow.exceptions import MlflowException
+except ImportError as error:
+    raise UsageError(f"{error}. Install it with: pip install 'offramp[mlflow]'") from error
+
+__all__ = ["register"]
+
+_MODELS = ("model.onnx", "model.fp16.onnx", "model.int8.onnx")
+_JOB = "offramp.job"
+
+
+def register(job: Job, name: str) -> str:
+    """Make a successful export a version of a registered model, and keep the alias `best` current.
+
+    It goes to MLflow's present tracking URI. Loading it with `mlflow.pyfunc.load_model` needs
+    `onnx` and `onnxruntime`, and no Offramp. A job that is registered already keeps its version.
+
+    Args:
+        job: A successful job with an ONNX file.
+        name: The registered model, which is created if need be.
+
+    Returns:
+        The version.
+
+    Raises:
+        UsageError: The job has no ONNX file.
+    """
+    status, registry = job.status(), mlflow.MlflowClient()
+    file = next((each for each in _MODELS if each in status.artifacts), None)
+    if file is None:
+        raise UsageError(f"Job {job.id} has no model.onnx for MLflow. Add 'onnx' to `formats`.")
+    with suppress(MlflowException):  # It exists, or else the next call says what is wrong.
+        registry.create_registered_model(name)
+    version = _version_of(registry, name, job.id)
+    if version is None:
+        with tempfile.TemporaryDirectory(prefix="offramp-") as folder:
+            _write_model(job, status, file, Path(folder))
+            version = _add_version(registry, name, status, folder)
+    with suppress(JobNotFound):
+        best = job._of_same_server(f"{status.run}@best").status().id
+        if best_version := _version_of(registry, name, best):
+            registry.set_registered_model_alias(name, "best", best_version)
+    return version
+
+
+def _version_of(registry: mlflow.MlflowClient, name: str, job_id: str) -> str | None:
+    """A job's id has only letters, digits, `-` and `_`. The name stays out of the query."""
+    versions = registry.search_model_versions(f"tags.`{_JOB}` = '{job_id}'")
+    return next((str(each.version) for each in versions if each.name == name), None)
+
+
+def _write_model(job: Job, status: JobStatus, file: str, folder: Path) -> None:
+    """As `mlflow.onnx.save_model` would, which needs onnx here and the whole model in memory."""
+    names = [each for each in status.artifacts if each.startswith(file) or each == "manifest.json"]
+    job.download(folder, names=names)
+    (folder / "requirements.txt").write_text("mlflow\nonnx\nonnxruntime\n")
+    model = mlflow.models.Model()
+    model.add_flavor("onnx", data=file, providers=["CPUExecutionProvider"])
+    model.add_flavor("python_function", loader_module="mlflow.onnx", data=file)
+    model.save(str(folder / "MLmodel"))
+
+
+def _add_version(registry: mlflow.MlflowClient, name: str, status: JobStatus, folder: str) -> str:
+    """Its files and metrics get a run of their own, in an experiment with the model's name."""
+    tags = {_JOB: status.id, "offramp.run": status.run, "offramp.step": str(status.step)}
+    tags |= {"offramp.proof": status.proof or "", "offramp.location": status.location}
+    found = registry.get_experiment_by_name(name)
+    experiment = found.experiment_id if found else registry.create_experiment(name)
+    run = registry.create_run(experiment, tags=tags, run_name=f"{status.run}-{status.step}").info
+    metrics = [
+        Metric(re.sub(r"[^\w ./-]", "_", key), value, run.start_time, status.step or 0)
+        for key, value in status.metrics.items()
+    ]
+    registry.log_batch(run.run_id, metrics)
+    registry.log_artifacts(run.run_id, folder, "model")
+    registry.set_terminated(run.run_id)
+    source = f"{run.artifact_uri}/model"
+    return str(registry.create_model_version(name, source, run.run_id, tags).version)
