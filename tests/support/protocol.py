@@ -82,6 +82,12 @@ class Api:
     def send(self, name, request):
         return getattr(self.stub, name)(request, **self.options)
 
+    def raw(self, name, request, **options):
+        """Bytes for bytes. Of the stream that has no end, only the first response."""
+        call = self.channel.unary_stream(f"/offramp.v1.ExportService/{name}")
+        responses = call(request, **self.options | options)
+        return [next(responses)] if name == "WatchEvents" else list(responses)
+
     def put(self, data, claimed=None, message_bytes=2**20):
         pieces = (data[at : at + message_bytes] for at in range(0, len(data), message_bytes))
         first = pb.PutChunkRequest(digest=claimed or digest(data), data=next(pieces, b""))

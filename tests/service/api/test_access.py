@@ -33,9 +33,8 @@ def server(tmp_path_factory):
 
 
 def status_of(api, method, **options):
-    call = api.channel.unary_stream(f"/offramp.v1.ExportService/{method}")
     try:
-        next(call(b"", **api.options | options), None)
+        api.raw(method, b"", **options)
     except grpc.RpcError as error:
         return error.code().name
     return "OK"
@@ -90,7 +89,7 @@ def test_tokens_change_without_a_restart_and_a_faulty_file_changes_nothing(serve
         eventually(lambda: status_of(new, "GetServerInfo") == "OK")
         assert status_of(old, "GetServerInfo") == "UNAUTHENTICATED"
         path.write_text("misplaced-secret code\n")
-        eventually(lambda: "line 1 is not" in server.log)
+        eventually(lambda: "line 1: it does not begin" in server.log)
         assert status_of(new, "GetServerInfo") == "OK"
     finally:
         path.write_text(TOKENS)

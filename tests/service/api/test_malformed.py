@@ -75,9 +75,8 @@ def sound_request(method, job, files):
 
 
 def assert_clear(api, method, request):
-    call = api.channel.unary_stream(f"/offramp.v1.ExportService/{method.name}")
     try:
-        next(call(request, **api.options), None)
+        api.raw(method.name, request)
     except grpc.RpcError as error:
         status = error.code().name, error.details()
     else:

@@ -11,7 +11,7 @@ from offramp_service.api.tokens import Caller, Role, parse
 from tests.support import Server, eventually
 from tests.support.protocol import Api, digest, refused, snapshot
 
-METHODS = pb.DESCRIPTOR.services_by_name["ExportService"].methods
+METHODS = list(pb.DESCRIPTOR.services_by_name["ExportService"].methods)
 TOKENS = "code red-secret runs=red-*,shared.v? name=Red\nnamed blue-secret runs=blue\n"
 OTHERS = ("blue", "RED-1", "a-red-1", "shared.v10", "sharedXv1")
 
@@ -41,10 +41,9 @@ def red(server, connect):
 
 def answer(api, method, **fields):
     known = {k: v for k, v in fields.items() if k in method.input_type.fields_by_name}
-    call = api.channel.unary_stream(f"/offramp.v1.ExportService/{method.name}")
     request = GetMessageClass(method.input_type)(**known).SerializeToString()
     try:
-        return next(call(request, **api.options))
+        return api.raw(method.name, request)
     except grpc.RpcError as error:
         return error.code().name
 
@@ -53,7 +52,7 @@ def answer(api, method, **fields):
 def test_no_call_reaches_another_teams_run(server, connect, red, theirs, method):
     fields = {"alias": "production", "pinned": True, "name": "weights.safetensors"}
     fields |= {"cursor": "oldest", "job_id": "a-new-job", "files": red.upload(snapshot())}
-    names = method.input_type.fields_by_name.keys()
+    names = set(method.input_type.fields_by_name)
     if "job" in names:
         assert answer(red, method, job=theirs.id, **fields) == "NOT_FOUND"
         assert answer(red, method, job="blue@latest", **fields) == "PERMISSION_DENIED"
