@@ -68,7 +68,7 @@ SEED ?= 1
 chaos: $(VENV)/.dev tools
 	$(BIN)/python -m tests.chaos --jobs $(JOBS) --seed $(SEED)
 
-bench: $(TOOLS)/optimum/.installed
+bench: tools $(TOOLS)/optimum/.installed
 	$(BIN)/python -m benchmarks $(ARGS)
 
 stubs:

@@ -37,6 +37,7 @@ class Export:
 class Bench:
     folder: Path
     repeats: int
+    web_address: str
     _numbers: Iterator[int] = field(default_factory=itertools.count)
 
     def new_run(self) -> str:
@@ -72,14 +73,15 @@ def settle() -> None:
 
 @contextmanager
 def start(folder: Path, repeats: int, *more_flags: str) -> Iterator[Bench]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    with socket.create_server(("127.0.0.1", 0)) as a, socket.create_server(("127.0.0.1", 0)) as b:
+        address, web_address = (f"127.0.0.1:{each.getsockname()[1]}" for each in (a, b))
     for name in [name for name in os.environ if name.startswith("OFFRAMP_")]:
         del os.environ[name]
     os.environ["OFFRAMP_ADDRESS"] = address
     os.environ["OFFRAMP_TOKEN"] = secrets.token_hex(16)
     os.environ["OFFRAMP_SPOOL_DIR"] = str(folder / "spool")
     flags = ["--listen", address, "--data-dir", str(folder / "data"), "--log-level", "warning"]
+    flags += ["--web-listen", web_address]
     folder.mkdir(parents=True)
     with subprocess.Popen(
         [sys.executable, "-m", "offramp", "serve", *flags, *more_flags]
@@ -94,7 +96,7 @@ def start(folder: Path, repeats: int, *more_flags: str) -> Iterator[Bench]:
                 raise SystemExit("The server did not start.")
             with Exporter(run="warm-up") as exporter:  # Ends once the worker has its libraries.
                 export(exporter, nn.Linear(2, 2), torch.ones(1, 2))
-            yield Bench(folder, repeats)
+            yield Bench(folder, repeats, web_address)
         finally:
             server.terminate()
             server.wait()

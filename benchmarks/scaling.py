@@ -2,19 +2,33 @@
 
 from __future__ import annotations
 
+import os
+import sys
 from collections.abc import Iterator, Mapping
+from functools import partial
 
 import torch
 
-from benchmarks.bench import Bench, export
+from benchmarks import bare_stream
+from benchmarks.bench import Bench, export, settle
 from benchmarks.models import Stack
-from benchmarks.results import Row
+from benchmarks.results import Row, seconds
 from offramp import Exporter
 
 
 def by_bytes(bench: Bench) -> Iterator[Row]:
     sizes = {"22 MB": (200, 234, 1), "220 MB": (200, 741, 10), "2.2 GB": (200, 2345, 100)}
-    return _compare(bench, sizes)
+    for row in _compare(bench, sizes):
+        yield row
+    source = bench.folder / "source"
+    with source.open("wb") as file:
+        file.writelines([os.urandom(22_000_000)] * 100)
+    streams = []
+    with bare_stream.receiver(bench.folder / "bare") as send:
+        for _ in range(bench.repeats):
+            settle()
+            streams.append(seconds(partial(send, source, "write")))
+    yield Row(row.what, row.ours, "bare stream", streams, 3.5)
 
 
 def by_tensors(bench: Bench) -> Iterator[Row]:
@@ -36,6 +50,7 @@ def _compare(bench: Bench, sizes: Mapping[str, tuple[int, int, int]]) -> Iterato
             "first export": [first.turnaround],
             "later export": [one.turnaround for one in later],
         }
+        print(f"{label}, a later export: {later[-1].stages}", file=sys.stderr)
         smallest = smallest or measured
         for what, values in measured.items() if factor > 1 else ():
             scaled = [value * factor for value in smallest[what]]

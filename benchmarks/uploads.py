@@ -8,6 +8,7 @@ import statistics
 import subprocess
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager, suppress
@@ -23,10 +24,12 @@ from benchmarks.results import Row, seconds
 from offramp import Client, Exporter
 from offramp.config import settings
 from offramp.remote.connection import Connection
+from offramp.transport import chunk_messages
 from offramp.transport.allocator import keep_freed_blocks
 from offramp.upload.delivery import deliver
 from offramp.upload.spool import Spool
 from offramp.upload.spool.record import CHUNK_BYTES, Record
+from offramp.v1 import export_pb2 as pb
 
 
 def changed_bytes(bench: Bench) -> Iterator[Row]:
@@ -52,35 +55,61 @@ def changed_bytes(bench: Bench) -> Iterator[Row]:
 
 
 def rate(bench: Bench) -> Iterator[Row]:
-    model, spool = models.Stack(200, 2236), Spool(settings.spool_dir())
-    target = bench.folder / "bare"
+    model, target = models.Stack(200, 2236), bench.folder / "bare"
     ours: list[float] = []
     bare: list[float] = []
     synced: list[float] = []
-    uploader = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), keep_freed_blocks)
-    with bare_stream.receiver(target) as send, uploader:
+    with bare_stream.receiver(target) as send:
         for _ in range(bench.repeats):
-            nudge(model)
-            with Exporter(
-                run=bench.new_run(), token="wrong, so that it stays in the spool"
-            ) as held:
-                job = held.submit(model, formats=())
-            (record,) = spool.records()
-            for method, series in (("write", bare), ("write_and_sync", synced)):
-                settle()
-                series.append(seconds(partial(send, spool.data(record.submission), method)))
-                target.unlink()
-            settle()
-            ours.append(uploader.submit(_upload, record).result())
-            job = Client().job(job.id)
-            job.wait()
-            job.delete()
+            with _spooled(bench, model) as record:
+                data = Spool(settings.spool_dir()).data(record.submission)
+                for method, series in (("write", bare), ("write_and_sync", synced)):
+                    settle()
+                    series.append(seconds(partial(send, data, method)))
+                    target.unlink()
+                ours.append(_in_an_uploader(record)[0])
     yield Row("Upload of 2 GB", ours, "bare stream", bare, 1 / 0.7)
     yield Row("Upload of 2 GB", ours, "bare stream, then fsync", synced)
 
 
-def _upload(record: Record) -> float:
-    """Times the uploader's own code up to the acknowledgement. Deleting the entry comes after."""
+def plumbing(bench: Bench) -> Iterator[Row]:
+    """What the two modules of `offramp.transport` that exist only for speed save an uploader."""
+    model, costs = models.Stack(200, 1118), defaultdict(list)
+    for _ in range(2 * bench.repeats):
+        for without in ("", "allocator", "chunk_messages"):
+            with _spooled(bench, model) as record:
+                costs[without].append(_in_an_uploader(record, without)[1])
+    ours = costs.pop("")
+    for without, theirs in costs.items():
+        yield Row("Uploader's CPU time for 500 MB", ours, f"without {without}", theirs, 1)
+
+
+@contextmanager
+def _spooled(bench: Bench, model: torch.nn.Module) -> Iterator[Record]:
+    nudge(model)
+    with Exporter(run=bench.new_run(), token="wrong, so that it stays in the spool") as held:
+        job = held.submit(model, formats=())
+    (record,) = Spool(settings.spool_dir()).records()
+    yield record
+    job = Client().job(job.id)
+    job.wait()
+    job.delete()
+
+
+def _in_an_uploader(record: Record, without: str = "") -> tuple[float, float]:
+    settle()
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(_upload, record, without).result()
+
+
+def _upload(record: Record, without: str) -> tuple[float, float]:
+    """The time and the CPU time of the uploader's own code, up to the acknowledgement."""
+    if without != "allocator":
+        keep_freed_blocks()
+    if without == "chunk_messages":
+        vars(chunk_messages)["encode"] = lambda digest, data: pb.PutChunkRequest(
+            digest=digest, data=data
+        ).SerializeToString()
     entry = Spool(settings.spool_dir()).claim(record.submission)
     assert entry is not None
     with entry.data.open("rb") as file:
@@ -88,9 +117,11 @@ def _upload(record: Record) -> float:
         def read(start: int, size: int) -> bytes:
             return os.pread(file.fileno(), size, start)
 
+        before = time.process_time()
         taken = seconds(partial(deliver, Connection(None, None), record, read, lambda _: None))
+        used = time.process_time() - before
     entry.remove()
-    return taken
+    return taken, used
 
 
 def disturbance(bench: Bench) -> Iterator[Row]:
