@@ -78,7 +78,9 @@ def timeline(
             "" if job.step is None else str(job.step),
             [
                 tag("a", name, href=link(job)) if link else name,
-                tag("div", job.name, " ", [[tag("small", mark), " "] for mark in marks]),
+                tag(
+                    "div", tag("span", job.name), " ", [[tag("small", mark), " "] for mark in marks]
+                ),
             ],
             state(job),
             "" if score is None else f"{score:.4g}",

@@ -138,7 +138,7 @@ def test_triton_gets_a_scalar_as_one_element_and_no_reshape(run_name, tmp_path):
         job = exporter.submit(torch.nn.ReLU(), torch.tensor(2.0), formats=["onnx"])
     offramp("download", succeeded(job).id, tmp_path, "--layout", "triton")
     config = (tmp_path / run_name / "config.pbtxt").read_text()
-    assert (config.count("dims: [1]"), "reshape" in config) == (2, False)
+    assert (config.count("dims: [1]"), "reshape" in config.replace(run_name, "")) == (2, False)
 
 
 def test_the_report_is_one_page_in_which_users_text_is_text(run, tmp_path):

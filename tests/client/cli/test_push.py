@@ -2,12 +2,14 @@
 
 import argparse
 import dataclasses
+import hashlib
 import json
 import pickle
 import warnings
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 import safetensors.torch
 import torch
@@ -78,10 +80,11 @@ def test_every_kind_of_file_gives_the_same_artifacts(client, run_name, tmp_path)
     for name, write in WRITERS.items():
         write(tmp_path / name)
         words = ["--run", run_name, *FACTORY, "--input", "input=[batch=2,4]", "--format", "onnx"]
-        artifacts = json.loads(offramp("push", tmp_path / name, *words, "--json"))["artifacts"]
+        status = json.loads(offramp("push", tmp_path / name, *words, "--json"))
+        graph = onnx.load_from_string(client.job(status["id"]).read("model.onnx")).graph
         digests[name] = (
-            artifacts["model.onnx"]["sha256"],
-            artifacts["weights.safetensors"]["sha256"],
+            hashlib.sha256(graph.SerializeToString()).hexdigest(),
+            status["artifacts"]["weights.safetensors"]["sha256"],
         )
     assert len(set(digests.values())) == 1, digests
     x = torch.randn(5, 4)

@@ -5,6 +5,7 @@ import enum
 import importlib
 import inspect
 import re
+from importlib.metadata import entry_points
 from pathlib import Path
 
 import click
@@ -71,7 +72,10 @@ def commands():
         for option in (p for p in given if isinstance(p, click.Option)):
             for flag in (*option.opts, *option.secondary_opts):
                 yield f"offramp {name} takes {flag}"
-            for choice in getattr(option.type, "choices", ()):
+            choices = getattr(option.type, "choices", ())
+            if option.name == "formats":  # It takes any name, and the workers decide.
+                choices = ["none", *entry_points(group="offramp.formats").names]
+            for choice in choices:
                 yield f"offramp {name} takes {option.opts[0]} {choice}"
 
 

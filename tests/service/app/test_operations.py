@@ -145,4 +145,4 @@ def test_metrics_health_and_logs_follow_the_jobs(start_server, connect):
 
     events = [json.loads(line) for line in server.log.splitlines()]
     story = [event["event"] for event in events if event.get("job_id") == jobs[1]]
-    assert story == ["job queued", "job started", "job succeeded"]
+    assert story == ["job queued", "changed", "job started", "job succeeded"]

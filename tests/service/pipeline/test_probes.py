@@ -113,10 +113,10 @@ def test_a_model_whose_example_selects_nothing_is_validated_on_what_it_does_sele
 ):
     write = Graph.write
 
-    def write_wrong_weights(graph, path, tensors):
+    def write_wrong_weights(graph, path, beside, tensors, labels):
         weight = tensors["head.weight"].clone()
         weight[0] += 1  # It changes what is returned, and not what is selected.
-        write(graph, path, {**tensors, "head.weight": weight})
+        write(graph, path, beside, {**tensors, "head.weight": weight}, labels)
 
     monkeypatch.setattr(Graph, "write", write_wrong_weights)
     outcome = export(tmp_path, NothingDetectedYet(), torch.randn(8, 6) / 10, dynamic_axes=BATCH)

@@ -62,8 +62,8 @@ def damaged(tmp_path, monkeypatch):
     monkeypatch.setattr(convert, "ROUTES", {"trace": convert.ROUTES["trace"]})
 
     def run(damage, **options):
-        def write_and_damage(graph, path, tensors):
-            write(graph, path, tensors)
+        def write_and_damage(graph, path, *rest):
+            write(graph, path, *rest)
             model = onnx.load(path)
             damage(model.graph)
             onnx.save(model, path)
@@ -111,7 +111,8 @@ def test_an_artifact_that_answers_a_forbidden_shape_is_refused(tmp_path, monkeyp
 @pytest.mark.parametrize(
     ("expected", "actual", "passes"),
     [
-        ([1e6, 1.0], [1e6 + 10, 2.0], True),
+        ([1e6, 1.0], [1e6 + 10, 1.0001], True),
+        ([1e6, 1.0], [1e6, 2.0], False),
         ([1e-6, 2e-6], [1.1e-6, 2e-6], False),
         ([-1e9, 1.0], [-1e9, 1.01], False),
         ([-math.inf, 1.0], [-math.inf, 1.0], True),

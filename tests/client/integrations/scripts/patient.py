@@ -16,7 +16,7 @@ wait = Job.wait
 Job.wait = lambda *arguments: time.sleep(8) or wait(*arguments)
 
 driver = Driver(None, run="patient", check=True, raise_on_error=True, formats=["onnx"])
-driver.begin(torch.nn.Linear(2, 2), torch.ones(1, 2), 0, tuple)
+driver.begin(torch.nn.Linear(2, 2), torch.ones(1, 2), 0, tuple, print)
 driver.after_epoch(Progress(1, 0, {}), validates=False)
 driver.end()
 print("ended", flush=True)

@@ -35,6 +35,13 @@ def assert_generates(outcome, model):
         assert len(tokens) == 12 or TOKENS["eos_token_id"] in expected[0][: len(tokens) + 1]
 
 
+@pytest.fixture(scope="session")
+def _after_an_export(tmp_path_factory):
+    """The first one leaves traces in the libraries. On a worker, every job starts from the same."""
+    exported(tmp_path_factory.mktemp("first"), tiny("Llama", **LAYER))
+
+
+@pytest.mark.usefixtures("_after_an_export")
 @pytest.mark.parametrize("name", MODELS)
 def test_a_folder_gives_pytorchs_tokens_and_the_next_step_reuses_its_graphs(tmp_path, name):
     tiny(name)(**made_up_call(tiny(name)))  # A process's first call runs imports besides.
