@@ -12,7 +12,7 @@ import importlib
 import inspect
 import logging
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
@@ -61,6 +61,12 @@ class _Exporter(Exporter):
 
     def _take_stock(self, model: nn.Module) -> Inventory:
         return dataclasses.replace(Inventory.of(model), earlier=self.validated)
+
+    def ended(self) -> Iterator[JobStatus]:
+        """The outcomes that the uploader has told of since the last call."""
+        session = self._local.session
+        while session and session.handoff.ended:
+            yield session.handoff.ended.popleft()
 
     def _why_not_improved(self, metrics: Mapping[str, float]) -> None:
         """The driver applies `only_improved` itself, since a periodic save has no metric."""
@@ -276,9 +282,9 @@ class Driver:
     def _registration(self) -> Callable[[Job], object] | None:
         if self._mlflow is None:
             return None
-        from offramp.integrations.mlflow import register
+        from offramp.integrations.mlflow import register_apart
 
-        return partial(register, name=self._mlflow)
+        return partial(register_apart, name=self._mlflow)
 
     def _wait_for_outcomes(self) -> None:
         if self._follower and (count := self._follower.wait(self._wait_at_end)):
@@ -290,7 +296,8 @@ class Driver:
 
     def report_finished(self) -> None:
         if self._follower and self._report:
-            for status in self._follower.finished():
+            self._follower.hear(self.exporter.ended())
+            for status in self._follower.take_finished():
                 try:
                     self._report(status)
                 except Exception:

@@ -1,77 +1,64 @@
-"""Learns how a callback's exports end, on a thread, so that no step waits for the server."""
+"""How a callback's exports end, for the trainer's logger and for MLflow.
+
+During training the uploader asks the server, and a process of its own registers: gRPC calls on a
+thread of the trainer's would disturb its forked DataLoader workers.
+"""
 
 from __future__ import annotations
 
 import logging
-import queue
-import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
+from concurrent import futures
 from contextlib import suppress
 
-from offramp.errors import OfframpError, WaitTimeout
+from offramp.errors import OfframpError
 from offramp.job import Job
 from offramp.remote.status import JobState, JobStatus
 
 log = logging.getLogger("offramp")
 
-_TURN_SECONDS = 2.0
-
 
 class Follower:
-    """`on_success` is called on the thread, before a job counts as finished."""
+    """`on_success` is called on a thread, for one job after another."""
 
     def __init__(self, on_success: Callable[[Job], object] | None) -> None:
         self._on_success = on_success
-        self._open: list[Job] = []
-        self._finished: queue.SimpleQueue[JobStatus] = queue.SimpleQueue()
-        self._lock = threading.Lock()
+        self._open: dict[str, Job] = {}
+        self._thread = futures.ThreadPoolExecutor(1, "offramp-registry")
+        self._pending: list[futures.Future[None]] = []
+        self._finished: list[JobStatus] = []
 
     def add(self, job: Job) -> None:
-        with self._lock:
-            self._open.append(job)
-            if len(self._open) == 1:
-                threading.Thread(target=self._run, name="offramp-follower", daemon=True).start()
+        self._open[job.id] = job
 
-    def finished(self) -> Iterator[JobStatus]:
-        """Those that have ended since the last call."""
-        while not self._finished.empty():
-            yield self._finished.get()
+    def hear(self, statuses: Iterable[JobStatus]) -> None:
+        for status in statuses:
+            if job := self._open.pop(status.id, None):
+                self._finished.append(status)
+                if self._on_success and status.state is JobState.SUCCEEDED and not status.removed:
+                    self._pending.append(self._thread.submit(self._follow_up, job))
+
+    def take_finished(self) -> list[JobStatus]:
+        finished, self._finished = self._finished, []
+        return finished
 
     def wait(self, seconds: float) -> int:
-        """Returns how many jobs are still open."""
+        """Once training has ended, ask the server. Returns how many jobs are still not done."""
         deadline = time.monotonic() + seconds
-        while self._open and time.monotonic() < deadline:
-            time.sleep(0.05)
-        return len(self._open)
+        for job in list(self._open.values()):
+            with suppress(OfframpError):
+                self.hear([job.wait(max(0, deadline - time.monotonic()))])
+        _, late = futures.wait(self._pending, max(0, deadline - time.monotonic()))
+        self._pending = [each for each in late if not each.cancel()]
+        return len(self._open) + len(late)
 
-    def _run(self) -> None:
-        turn = 0
-        while True:
-            # A backlog's newest job overtakes the others, so both ends get their turns.
-            turn += 1
-            job = self._open[-(turn % 2)]
-            with suppress(WaitTimeout):
-                self._follow(job)
-                with self._lock:
-                    self._open.remove(job)
-                    if not self._open:
-                        return
-
-    def _follow(self, job: Job) -> None:
+    def _follow_up(self, job: Job) -> None:
         try:
-            status = job.wait(_TURN_SECONDS)
-        except WaitTimeout:
-            raise
-        except OfframpError as error:
-            log.warning("Offramp: the outcome of job %s is not known. %s", job.id, error)
-            return
-        if self._on_success and status.state is JobState.SUCCEEDED and not status.removed:
-            try:
+            if self._on_success:
                 self._on_success(job)
-            except Exception:
-                log.exception("Offramp: job %s could not be registered. Training goes on.", job.id)
-        self._finished.put(status)
+        except Exception as error:
+            log.error("Offramp: job %s could not be registered. %s", job.id, error)
 
 
 def numbers_of(status: JobStatus) -> dict[str, float]:

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import os
 import re
+import subprocess
+import sys
 import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from offramp.errors import JobNotFound, UsageError
+from offramp.client import Client
+from offramp.errors import JobNotFound, OfframpError, UsageError
 from offramp.job import Job
 from offramp.remote.status import JobStatus
 
@@ -58,6 +62,20 @@ def register(job: Job, name: str) -> str:
     return version
 
 
+def register_apart(job: Job, name: str) -> None:
+    """`register`, in another process."""
+    settings = {
+        "OFFRAMP_ADDRESS": str(job._connection.address),
+        "OFFRAMP_TOKEN": job._connection.token or "",
+        "MLFLOW_TRACKING_URI": mlflow.get_tracking_uri(),
+        "MLFLOW_REGISTRY_URI": mlflow.get_registry_uri(),
+    }
+    command = [sys.executable, "-P", "-m", __name__, job.id, name]
+    done = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
+    if done.returncode:
+        raise OfframpError(done.stderr.strip().rpartition("\n")[2])
+
+
 def _version_of(registry: mlflow.MlflowClient, name: str, job_id: str) -> str | None:
     """A job's id has only letters, digits, `-` and `_`. The name stays out of the query."""
     versions = registry.search_model_versions(f"tags.`{_JOB}` = '{job_id}'")
@@ -91,3 +109,7 @@ def _add_version(registry: mlflow.MlflowClient, name: str, status: JobStatus, fo
     registry.set_terminated(run.run_id)
     source = f"{run.artifact_uri}/model"
     return str(registry.create_model_version(name, source, run.run_id, tags).version)
+
+
+if __name__ == "__main__":
+    register(Client().job(sys.argv[1]), sys.argv[2])

@@ -149,7 +149,8 @@ def _report(
 ) -> None:
     numbers, texts = numbers_of(status), texts_of(status)
     # Programs take the history's last entry for the latest loss, or for the final summary.
-    state.log_history.insert(-1, {**numbers, **texts, "step": state.global_step})
+    entry: dict[str, Any] = {**numbers, **texts, "step": state.global_step}
+    state.log_history.insert(-1, entry)
     for logger in loggers:
         takes_text = type(logger).__name__ != "MLflowCallback"
         logger.on_log(

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 import msgspec
 from msgspec import Struct
 
+from offramp.remote.status import JobStatus
 from offramp.upload.spool.record import Outcome
 from offramp.upload.submission import Submission
 
@@ -91,7 +92,15 @@ class Notice(_Message, frozen=True):
     is_error: bool = False
 
 
-Message = Setup | Offer | Follow | Stop | Ready | Moved | Spooled | Settled | Trouble | Notice
+class Ended(_Message, frozen=True):
+    """A job that was delivered has reached a final state."""
+
+    status: JobStatus
+
+
+Message = (
+    Setup | Offer | Follow | Stop | Ready | Moved | Spooled | Settled | Trouble | Notice | Ended
+)
 
 _DECODER = msgspec.msgpack.Decoder(Message)
 

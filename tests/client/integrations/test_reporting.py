@@ -16,6 +16,7 @@ from offramp import transformers
 from offramp.lightning import ExportCallback
 from tests.client.integrations.lit import Lit, loader, trainer
 from tests.client.integrations.test_transformers import ROWS, Regressor
+from tests.support import eventually
 
 pytestmark = [pytest.mark.usefixtures("client"), pytest.mark.filterwarnings("ignore")]
 
@@ -49,7 +50,8 @@ def test_an_outcome_is_logged_at_the_next_step_of_a_trainer(run_name, tmp_path, 
 
     class Patient(TrainerCallback):
         def on_epoch_begin(self, *args, **kwargs):
-            callback._driver._follower.wait(200)
+            session = callback._driver.exporter._local.session
+            eventually(lambda: session is None or session.handoff.ended)
 
     monkeypatch.setenv("TENSORBOARD_LOGGING_DIR", str(tmp_path / "board"))
     options = {"num_train_epochs": 2, "save_strategy": "no", "report_to": "tensorboard"}

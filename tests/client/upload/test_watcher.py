@@ -30,7 +30,7 @@ def test_the_newest_job_s_failure_is_reported_by_one_short_look_at_a_long_queue(
     calls.clear()
     watcher.look()
     service.stop()
-    (failure,) = (notice.text for notice in notices if notice.is_error)
+    (failure,) = (notice.text for notice in notices if getattr(notice, "is_error", False))
     assert "step 19) FAILED" in failure
     assert len(calls) < 10
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from typing import NamedTuple
 import msgspec
 
 from offramp.errors import UsageError
-from offramp.remote.status import JobState
+from offramp.remote.status import JobError, JobState, JobStatus
 from offramp.upload import messages
 from offramp.upload.buffers import Arena, Buffer
 from offramp.upload.spool import Spool
@@ -29,6 +30,7 @@ log = logging.getLogger("offramp")
 
 _QUIET_SKIPS = frozenset({"not_improved", "cancelled"})
 _POLL_SECONDS = 0.005
+_MOST_ENDED = 1000
 
 
 class Patience(NamedTuple):
@@ -78,6 +80,8 @@ class Handoff:
         self._last_moved = self._last_arrival = 0.0
         self._trouble: messages.Trouble | None = None
         self._shield = Shield()
+        self.ended: deque[JobStatus] = deque(maxlen=_MOST_ENDED)
+        """The latest outcomes, for whoever wants them."""
 
     def borrow_spare(self, loan: Loan, size: int) -> Buffer | None:
         """Get a buffer that is at hand, before it is known how large the snapshot will be."""
@@ -260,6 +264,8 @@ class Handoff:
                 offer = self._offered.get(key)
                 if submission := offer.submission if offer else self._spooled.get(key):
                     self._settle(submission, outcome)
+            case messages.Ended(status):
+                self.ended.append(status)
             case messages.Moved(at):
                 self._last_moved = at
             case messages.Trouble(text):
@@ -268,6 +274,9 @@ class Handoff:
                 log.log(logging.ERROR if is_error else logging.WARNING, "Offramp: %s", text)
 
     def _settle(self, submission: Submission, outcome: Outcome | None) -> None:
+        if outcome is not None:
+            error = JobError(outcome.code, outcome.message)
+            self.ended.append(submission.status(outcome.state, error))
         if outcome is not None and outcome.code not in _QUIET_SKIPS:
             level = logging.ERROR if outcome.state is JobState.FAILED else logging.WARNING
             text = f"{submission.label} is {outcome.state}. {outcome.message}"

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 import threading
 import time
 from collections import OrderedDict
+from contextlib import suppress
 
 from offramp.errors import JobNotFound, OfframpError
 from offramp.remote import wire
@@ -81,6 +83,10 @@ class Watcher:
         try:
             response = self._connection.call("GetJob", pb.GetJobRequest(job=job_id), _CALL_SECONDS)
         except JobNotFound:
+            with suppress(JobNotFound):  # Unlike GetJob, this finds one that retention removed.
+                request = pb.WaitJobRequest(job=job_id, timeout_seconds=0.001)
+                removed = self._connection.call("WaitJob", request, _CALL_SECONDS).job
+                self._report(dataclasses.replace(wire.job_status(removed), warnings=()))
             with self._lock:
                 self._watched.pop(job_id, None)
             return False
@@ -94,6 +100,7 @@ class Watcher:
                 return
             if status.state.is_final:
                 del self._watched[status.id]
+                self._link.send(messages.Ended(status))
             if status.state is JobState.FAILED:
                 text = f"{submission.label} FAILED. {status.error}"
                 self._link.send(messages.Notice(text, is_error=True))
