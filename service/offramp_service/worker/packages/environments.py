@@ -6,7 +6,7 @@ import hashlib
 import re
 import threading
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -93,9 +93,10 @@ class Environments:
         installer = Installer(pool, self._index or None, check)
         while not all(pool.has(*pin) for pin in pins.items()):
             try:
-                provision.standby = cleanup.enter_context(
-                    closing(self._standby(pins, sorted(wanted), installer))
-                )
+                provision.standby = self._standby(pins, sorted(wanted), installer)
+                cleanup.callback(provision.standby.close)
+                # Not sooner: loading its libraries would take a core from this job.
+                cleanup.callback(self._prepare_next, provision.standby.environment)
                 provision.installed = pins
                 break
             except Unavailable as error:
@@ -131,21 +132,26 @@ class Environments:
             provision.warnings.append(sentence)
 
     def _standby(self, pins: dict[str, str], needed: list[str], installer: Installer) -> Standby:
-        """A process with these packages. Another is started for the next job."""
+        """A process with these packages."""
         recipe = pins, [name for name in needed if name in self._pool.packages], self._pool.name
         key = hashlib.sha256(repr((recipe, self._index)).encode()).hexdigest()[:24]
         with self._cache.using(key, partial(_build, installer, pins, needed)) as path:
             with self._lock:
                 ready = self._ready.pop(path, None)
-                self._ready[path] = self._start(path)
             if ready and not ready.is_alive:
                 ready.close()
                 ready = None
-            self._dismiss(keep=_WARM)
+            self._dismiss(keep=_WARM - 1)
             if not self._cache.trim():
-                self._dismiss(keep=1)
+                self._dismiss(keep=0)
                 self._cache.trim()
             return ready or self._start(path)
+
+    def _prepare_next(self, environment: Path) -> None:
+        with self._lock, suppress(OSError):  # The next job then starts its own, or says why not.
+            if environment not in self._ready:
+                self._ready[environment] = self._start(environment)
+        self._dismiss(keep=_WARM)
 
     def _start(self, environment: Path) -> Standby:
         return Standby(self._sandbox, Workspace(self._scratch.new_path()), environment)

@@ -20,6 +20,7 @@ from offramp_service.workspace import Workspace
 class Standby:
     def __init__(self, sandbox: Sandbox, workspace: Workspace, environment: Path) -> None:
         self.workspace = workspace
+        self.environment = environment
         self._keep_going: Callable[[str], bool] = lambda stage: True
         self._preload = Preload(environment / SITE, threading.Event())
         with ExitStack() as held:
