@@ -11,7 +11,8 @@ from tests.support import free_port
 from tests.support.wheels import wheel
 
 ROOT = Path(__file__).parents[2]
-_SOURCES = ("client", "service", "deploy")
+# Each folder, and what of the user's own stays behind.
+_SOURCES = {"client": (), "service": (), "deploy": (".env", "packages")}
 _FILES = (".dockerignore", "README.md", "constraints.txt", "pyproject.toml")
 
 
@@ -23,8 +24,8 @@ def docker(*arguments, check=True, **options):
 
 class Stack:
     def __init__(self, folder):
-        leave_out = shutil.ignore_patterns("__pycache__", ".env", "packages")
-        for name in _SOURCES:
+        for name, own in _SOURCES.items():
+            leave_out = shutil.ignore_patterns("__pycache__", *own)
             shutil.copytree(ROOT / name, folder / name, ignore=leave_out)
         for name in _FILES:
             shutil.copy(ROOT / name, folder)
@@ -49,7 +50,8 @@ class Stack:
         subprocess.run([self.deploy / "generate-secrets"], check=True)
 
     def up(self):
-        self.compose("up", "--wait", "--scale", "worker=2")
+        done = self.compose("up", "--wait", "--scale", "worker=2", check=False)
+        assert not done.returncode, done.stderr[-2000:] + self.compose("logs", "--tail=20")
 
     @property
     def secrets(self):
