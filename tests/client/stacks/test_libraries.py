@@ -15,9 +15,11 @@ from offramp import Client, JobState
 from tests.client.integrations import launch
 
 PACKAGES = launch.ROOT / ".tools" / "stacks" / "site-packages"
+RUNS_REPACKED = torch.cpu._is_avx512_bf16_supported()
 ALONE = {
     "nf4": ("trainer", "bitsandbytes.Linear4bit"),
     "fp4_merged": ("trainer", "peft.Linear4bit"),
+    "repacked": ("trainer" if RUNS_REPACKED else "rebuild", "bitsandbytes.Linear4bit"),
     "int8": ("trainer", "bitsandbytes.Linear8bitLt"),
     "float8": ("rebuild", "torchao.Float8Linear"),
     "hub_kernel": ("rebuild", "a hub kernel for LlamaRMSNorm"),

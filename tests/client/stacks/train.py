@@ -59,7 +59,7 @@ def report(name, jobs, expected):
         torch.save(([job.id for job in jobs], OTHER, expected.detach()), FOLDER / f"{name}.pt")
 
 
-def qlora(name, merge_lora=False, dtype=torch.float32, **quantization):
+def qlora(name, merge_lora=False, dtype=torch.float32, repacks=False, **quantization):
     plain = language_model()
     plain.to(dtype).save_pretrained(FOLDER / name)
     config = transformers.BitsAndBytesConfig(**quantization)
@@ -68,12 +68,28 @@ def qlora(name, merge_lora=False, dtype=torch.float32, **quantization):
     for path, layer in model.named_modules():
         if isinstance(layer, bnb.nn.Linear4bit | bnb.nn.Linear8bitLt):
             state = getattr(layer, "state", None)
+            layer.support_avx512bf16_for_cpu = False  # As on a GPU.
+            if repacks:  # Repacking rounds the scales.
+                packing = layer.weight.quant_state
+                packing.absmax = packing.absmax.bfloat16().float()
             weight = peft.utils.integrations.dequantize_bnb_weight(layer.weight, state)
             plain.get_submodule(path).weight.data = weight.float()
     lora = peft.LoraConfig(r=4, target_modules=["q_proj", "down_proj"], init_lora_weights=False)
     model, plain = peft.get_peft_model(model, lora), peft.get_peft_model(plain, copy.copy(lora))
     peft.set_peft_model_state_dict(plain, peft.get_peft_model_state_dict(model))
-    finish(name, model, plain, later=True, merge_lora=merge_lora)
+    if repacks:
+        model.apply(repack)
+    runs = not repacks or bnb.functional.has_avx512bf16()
+    before = [each.data_ptr() for each in model.parameters()]
+    finish(name, model, plain, runs=runs, later=runs, merge_lora=merge_lora)
+    assert not repacks or before == [each.data_ptr() for each in model.parameters()]
+
+
+def repack(layer):
+    """What a layer does at its first call in eval mode, where the CPU has AVX512-BF16."""
+    if isinstance(layer, bnb.nn.Linear4bit):
+        weight, convert = layer.weight, bnb.functional._convert_weight_packed_for_cpu
+        weight.data, _ = convert(weight.data, weight.quant_state)
 
 
 def nf4(name):
@@ -83,6 +99,10 @@ def nf4(name):
 
 def fp4_merged(name):
     qlora(name, merge_lora=True, load_in_4bit=True, bnb_4bit_quant_storage=torch.float32)
+
+
+def repacked(name):
+    qlora(name, repacks=True, load_in_4bit=True, bnb_4bit_quant_storage=torch.float32)
 
 
 def int8(name):

@@ -17,6 +17,7 @@ from offramp.snapshot.capture.reach import Reach
 from offramp.snapshot.capture.selection import Reduction
 from offramp.snapshot.origin import package_of
 from offramp.snapshot.rebuild import makers, plain
+from offramp.snapshot.weights import repacked
 from offramp.snapshot.weights.collecting import Weights
 from offramp.snapshot.weights.inventory import Inventory
 
@@ -69,13 +70,19 @@ class StandIns:
         """The trainer only copies the packed bytes, which do not change and so are sent once."""
         own = vars(module._parameters.get("weight", module))
         if packing := own.get("quant_state") or vars(module).get("quant_state"):
-            if getattr(packing, "packing_format_for_cpu", False):
-                raise CaptureError("bitsandbytes has repacked a 4-bit weight for this CPU.")
             key, nested = self._weights.keys.get(id(weight)), None
+            if repacked.is_repacked(packing):
+                if f"{key}.absmax" not in self._weights.tensors:
+                    raise CaptureError(
+                        f"bitsandbytes has repacked {key} for this CPU. Submit the model unsharded "
+                        "and without `state_dict=`."
+                    )
+                packing = repacked.usual(packing)
             if inner := packing.state2:
                 table = self._stored(f"{key}.nested_quant_map", inner.code)
                 nested = (table, inner.absmax, inner.blocksize), packing.offset
-            blocks = packing.code, packing.absmax, packing.blocksize
+            scales = self._stored(f"{key}.absmax", packing.absmax)
+            blocks = packing.code, scales, packing.blocksize
             shape, dtypes = tuple(packing.shape), (packing.dtype, self._dtype)
             return Reduction(plain.from_4_bits, weight, blocks, nested, shape, dtypes)
         if weight.dtype == torch.int8:  # Its first call moves the scales to the layer.

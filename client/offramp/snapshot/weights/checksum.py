@@ -16,6 +16,7 @@ from torch import Tensor
 
 from offramp.snapshot.weights.collecting import is_dense
 from offramp.snapshot.weights.inventory import Inventory
+from offramp.snapshot.weights.repacked import as_sent
 from offramp.snapshot.weights.sharding import Shard
 
 _WIDTH = 1021  # A prime, so that moving a row or a column of any usual size changes the sum.
@@ -59,7 +60,7 @@ class Checksums:
 def local_tensors(inventory: Inventory) -> dict[str, Tensor]:
     state = {**inventory.state, **inventory.earlier}
     local = {key: value.data if isinstance(value, Shard) else value for key, value in state.items()}
-    return {key: value.detach() for key, value in local.items() if is_dense(value)}
+    return {key: as_sent(value).detach() for key, value in local.items() if is_dense(value)}
 
 
 def _hashed(sums: Mapping[str, int]) -> Iterable[tuple[int, int]]:

@@ -12,7 +12,7 @@ from torch import nn
 from offramp.errors import CaptureError
 from offramp.snapshot.format import tree
 from offramp.snapshot.format.description import Placement
-from offramp.snapshot.weights import wrappers
+from offramp.snapshot.weights import repacked, wrappers
 from offramp.snapshot.weights.inventory import EXTRA_STATE, Inventory
 from offramp.snapshot.weights.sharding import Shard
 
@@ -73,19 +73,19 @@ def of_model(inventory: Inventory) -> Weights:
     """Every entry of the unwrapped model's state dict."""
     weights = Weights()
     state = inventory.state
+    own: dict[int, torch.Tensor] = {}
     if inventory.customizes_state and not inventory.shards:
         # Only `state_dict` knows what such a model stores. Under FSDP it would be a collective.
         wrapped = wrappers.inner_module(inventory.model)
-        renamed = (
-            (wrappers.unwrapped_key(wrapped, key), value)
-            for key, value in wrapped.state_dict(keep_vars=True).items()
-        )
+        with repacked.standing_aside(inventory.modules.values()) as own:
+            saved = wrapped.state_dict(keep_vars=True)
+        renamed = ((wrappers.unwrapped_key(wrapped, key), value) for key, value in saved.items())
         state = {key: value for key, value in renamed if key is not None}
     for key, value in state.items():
         if isinstance(value, Shard) and value.problem:
             raise CaptureError(f"{key} {value.problem}")
         try:
-            weights.add(key, value)
+            weights.add(key, value, like=own.get(id(value)))
         except CaptureError:
             # Extra state can be any object. It then reaches the worker with the captured model.
             if not key.endswith(EXTRA_STATE):
