@@ -267,6 +267,10 @@ SCRIPTS = {
         model.inner = torch.compile(nn.Linear(3, 3), backend="eager")
         submit(torch.compile(model, backend="eager"), x)
     """,
+    "a TorchScript part beside a layer that saves its own way": """
+        spectral = nn.utils.spectral_norm(nn.Linear(4, 4))
+        submit(nn.Sequential(spectral, torch.jit.script(nn.Linear(4, 3))), x)
+    """,
     "a parent reaches through a wrapper": """
         class Net(Base):
             def forward(self, x):

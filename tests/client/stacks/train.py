@@ -11,11 +11,12 @@ from pathlib import Path
 
 import bitsandbytes as bnb
 import peft
+import pytest
 import torch
 import transformers
 from torch import nn
 
-from offramp import Exporter
+from offramp import CaptureError, Exporter
 from offramp.transformers import ExportCallback
 
 FOLDER = Path(sys.argv[1])
@@ -79,6 +80,9 @@ def qlora(name, merge_lora=False, dtype=torch.float32, repacks=False, **quantiza
     peft.set_peft_model_state_dict(plain, peft.get_peft_model_state_dict(model))
     if repacks:
         model.apply(repack)
+        own = dict(model.named_parameters())
+        with Exporter(run=name) as exporter, pytest.raises(CaptureError, match="has repacked"):
+            exporter.submit(model, (), {"input_ids": EXAMPLE}, step=0, state_dict=own)
     runs = not repacks or bnb.functional.has_avx512bf16()
     before = [each.data_ptr() for each in model.parameters()]
     finish(name, model, plain, runs=runs, later=runs, merge_lora=merge_lora)

@@ -25,7 +25,8 @@ def is_repacked(packing: Any) -> bool:
 @contextmanager
 def standing_aside(modules: Iterable[nn.Module]) -> Iterator[dict[int, Tensor]]:
     """Layers hold twins in the usual layout meanwhile. Gives the own weights by their twins' id."""
-    weights = ((module, module._parameters.get("weight")) for module in modules)
+    # A TorchScript module's parameters are no dict.
+    weights = ((module, dict(module._parameters.items()).get("weight")) for module in modules)
     own = {m: w for m, w in weights if w is not None and _is_repacked_weight(w)}
     twins = {module: _twin(weight) for module, weight in own.items()}
     try:
