@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import _thread
 import queue
-import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -23,7 +23,7 @@ class Shield:
     def __init__(self) -> None:
         self._work: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._has_ended = False
-        threading.Thread(target=self._run, name="offramp-handoff", daemon=True).start()
+        _thread.start_new_thread(self._run, ())  # `Thread.start` waits on an `Event`.
 
     def call(self, function: Callable[..., T], *arguments: Any) -> T:
         """Return the function's result, or raise its error. Only the wait can be interrupted."""
