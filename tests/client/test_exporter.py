@@ -27,6 +27,15 @@ def exporter(client, run_name):
         yield exporter
 
 
+def test_a_worker_fetches_a_large_snapshot_while_it_is_uploaded(start_server, run_name):
+    server, weights = start_server(), {"w": torch.randn(12 * 2**20)}
+    with Exporter(server.address, token=server.token, run=run_name) as exporter:
+        job = succeeded(exporter.submit(None, state_dict=weights, formats=()))
+    assert torch.equal(job.state_dict()["w"], weights["w"])
+    assert job.status().uploaded_bytes > weights["w"].nbytes
+    assert server.events("job has a head start")
+
+
 def test_a_submitted_model_comes_back_in_every_form(exporter, client, tmp_path):
     model = nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3), nn.Dropout())
     metrics = {"loss": torch.tensor(0.5, requires_grad=True), "accuracy": np.float32(1)}

@@ -76,8 +76,7 @@ class WeightFiles:
 
     def __init__(self, weights: Weights) -> None:
         self.weights = weights
-        frozen = {key: t for key, t in weights.tensors.items() if key in weights.frozen}
-        trained = {key: t for key, t in weights.tensors.items() if key not in weights.frozen}
+        frozen, trained = weights.split(weights.frozen)
         named = {_FROZEN: frozen, WEIGHTS: trained} if frozen else {WEIGHTS: trained}
         self.files = {name: TensorFile(header_for(each), each) for name, each in named.items()}
         self.headers = [file.header for file in self.files.values()]

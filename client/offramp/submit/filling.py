@@ -75,8 +75,7 @@ class Filler:
         if not overlaps:
             return self._begin(Copy(targets, tensors)), None
         # The next forward pass writes to buffers, such as batch norm's.
-        parameters = {key: t for key, t in tensors.items() if key in files.weights.parameters}
-        others = {key: t for key, t in tensors.items() if key not in parameters}
+        parameters, others = files.weights.split(files.weights.parameters)
         at_once = self._begin(Copy(targets, others))
         return at_once, self._begin(Copy(targets, parameters, guarded=True))
 

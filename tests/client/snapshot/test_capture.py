@@ -66,6 +66,24 @@ SCRIPTS = {
         SCALE = 5.0
         submit(model, x)
     """,
+    "mark on a weight that only later code reads": """
+        class Net(Base):
+            def forward(self, x):
+                return self.layer(x)
+        model = Net()
+        model.layer.weight.boost = 3.0
+        submit(model, x)
+        Net.forward = lambda self, x: self.layer(x) * self.layer.weight.boost
+        submit(model, x)
+        model.layer.weight.boost = 5.0
+        submit(model, x)
+    """,
+    "library's layer patched between two submits": """
+        model = nn.Sequential(nn.Linear(4, 3), nn.ReLU())
+        submit(model, x)
+        nn.ReLU.forward = lambda self, x: x - 7
+        submit(model, x)
+    """,
     "closures that share a cell, and a lambda": """
         def make():
             shift = 0

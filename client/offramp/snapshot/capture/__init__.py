@@ -16,6 +16,7 @@ import torch
 from offramp.errors import CaptureError
 from offramp.snapshot.capture.pickler import ModelPickler
 from offramp.snapshot.capture.reach import Reach
+from offramp.snapshot.capture.shelf import Shelver
 from offramp.snapshot.capture.sources import Sources
 from offramp.snapshot.capture.stand_ins import refuse_what_needs_a_gpu
 from offramp.snapshot.format.inputs import Inputs
@@ -43,6 +44,7 @@ class Capturer:
     def __init__(self) -> None:
         self._reaches: dict[tuple[type, str], Reach] = {}
         self._sources = Sources()
+        self._shelver = Shelver()
         self._warned: set[str] = set()
 
     def capture(
@@ -56,7 +58,7 @@ class Capturer:
             reach.begin()
             pickler = ModelPickler(reach, self._sources, weights, inventory)
             try:
-                body = pickler.dump_model(model, inputs)
+                body = pickler.dump_model(model, inputs, self._shelver)
             except (pickle.PicklingError, RecursionError) as error:
                 raise CaptureError(
                     f"The model cannot be captured: {error}. Keep that object outside the model, "

@@ -7,23 +7,24 @@ import inspect
 from collections import OrderedDict
 from typing import Any
 
+import torch
 from torch import nn
 
 from offramp.snapshot import accelerators
 from offramp.snapshot.capture import lightning
 from offramp.snapshot.capture.code import CodeReducer, Reduced
-from offramp.snapshot.capture.selection import Selector
+from offramp.snapshot.capture.selection import Selector, is_training_only
 from offramp.snapshot.capture.stand_ins import StandIns, class_for
 from offramp.snapshot.interception import original, without_interceptions
 from offramp.snapshot.memo import per_class
-from offramp.snapshot.origin import is_user_module, package_of
+from offramp.snapshot.origin import is_importable, is_user_module, package_of
 from offramp.snapshot.rebuild import makers
 from offramp.snapshot.weights import wrappers
 from offramp.snapshot.weights.sharding import FLAT_PARAMETER, Shards, original_class
 
 _BUILT_IN = frozenset(vars(nn.Module()))
 _CONTENTS = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
-_FORWARD_HOOKS = {
+FORWARD_HOOKS = {
     "_forward_pre_hooks": ("_forward_pre_hooks_with_kwargs",),
     "_forward_hooks": ("_forward_hooks_with_kwargs", "_forward_hooks_always_called"),
 }
@@ -79,7 +80,7 @@ class ModuleReducer:
             aliases = [name for name in names if name and self._selector.reach.mentioned(name)]
             return makers.unwrapped, (wrappers.inner_module(module), aliases)
 
-        if "forward" in vars(module) and accelerators.home_of(type(module).forward) == "kernels":
+        if stands_for_kernel(module):
             # It stands for a function, and would pickle its kernel. A new one has none.
             self._stand_ins.replaced[f"a hub kernel for {module.kernel_layer_name}"] = "PyTorch"
             return makers.same, (type(module)(),)
@@ -133,7 +134,7 @@ class ModuleReducer:
         if parameters or "_parameters" in kept:
             kept["_parameters"] = parameters
         kept["training"] = module.training
-        for name, flags in _FORWARD_HOOKS.items():
+        for name, flags in FORWARD_HOOKS.items():
             if state.get(name):
                 kept[name] = OrderedDict(
                     (key, hook) for key, hook in state[name].items() if not is_training_hook(hook)
@@ -192,6 +193,29 @@ def _function_of(method: Any) -> Any:
 def is_training_hook(hook: Any) -> bool:
     function = hook.func if isinstance(hook, functools.partial) else hook
     return str(getattr(function, "__module__", "")).startswith(_TRAINING_HOOKS)
+
+
+@per_class
+def is_ordinary(cls: type) -> bool:
+    """Whether it is a module, and one for `ModuleReducer`."""
+    is_special = issubclass(cls, torch.jit.ScriptModule) or is_training_only(cls)
+    return issubclass(cls, nn.Module) and not is_special
+
+
+def stands_for_kernel(module: nn.Module) -> bool:
+    return "forward" in vars(module) and accelerators.home_of(type(module).forward) == "kernels"
+
+
+def keeps_children(cls: type[nn.Module]) -> bool:
+    """Whether such a module is pickled with all its children, if it stands for no kernel."""
+    has_own_way = _has_own_reduce(cls) or cls.__getstate__ is not nn.Module.__getstate__
+    return is_ordinary(cls) and not has_own_way
+
+
+def is_plain_class(cls: type[nn.Module]) -> bool:
+    """Whether the pickle of such a module names the class, and depends on no code of the user's."""
+    is_special = _is_users(cls) or _is_lightning(cls) or accelerators.kind_of(cls)
+    return keeps_children(cls) and is_importable(cls) and not is_special
 
 
 @per_class

@@ -13,6 +13,9 @@ import sys
 import types
 import weakref
 from collections import OrderedDict
+from collections.abc import Iterable
+from itertools import chain, filterfalse
+from operator import attrgetter
 from typing import Any
 
 import cloudpickle
@@ -24,8 +27,9 @@ from offramp.errors import CaptureError
 from offramp.snapshot import accelerators, interception
 from offramp.snapshot.capture import patches, selection, surroundings
 from offramp.snapshot.capture.code import CodeReducer, Reduced, cell_contents
-from offramp.snapshot.capture.modules import ModuleReducer, is_training_hook
+from offramp.snapshot.capture.modules import ModuleReducer, is_ordinary, is_training_hook
 from offramp.snapshot.capture.reach import Reach
+from offramp.snapshot.capture.shelf import Shelf, Shelver
 from offramp.snapshot.capture.sources import Sources
 from offramp.snapshot.capture.stand_ins import StandIns
 from offramp.snapshot.format import tree
@@ -64,19 +68,22 @@ class ModelPickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._file = io.BytesIO()
         super().__init__(self._file, protocol=_PROTOCOL)
         shards = inventory.shards
-        own = (v.data if isinstance(v, Shard) else v for v in inventory.state.values())
-        tensors = (*weights.tensors.values(), *filter(is_dense, own))
-        on_accelerator = not all(tensor.is_cpu or tensor.is_meta for tensor in tensors)
-        self._selector = selection.Selector(reach, on_accelerator=on_accelerator)
+        self._selector = selection.Selector(
+            reach, on_accelerator=_is_on_accelerator(inventory, weights)
+        )
+        self._sources = sources
+        self._inventory = inventory
         self._weights = weights
         self._shards = shards
         self.code = CodeReducer(self._selector, sources)
         self.stand_ins = StandIns(inventory, weights)
         self._modules = ModuleReducer(self._selector, self.code, shards, self.stand_ins)
         self.extras: dict[str, torch.Tensor] = {}
+        self._shelf: Shelf | None = None
 
-    def dump_model(self, model: nn.Module, inputs: Inputs) -> bytes:
+    def dump_model(self, model: nn.Module, inputs: Inputs, shelver: Shelver) -> bytes:
         """Pickles that share their memo, in the order in which `rebuild` reads them."""
+        self._use_shelf(shelver)
         extra_states = self._weights.extra_states
         self.dump((model, inputs.to_fields(), extra_states, torch.get_default_dtype()))
         reach = self._selector.reach
@@ -84,6 +91,18 @@ class ModelPickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.dump([entry for entry in patches.global_hooks() if not is_training_hook(entry[-1])])
         self.dump(msgspec.json.encode(surroundings.describe(reach, self.code.texts)))
         return self._file.getvalue()
+
+    def _use_shelf(self, shelver: Shelver) -> None:
+        reach, weights, inventory = self._selector.reach, self._weights, self._inventory
+
+        def dump(contents: list[Any]) -> bytes:
+            pickler = ModelPickler(reach, self._sources, weights, inventory)
+            pickler.dump(contents)
+            return pickler._file.getvalue()
+
+        self._shelf = shelver.shelf(inventory, weights, self._selector, dump)
+        for cls in self._shelf.classes if self._shelf else ():
+            self.code.note_class(cls)
 
     @property
     def doubtful(self) -> dict[str, int]:
@@ -93,9 +112,11 @@ class ModelPickler(cloudpickle.Pickler):  # type: ignore[misc]
         cls = type(value)
         if cls in _PLAIN:
             return NotImplemented
+        if self._shelf and id(value) in self._shelf.indices:
+            return self._shelf.reduce(value)
         if cls in _BARE and (key := self._weights.keys.get(id(value))) and not vars(value):
             return makers.weight, (key, _BARE[cls], value.requires_grad)
-        if _is_ordinary_module(cls):
+        if is_ordinary(cls):
             return self._modules.reduce(value) or self._object(value)
         if issubclass(cls, (torch.Tensor, Shard)):
             return self._tensor(value)
@@ -209,6 +230,14 @@ class ModelPickler(cloudpickle.Pickler):  # type: ignore[misc]
         return reduced
 
 
+def _is_on_accelerator(inventory: Inventory, weights: Weights) -> bool:
+    own: Iterable[Any] = inventory.state.values()
+    if not inventory.is_plain:
+        own = filter(is_dense, (v.data if isinstance(v, Shard) else v for v in own))
+    elsewhere = filterfalse(attrgetter("is_cpu"), chain(weights.tensors.values(), own))
+    return not all(tensor.is_meta for tensor in elsewhere)
+
+
 def _machinery(value: Any) -> Reduced | None:
     """The parts of functions and classes that pickle, or cloudpickle, would get wrong or refuse."""
     cls = type(value)
@@ -232,12 +261,6 @@ def _machinery(value: Any) -> Reduced | None:
     if issubclass(cls, (torch._ops.OpOverload, torch._ops.OpOverloadPacket)):
         return makers.operator, (str(value),)
     return None
-
-
-@per_class
-def _is_ordinary_module(cls: type) -> bool:
-    is_special = issubclass(cls, torch.jit.ScriptModule) or selection.is_training_only(cls)
-    return issubclass(cls, nn.Module) and not is_special
 
 
 @per_class

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import mmap
 from collections.abc import Mapping
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -24,11 +25,13 @@ Memory = memoryview | mmap.mmap | bytearray
 
 def header_for(tensors: Mapping[str, torch.Tensor]) -> Header:
     """The very same object, for tensors that are laid out as some recent ones were."""
-    return _header(tuple((key, tensor.dtype, tensor.shape) for key, tensor in tensors.items()))
+    dtypes, shapes = (tuple(map(attrgetter(each), tensors.values())) for each in ("dtype", "shape"))
+    return _header(tuple(tensors), dtypes, shapes)
 
 
 @functools.lru_cache(maxsize=16)
-def _header(rows: tuple[tuple[str, torch.dtype, torch.Size], ...]) -> Header:
+def _header(*columns: tuple[Any, ...]) -> Header:
+    rows = list(zip(*columns, strict=True))
     for key, dtype, _ in rows:
         if dtype not in _DTYPE_NAMES:
             raise CaptureError(

@@ -54,7 +54,7 @@ def rebuild(folder: Path, description: Description) -> Rebuilt:
         try:
             texts, unimported = pickle.load(file)
             sources.install(texts, unimported)
-            unpickler = _Unpickler(file)
+            unpickler = makers.Unpickler(file)
             model, inputs, extra_states, default_dtype = unpickler.load()
             patches = unpickler.load()
             hooks, surroundings = [], None
@@ -78,14 +78,6 @@ def rebuild(folder: Path, description: Description) -> Rebuilt:
     torch.set_default_dtype(default_dtype)
     _register_output_recorders(model)
     return Rebuilt(model, Inputs(**inputs), texts, patches, hooks, surroundings)
-
-
-class _Unpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        try:
-            return super().find_class(module, name)
-        except (ImportError, AttributeError) as error:
-            return absent.missing_class(module, name, error)
 
 
 def _check_python(theirs: str) -> None:

@@ -7,6 +7,7 @@ import enum
 import functools
 import importlib
 import io
+import pickle
 import sys
 import types
 from collections.abc import Callable, Iterator, Mapping
@@ -34,6 +35,18 @@ def loading(weights: Tensors, extras: Tensors) -> Iterator[None]:
         yield
     finally:
         _tensors.reset(token)
+
+
+class Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        try:
+            return super().find_class(module, name)
+        except (ImportError, AttributeError) as error:
+            return absent.missing_class(module, name, error)
+
+
+def unshelved(pickled: bytes) -> Any:
+    return Unpickler(io.BytesIO(pickled)).load()
 
 
 def same(value: Any) -> Any:

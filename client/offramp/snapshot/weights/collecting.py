@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from offramp.errors import CaptureError
 from offramp.snapshot.format import tree
 from offramp.snapshot.format.description import Placement
 from offramp.snapshot.weights import repacked, wrappers
+from offramp.snapshot.weights.census import identity
 from offramp.snapshot.weights.inventory import EXTRA_STATE, Inventory
 from offramp.snapshot.weights.sharding import Shard
 
@@ -49,6 +50,13 @@ class Weights:
         else:
             self.objects[key] = tree.encode(value, key, self._store)
 
+    def split(self, keys: set[str]) -> tuple[dict[str, torch.Tensor], dict[str, torch.Tensor]]:
+        """The tensors with these keys, and the others."""
+        if not keys:
+            return {}, self.tensors
+        chosen = {key: tensor for key, tensor in self.tensors.items() if key in keys}
+        return chosen, {key: tensor for key, tensor in self.tensors.items() if key not in keys}
+
     def shards_only(self) -> Weights:
         """What a rank other than 0 sends."""
         tensors = {key: self.tensors[key] for key in self.shards}
@@ -59,7 +67,9 @@ class Weights:
             key += "_"
         data = value.data if isinstance(value, Shard) else value
         check_copyable(data, key)
-        first = self._seen.setdefault(identity(value), key)
+        first = self._seen.setdefault(
+            id(value) if isinstance(value, Shard) else identity(value), key
+        )
         if first != key:
             self.ties[key] = first
             return key
@@ -71,6 +81,22 @@ class Weights:
 
 def of_model(inventory: Inventory) -> Weights:
     """Every entry of the unwrapped model's state dict."""
+    census = inventory.census if inventory.is_plain else None
+    if census and census.notes.weights:
+        rest, places = census.notes.weights
+        weights: Weights = replace(rest, tensors=census.fill(places), _alive=census.members)
+    else:
+        weights = _collect(inventory)
+        if census and (held := census.places(weights.tensors)):
+            rest = replace(weights, tensors={}, _seen={}, _alive=[])
+            census.notes.weights = rest, held
+    for key, tensor in inventory.earlier.items():
+        if (stored := weights.keys.get(id(inventory.state.get(key)))) is not None:
+            weights.tensors[stored] = tensor
+    return weights
+
+
+def _collect(inventory: Inventory) -> Weights:
     weights = Weights()
     state = inventory.state
     own: dict[int, torch.Tensor] = {}
@@ -91,9 +117,6 @@ def of_model(inventory: Inventory) -> Weights:
             if not key.endswith(EXTRA_STATE):
                 raise
     weights.frozen.update(key for key in state.keys() - inventory.state.keys() if _is_packing(key))
-    for key, tensor in inventory.earlier.items():
-        if (stored := weights.keys.get(id(inventory.state.get(key)))) is not None:
-            weights.tensors[stored] = tensor
     return weights
 
 
@@ -111,14 +134,6 @@ def of_state_dict(state: Mapping[str, Any]) -> Weights:
 
 def is_dense(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.layout is torch.strided
-
-
-def identity(value: torch.Tensor | Shard) -> Hashable:
-    """Equal for tensors that are one memory seen one way, as tied entries of a state dict are."""
-    if isinstance(value, Shard) or not (address := value.data_ptr()):
-        return id(value)
-    view = value.dtype, value.shape, value.stride(), value.is_conj(), value.is_neg()
-    return address, value.device, view
 
 
 def check_copyable(tensor: torch.Tensor, name: str) -> None:

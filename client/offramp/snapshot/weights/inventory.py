@@ -1,9 +1,9 @@
-"""Takes stock of a live model, in one walk over its modules."""
+"""Takes stock of a live model, in one walk over its modules, or in none if nothing has changed."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch import nn
 
 from offramp.snapshot.memo import per_class
 from offramp.snapshot.weights import wrappers
+from offramp.snapshot.weights.census import Census
 from offramp.snapshot.weights.sharding import Shard, Shards
 
 EXTRA_STATE = "_extra_state"
@@ -29,9 +30,26 @@ class Inventory:
     """Whether hooks or overrides may make the model's own `state_dict()` differ from `state`."""
     earlier: Mapping[str, torch.Tensor] = field(default_factory=dict)
     """By key, copies of this rank's tensors to export in place of their present values."""
+    census: Census | None = None
+    """For a model without shards, if one can be taken."""
 
     @staticmethod
     def of(model: nn.Module) -> Inventory:
+        census = Census.of(model)
+        if census and census.notes.inventory and not (shards := Shards(model, ())):
+            modules, state = map(census.fill, census.notes.inventory)
+            return Inventory(model, modules, shards, state, customizes_state=False, census=census)
+        inventory = Inventory._walk(model)
+        if census is None or inventory.shards:
+            return inventory
+        of_modules, of_state = census.places(inventory.modules), census.places(inventory.state)
+        has_extra_state = any(map(_has_extra_state, set(map(type, inventory.modules.values()))))
+        if of_modules and of_state and not (inventory.customizes_state or has_extra_state):
+            census.notes.inventory = of_modules, of_state
+        return replace(inventory, census=census)
+
+    @staticmethod
+    def _walk(model: nn.Module) -> Inventory:
         found = list(wrappers.walk(model))
         shards = Shards(model, (layer for _, layers in found for layer in layers))
         state: dict[str, Any] = {}
@@ -50,14 +68,20 @@ class Inventory:
         return Inventory(model, modules, shards, state, customizes_state)
 
     @property
+    def is_plain(self) -> bool:
+        """Whether the state is dense tensors that follow from the census, with no code between."""
+        return self.census is not None and self.census.notes.inventory is not None
+
+    @property
     def has_shards(self) -> bool:
         """Whether any tensor is held in another form than the snapshot's, even on one rank."""
-        return any(isinstance(value, Shard) for value in self.state.values())
+        return Shard in map(type, self.state.values())
 
     @property
     def is_sharded(self) -> bool:
         """Whether other ranks hold parts of the weights that this rank lacks."""
-        return any(isinstance(value, Shard) and value.distributed for value in self.state.values())
+        values = self.state.values() if self.has_shards else ()
+        return any(isinstance(value, Shard) and value.distributed for value in values)
 
 
 @per_class

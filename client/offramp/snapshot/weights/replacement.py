@@ -10,7 +10,8 @@ from torch import nn
 
 from offramp.errors import CaptureError
 from offramp.snapshot.weights import wrappers
-from offramp.snapshot.weights.collecting import Weights, identity, is_dense
+from offramp.snapshot.weights.census import identity
+from offramp.snapshot.weights.collecting import Weights, is_dense
 from offramp.snapshot.weights.inventory import EXTRA_STATE, Inventory
 from offramp.snapshot.weights.sharding import Shard
 

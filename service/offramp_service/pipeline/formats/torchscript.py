@@ -11,7 +11,8 @@ import msgspec
 import torch
 from torch import Tensor
 
-from offramp.snapshot.weights.collecting import identity, is_dense
+from offramp.snapshot.weights.census import identity
+from offramp.snapshot.weights.collecting import is_dense
 from offramp_service.pipeline.formats.base import Route
 from offramp_service.pipeline.formats.reusable import Reusable, Skeleton
 from offramp_service.pipeline.model.flat import as_tuple, plain
