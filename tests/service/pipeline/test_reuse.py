@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from offramp_service.pipeline import export as export_module
-from offramp_service.pipeline.formats.onnx import convert
+from offramp_service.pipeline.formats.onnx import convert, float32, graph
 from offramp_service.pipeline.reuse.proved import SHARES
 from tests.service.pipeline.cases.case import BATCH
 from tests.service.pipeline.harness import assert_matches, export
@@ -102,6 +102,18 @@ def test_a_kept_graph_holds_no_weights_and_takes_any(tmp_path, format):
     assert (second.report.graph_reused, second.report.graph_keys) == (True, ())
     assert_matches(second.open(format), model, torch.arange(9990, 10_000))
     assert second.path(format).stat().st_size < 1.01 * first.path(format).stat().st_size
+
+
+def test_weights_beside_the_graph_are_packed_only_in_the_job_that_converts(tmp_path, monkeypatch):
+    monkeypatch.setattr(graph, "PROTOBUF_LIMIT", 0)
+    opened = mock.Mock(wraps=float32.open_session)
+    monkeypatch.setattr(float32, "open_session", opened)
+    first, model = export(tmp_path, torch.nn.Linear(6, 99), X), torch.nn.Linear(6, 99)
+    second = export(tmp_path, model, X, after=first)
+
+    assert "model.onnx.data" in second.report.artifacts
+    assert [call.kwargs["packed"] for call in opened.call_args_list] == [True, False]
+    assert_matches(second.open(), model, X * 2)
 
 
 class Reaching(torch.nn.Module):

@@ -78,6 +78,10 @@ class Format(ABC):
     def load(self, path: Path) -> Runner:
         """Open the saved file as a user would."""
 
+    def load_route(self, route: str) -> Runner:
+        """Open what a route has just written, to validate it."""
+        return self.load(self.path)
+
     def add_probes(self, route: str) -> None:
         """Add what a route's file must pass besides the probes of values."""
         self.conversion.reference.probe_sizes()
@@ -189,7 +193,7 @@ class Format(ABC):
             with journal.muted():
                 route(self.path)
             journal.enter("validate")
-            run = self.load(self.path)
+            run = self.load_route(name)
         except MemoryError:
             raise
         except Exception as error:

@@ -14,7 +14,7 @@ from offramp_service.pipeline.formats.onnx import convert
 from offramp_service.pipeline.formats.onnx.finish import finish
 from offramp_service.pipeline.formats.onnx.graph import Graph
 from offramp_service.pipeline.formats.onnx.runtime import open_session
-from offramp_service.pipeline.formats.reusable import Reusable, Skeleton
+from offramp_service.pipeline.formats.reusable import REUSE, Reusable, Skeleton
 from offramp_service.pipeline.tracing.conversion import Conversion
 from offramp_service.pipeline.validation.artifact import Runner
 
@@ -45,6 +45,10 @@ class Onnx(Reusable):
 
     def load(self, path: Path) -> Runner:
         return open_session(path)
+
+    def load_route(self, route: str) -> Runner:
+        """The job that converted the graph ran it packed. Unpacked, a `.data` is only mapped."""
+        return open_session(self.path, packed=route != REUSE or not self.files()[1].exists())
 
     def passed(self, entry: dict[str, Any], run: Runner) -> None:
         entry["opset"] = self._graph.opset

@@ -41,9 +41,9 @@ def _run(session: Any, inputs: Tensors) -> list[Any]:
 
 
 class _Session:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, options: Any) -> None:
         self._path = path
-        self._session = _session(path, _options())
+        self._session = _session(path, options)
 
     def __call__(self, inputs: Tensors) -> Tensors:
         return tuple(map(torch.from_numpy, _run(self._session, inputs)))
@@ -70,8 +70,11 @@ def _expose_values(source: Path, target: Path) -> None:
     onnx.save(model, target)
 
 
-def open_session(path: Path) -> Runner:
-    return _Session(path)
+def open_session(path: Path, *, packed: bool = True) -> Runner:
+    """Packing copies each weight into the layout of its kernel, which pays off over many calls."""
+    options = _options()
+    options.add_session_config_entry("session.disable_prepacking", "0" if packed else "1")
+    return _Session(path, options)
 
 
 def fold_constants(source: Path, target: Path) -> None:
