@@ -40,6 +40,7 @@ class Service:
     def start(self, **options):
         self.backend = self._stack.enter_context(open_backend(self.settings, **options))
         self._workshop = Workshop(self.settings, self.backend)
+        self.head_starts = self._workshop.head_starts
         self._handlers = Handlers(self.settings, self.backend)
 
     def stop(self):
@@ -72,7 +73,7 @@ class Service:
         """`at` is what the trainer's clock showed, and `age` how long ago that was."""
         files = files or snapshot()
         for data in files.values():
-            self._put(data)
+            self.put(data)
         spec = pb.JobSpec(
             run=self.run, step=step, metrics={} if loss is None else {"loss": loss}, **spec
         )
@@ -150,7 +151,7 @@ class Service:
         assert {path.name for path in folder.iterdir()} == set(contents["files"])
         return job
 
-    def _put(self, data):
+    def put(self, data):
         chunk = Digest(digest(data).sha256, len(data))
         with self.backend.database.write() as tx:
             if chunks.missing(tx, [chunk]):

@@ -27,6 +27,7 @@ _PARALLEL_CHUNKS = 8  # Some stream while the server syncs the others to its dis
 _DIGESTS_PER_CALL = 10_000
 _CHUNK_SECONDS = 900.0
 _ROUNDS = 5
+_ANNOUNCED_BYTES = 32 * 2**20
 
 
 def send_entry(
@@ -90,11 +91,20 @@ def deliver(
         on_stored()
         return chunk.size
 
+    def create_job() -> pb.CreateJobResponse:
+        request.upload_seconds = record.submission.age()
+        response: pb.CreateJobResponse = connection.call("CreateJob", request)
+        return response
+
+    if sum(digest.size for digest in missing) >= _ANNOUNCED_BYTES:
+        # Asking too early lets a worker begin to fetch, and it needs the files' headers first.
+        create_job()
+        firsts = {file[0].sha256 for file in record.chunks.values() if file}
+        missing.sort(key=lambda digest: digest.sha256 not in firsts)
     for _ in range(_ROUNDS):
         with ThreadPoolExecutor(_PARALLEL_CHUNKS) as pool:
             request.uploaded_bytes += sum(pool.map(put, [chunks[d.sha256] for d in missing]))
-        request.upload_seconds = record.submission.age()
-        response = connection.call("CreateJob", request)
+        response = create_job()
         if response.HasField("job"):
             return
         missing = list(response.missing)

@@ -15,6 +15,10 @@ class ExportServiceStub(object):
     2. PutChunk, for each one that is missing.
     3. CreateJob. If that names missing chunks, go back to step 2.
 
+    Before a large step 2, call CreateJob once too. It creates nothing yet, and
+    an idle worker fetches the chunks as they arrive. Send each file's first one
+    first.
+
     Every step can be repeated safely, so a client that lost its connection
     starts again at step 1 and sends only what did not arrive.
 
@@ -149,6 +153,10 @@ class ExportServiceServicer(object):
     1. FindMissingChunks, with the digests of all its chunks.
     2. PutChunk, for each one that is missing.
     3. CreateJob. If that names missing chunks, go back to step 2.
+
+    Before a large step 2, call CreateJob once too. It creates nothing yet, and
+    an idle worker fetches the chunks as they arrive. Send each file's first one
+    first.
 
     Every step can be repeated safely, so a client that lost its connection
     starts again at step 1 and sends only what did not arrive.
@@ -454,6 +462,10 @@ class ExportService(object):
     1. FindMissingChunks, with the digests of all its chunks.
     2. PutChunk, for each one that is missing.
     3. CreateJob. If that names missing chunks, go back to step 2.
+
+    Before a large step 2, call CreateJob once too. It creates nothing yet, and
+    an idle worker fetches the chunks as they arrive. Send each file's first one
+    first.
 
     Every step can be repeated safely, so a client that lost its connection
     starts again at step 1 and sends only what did not arrive.

@@ -36,9 +36,9 @@ def earlier(tx: Transaction, job: Job, rank: int) -> tuple[str, str] | None:
     return row and (row.nonce, row.fingerprint)
 
 
-def load(tx: Transaction, job: Job) -> list[Part]:
+def load(tx: Transaction, job_id: str) -> list[Part]:
     """In order of rank. Empty once the snapshot is given up."""
-    query = sa.select(parts.c.record).where(parts.c.job_id == job.id, parts.c.record.is_not(None))
+    query = sa.select(parts.c.record).where(parts.c.job_id == job_id, parts.c.record.is_not(None))
     found = tx.execute(query.order_by(parts.c.rank)).scalars()
     return [msgspec.msgpack.decode(record, type=Part) for record in found]
 
@@ -49,7 +49,7 @@ def nonces(tx: Transaction, job: Job) -> dict[int, str]:
 
 
 def give_up(tx: Transaction, job: Job) -> Job:
-    for part in load(tx, job):
+    for part in load(tx, job.id):
         chunks.unpin(tx, part.digests)
     tx.execute(parts.update().where(parts.c.job_id == job.id).values(record=None))
     return records.update(tx, job, holds_snapshot=False, due=None)

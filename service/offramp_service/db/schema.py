@@ -65,6 +65,18 @@ parts = Table(
     Column("record", LargeBinary),  # Null once the snapshot is given up.
 )
 
+# See `blobs.announcements`.
+announcements = Table(
+    "announcements",
+    metadata,
+    Column("job_id", _Name, primary_key=True),
+    Column("rank", Integer, primary_key=True),
+    Column("world_size", Integer, nullable=False),
+    Column("record", LargeBinary, nullable=False),
+    Column("due", Double, nullable=False),
+    Column("worker", Text),  # The one that fetches the chunks.
+)
+
 job_logs = Table(
     "job_logs",
     metadata,

@@ -8,7 +8,7 @@ from functools import partial
 from typing import TypeVar
 
 from offramp_service.base.errors import DiskFull
-from offramp_service.blobs import chunks, garbage, graphs, snapshots
+from offramp_service.blobs import announcements, chunks, garbage, graphs, snapshots
 from offramp_service.db import events, records
 from offramp_service.db.database import Database, Transaction, outages
 from offramp_service.db.model import Job, State
@@ -47,6 +47,7 @@ class Janitor:
         """Do a batch of each chore, and signal if there may be more."""
         self._each(_overdue, self._expire)
         self._each(chunks.unused, chunks.collect)
+        self._each(announcements.stale, announcements.drop)
         self._each(graphs.idle, graphs.drop)
         self._each(self._expired_events, events.drop)
         self._forget_tickets()

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from typing import Any, TextIO
 
-from offramp_service.workspace import Failure, Proof, Report, Workspace
+from offramp_service.workspace import STAGES, Failure, Proof, Report, Workspace
 
 
 class Journal:
@@ -40,7 +40,10 @@ class Journal:
         if self._stage:
             self._timings[self._stage] = self._timings.get(self._stage, 0) + now - self._since
         if stage != self._stage:
-            self.workspace.stage.write_text(stage)
+            # Truncating would wait for the disk, which may have gigabytes of weights before it.
+            self.workspace.stage.touch()
+            with self.workspace.stage.open("r+") as file:
+                file.write(stage.ljust(max(map(len, STAGES))))
         self._stage, self._since = stage, now
 
     @contextmanager

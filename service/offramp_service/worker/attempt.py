@@ -17,13 +17,7 @@ from msgspec.structs import replace
 
 from offramp.errors import SnapshotError
 from offramp.snapshot.format.assemble import assemble
-from offramp.snapshot.format.description import (
-    DESCRIPTION,
-    FILES,
-    MAX_DESCRIPTION_BYTES,
-    WEIGHTS,
-    Description,
-)
+from offramp.snapshot.format.description import FILES, WEIGHTS, Description
 from offramp.transport import paths
 from offramp_service.backend import Backend
 from offramp_service.base import metrics
@@ -39,6 +33,7 @@ from offramp_service.sandbox import Outcome
 from offramp_service.storage.layout import MANIFEST
 from offramp_service.worker import graph_cache, manifest, sources
 from offramp_service.worker.claim import Claim, Halted
+from offramp_service.worker.digests import Digests
 from offramp_service.worker.packages.environments import Provision
 from offramp_service.worker.workshop import Workshop
 from offramp_service.workspace import DISK_FULL, FULL_BYTES, Failure, JobConfig, Report, Workspace
@@ -65,6 +60,7 @@ class Attempt:
         self._provision = Provision()
         self._workspace = Workspace(backend.scratch.new_path())
         self._pool = ThreadPoolExecutor(_THREADS, thread_name_prefix="transfer")
+        self._hasher = Digests(self._pool, flush=backend.storage.folder is not None)
         self._digests: dict[str, Future[Digest]] = {}
         self._writes: list[Future[None]] = []
 
@@ -81,9 +77,7 @@ class Attempt:
         if not self._claim.patiently(partial(self._backend.guard.change, self._claim.held)):
             raise Halted
         try:
-            files = self._open_files()
-            self._set_up(_needs(files[0]), cleanup)
-            description = assemble(files, self._workspace.snapshot)
+            description = self._assemble(cleanup)
         except SnapshotError as error:
             return Result(Failure("bad_snapshot", str(error)), "rebuild")
         except sources.DamagedChunk as error:
@@ -93,11 +87,12 @@ class Attempt:
             return Result(Failure("damaged_storage", str(error)), "rebuild")
         assembly = time.monotonic() - began
 
+        converts = description.architecture is not None and description.options.formats != ()
+        if converts and not self._backend.lifecycle.hopeless(self._job):
+            self._brief()  # Its commit would wait for the weights to reach a disk that both share.
         # The weights do not pass through the job's process, so no crash there can lose them.
         self._publish(self._workspace.snapshot, WEIGHTS)
-        outcome = Outcome(Report(), "")
-        if description.architecture is not None and description.options.formats != ():
-            outcome = self._convert()
+        outcome = self._convert() if converts else Outcome(Report(), "")
         report = outcome.report
         if twice := paths.clash([*report.artifacts, *description.files]):
             message = f"`files` has {twice!r}, where a format writes too. Give it another name."
@@ -129,6 +124,19 @@ class Attempt:
         )
         return result if self._job.spec.dry_run else self._seal(result, description, report)
 
+    def _assemble(self, cleanup: ExitStack) -> Description:
+        parts, keys = self._claim.patiently(self._locate)
+
+        def load(digest: Digest) -> bytes:
+            fetch = partial(sources.fetch, self._backend.storage, digest, keys.get(digest))
+            return self._claim.patiently(fetch)
+
+        files = sources.open_parts(parts, sources.ChunkCache(self._pool, load))
+        self._set_up(sources.needs(files[0]), cleanup)
+        folder = self._workspace.snapshot
+        begun = self._workshop.head_starts.take(parts, folder, self._claim.check)
+        return begun or assemble(files, folder)
+
     def _set_up(self, needs: pools.Needs, cleanup: ExitStack) -> None:
         own = self._workshop.pool
         if any(own.misfit(needs)) and self._job.pool != own.name:
@@ -144,36 +152,26 @@ class Attempt:
             cleanup.callback(remove_tree, self._workspace.root)
             self._workspace.create()
 
-    def _open_files(self) -> list[dict[str, sources.ChunkedFile]]:
-        parts, keys = self._claim.patiently(self._locate)
-
-        def load(digest: Digest) -> bytes:
-            fetch = partial(sources.fetch, self._backend.storage, digest, keys.get(digest))
-            return self._claim.patiently(fetch)
-
-        cache = sources.ChunkCache(self._pool, load)
-        return [
-            {name: sources.ChunkedFile(digests, cache) for name, digests in part.files.items()}
-            for part in parts
-        ]
-
     def _locate(self) -> tuple[list[Part], dict[Digest, str]]:
         with self._backend.database.read() as tx:
-            parts = snapshots.load(tx, self._job)
+            parts = snapshots.load(tx, self._job.id)
             if not parts:
                 raise Halted  # Cancelled and deleted since we claimed it.
             return parts, chunks.locate(tx, (each for part in parts for each in part.digests))
 
-    def _convert(self) -> Outcome:
-        if failure := self._backend.lifecycle.hopeless(self._job):
-            return Outcome(Report(failure, "rebuild"), "")
+    def _brief(self) -> None:
+        """Give the job's process its settings, and the run's graphs."""
         turn = self._claim.patiently(self._turn)
         config = JobConfig(self._settings.allowed_factories, manifest.labels(self._job), turn)
         self._workspace.config.write_bytes(msgspec.json.encode(config))
         self._claim.patiently(partial(graph_cache.fetch, self._backend, self._job, self._workspace))
+
+    def _convert(self) -> Outcome:
+        if failure := self._backend.lifecycle.hopeless(self._job):
+            return Outcome(Report(failure, "rebuild"), "")
         standby = self._provision.standby
         run = standby.run if standby else partial(self._workshop.sandbox.run, self._workspace)
-        outcome = run(self._claim.keep_going)
+        outcome = run(self._keep_going)
         if outcome.stopped:
             raise Halted
         failure = outcome.report.failure
@@ -183,6 +181,11 @@ class Attempt:
             raise DiskFull("The server's disk is full: there is no room in its data folder.")
         return dataclasses.replace(outcome, report=self._provision.told_in(outcome.report))
 
+    def _keep_going(self, stage: str) -> bool:
+        if stage == "validate" and not self._job.spec.dry_run:
+            self._hasher.look_ahead(self._workspace)
+        return self._claim.keep_going(stage)
+
     def _turn(self) -> int:
         with self._backend.database.read() as tx:
             return records.count_successes(tx, self._job.run)
@@ -190,7 +193,7 @@ class Attempt:
     def _publish(self, folder: Path, name: str) -> None:
         """Begin to hash and to store a file."""
         if not self._job.spec.dry_run:
-            self._digests[name] = self._pool.submit(_digest, folder / name)
+            self._digests[name] = self._hasher.of(folder / name)
             self._write(self._backend.storage.put_file, f"{self._job.draft}{name}", folder / name)
 
     def _write(self, action: Callable[..., None], *arguments: object) -> None:
@@ -215,15 +218,3 @@ class Attempt:
         }
         metrics.PUBLISHED_BYTES.inc(sum(digest.size for digest in artifacts.values()))
         return replace(result, artifacts=artifacts)
-
-
-def _needs(files: dict[str, sources.ChunkedFile]) -> pools.Needs:
-    file = files.get(DESCRIPTION)
-    if file is None or file.size > MAX_DESCRIPTION_BYTES:
-        return pools.Needs()
-    return pools.Needs.of(bytes(file.read(0, file.size)))
-
-
-def _digest(path: Path) -> Digest:
-    with path.open("rb", buffering=0) as file:
-        return Digest(hashlib.file_digest(file, "sha256").hexdigest(), file.tell())

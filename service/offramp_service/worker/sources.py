@@ -5,12 +5,14 @@ from __future__ import annotations
 import hashlib
 from bisect import bisect_right
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor, Future
 from itertools import accumulate
 
+from offramp.snapshot.format.description import DESCRIPTION, MAX_DESCRIPTION_BYTES
 from offramp_service.base.errors import Corrupt
-from offramp_service.db.model import Digest
+from offramp_service.db.model import Digest, Part
+from offramp_service.jobs.pools import Needs
 from offramp_service.storage import MissingObject, Storage
 
 READ_AHEAD = 3
@@ -80,3 +82,18 @@ class ChunkedFile:
             views.append(chunk[offset - self._starts[index] : end - self._starts[index]])
             offset = self._starts[index + 1]
         return views[0] if len(views) == 1 else b"".join(views)
+
+
+def open_parts(parts: Sequence[Part], cache: ChunkCache) -> list[dict[str, ChunkedFile]]:
+    return [
+        {name: ChunkedFile(digests, cache) for name, digests in part.files.items()}
+        for part in parts
+    ]
+
+
+def needs(files: Mapping[str, ChunkedFile]) -> Needs:
+    """What rank 0's files ask of a worker."""
+    file = files.get(DESCRIPTION)
+    if file is None or file.size > MAX_DESCRIPTION_BYTES:
+        return Needs()
+    return Needs.of(bytes(file.read(0, file.size)))

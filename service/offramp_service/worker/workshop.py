@@ -1,4 +1,4 @@
-"""Where a worker's jobs run: its pool, its sandboxes and its environments."""
+"""Where a worker's jobs run: its pool, sandboxes, environments and head starts."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import Any
 from offramp_service.backend import Backend
 from offramp_service.base.settings import Settings
 from offramp_service.sandbox import Limits, Sandbox
+from offramp_service.worker.head_start import HeadStarts
 from offramp_service.worker.packages.environments import Environments
 from offramp_service.worker.packages.own import own_pool
 
@@ -19,6 +20,7 @@ class Workshop:
         self.sandbox = Sandbox(limits, private=private)
         self._bare = Sandbox(limits, private=private, entry_module="offramp_service.pipeline.bare")
         self.environments = Environments(settings, self.pool, backend.scratch, self._bare)
+        self.head_starts = HeadStarts(backend, self.pool)
 
     def warm_up(self) -> None:
         """Begin to, in the background."""
@@ -27,6 +29,7 @@ class Workshop:
             self._bare.start()
 
     def close(self) -> None:
+        self.head_starts.drop()
         self.sandbox.close()
         self._bare.close()
         self.environments.close()

@@ -137,4 +137,4 @@ class Reindexing:
 
 
 def _has_lost_chunks(tx: Transaction, job: Job) -> bool:
-    return any(chunks.missing(tx, part.digests) for part in snapshots.load(tx, job))
+    return any(chunks.missing(tx, part.digests) for part in snapshots.load(tx, job.id))
