@@ -33,10 +33,7 @@ format: $(VENV)/.dev
 	$(BIN)/ruff format .
 
 # The slow tests: pretrained models, one of over 2 GB, and 1,000 exports.
-# timm gets a folder of its own, since its torchvision need not match the environment's torch.
-test-models: $(VENV)/.dev
-	[ -d $(TOOLS)/timm ] || $(BIN)/pip install --quiet --no-deps --target $(TOOLS)/timm \
-		timm==1.0.31 torchvision==0.28.0
+test-models: $(TOOLS)/timm/.installed
 	$(BIN)/pytest -m 'models or large' tests/service
 
 # PyTorch's own operator samples, through the whole pipeline.
@@ -68,7 +65,7 @@ SEED ?= 1
 chaos: $(VENV)/.dev tools
 	$(BIN)/python -m tests.chaos --jobs $(JOBS) --seed $(SEED)
 
-bench: tools $(TOOLS)/optimum/.installed
+bench: tools $(TOOLS)/optimum/.installed $(TOOLS)/timm/.installed
 	$(BIN)/python -m benchmarks $(ARGS)
 
 stubs:
@@ -102,6 +99,11 @@ $(TOOLS)/stacks/.installed: tests/client/stacks/requirements.txt | tools $(VENV)
 # MLflow has a folder of its own, since its pins do not fit the environment's.
 $(TOOLS)/mlflow/.installed: | tools $(VENV)/.dev
 	$(BIN)/pip install --quiet --upgrade --target $(@D) mlflow==3.18.2
+	touch $@
+
+# timm has one too, since its torchvision need not match the environment's torch.
+$(TOOLS)/timm/.installed: | $(VENV)/.dev
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(@D) timm==1.0.31 torchvision==0.28.0
 	touch $@
 
 $(TOOLS)/optimum/.installed: tests/serving/requirements.txt $(VENV)/.dev

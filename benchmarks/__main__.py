@@ -23,6 +23,7 @@ from benchmarks import (
     large,
     models,
     page,
+    pretrained,
     results,
     scaling,
     serving,
@@ -32,7 +33,9 @@ from benchmarks import (
 
 BENCHMARKS: dict[str, Callable[[bench.Bench], Iterator[results.Row]]] = {
     **{name: partial(exports.one_model, name=name) for name in models.NAMES},
+    "pretrained": pretrained.first_exports,
     "stall": stalls.by_model,
+    "census": stalls.by_census,
     "overlap": stalls.lost_per_step,
     "samples": stalls.with_samples,
     "cuda": stalls.on_cuda,
@@ -41,6 +44,7 @@ BENCHMARKS: dict[str, Callable[[bench.Bench], Iterator[results.Row]]] = {
     "bytes": uploads.changed_bytes,
     "upload": uploads.rate,
     "plumbing": uploads.plumbing,
+    "fetch": uploads.head_start,
     "workers": cluster.by_workers,
     "page": page.by_jobs,
     "size": scaling.by_bytes,
@@ -52,7 +56,7 @@ BENCHMARKS: dict[str, Callable[[bench.Bench], Iterator[results.Row]]] = {
     "int8": serving.int8,
     "large": large.llama,
 }
-_ON_REQUEST = ("large",)
+_ON_REQUEST = ("large", "pretrained")
 _FLAGS = {"packages": ["--allowed-packages", environments.PACKAGE]}
 
 

@@ -7,10 +7,11 @@ import os
 import secrets
 import shutil
 import socket
+import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -28,9 +29,11 @@ class Export:
     turnaround: float
     status: JobStatus
 
-    @property
-    def stages(self) -> str:
-        return ", ".join(f"{stage} {taken:.2f}" for stage, taken in self.status.timings.items())
+
+def stages(exports: Sequence[Export]) -> str:
+    """The median seconds of each."""
+    timings = [one.status.timings for one in exports]
+    return ", ".join(f"{s} {statistics.median(t[s] for t in timings):.2f}" for s in timings[0])
 
 
 @dataclass(frozen=True)

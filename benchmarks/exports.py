@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -14,7 +15,7 @@ import torch
 from torch import nn
 
 from benchmarks import models
-from benchmarks.bench import Bench, Export, export, settle
+from benchmarks.bench import Bench, Export, export, settle, stages
 from benchmarks.results import Row, seconds
 from offramp import Client, Exporter
 from offramp_service.pipeline.reuse.proved import SHARES
@@ -25,8 +26,7 @@ _INFERENCES = 30
 def one_model(bench: Bench, name: str) -> Iterator[Row]:
     subject = models.build(name)
     model, stock = subject.model, bench.folder / "stock.onnx"
-    # The stock exporter's imports are not held against it.
-    torch.onnx.export(nn.Linear(2, 2).eval(), (torch.ones(1, 2),), stock, verbose=False)
+    models.warm_up_stock_exporter(stock)
     first, later, by_default, by_hand, traced = [], [], [], [], []
 
     for _ in range(bench.repeats):
@@ -45,12 +45,20 @@ def one_model(bench: Bench, name: str) -> Iterator[Row]:
     yield Row(f"{name}: first export", turnarounds(first), exporting, by_hand, 1.3)
     yield Row(f"{name}: later export", turnarounds(later), exporting, by_hand, 0.33)
     yield Row(f"{name}: later, default formats", turnarounds(by_default), "and trace", traced, 0.5)
-    for label, one in (("first", first[-1]), ("later", later[-1]), ("default", by_default[-1])):
-        print(f"{name}, a {label} export: {one.stages}", file=sys.stderr)
+    for label, exports in (("first", first), ("later", later), ("default", by_default)):
+        print(f"{name}, a {label} export: {stages(exports)}", file=sys.stderr)
 
     reused = Client().job(later[-1].status.id).download(bench.folder / "reused") / "model.onnx"
+    publishing = [one.status.timings["publish"] for one in later]
+    hashing = [seconds(partial(_hash, reused)) for _ in range(bench.repeats)]
+    yield Row(f"{name}: publishing, after validation", publishing, "SHA-256 of the file", hashing)
     ours, theirs = _inference([reused, stock], subject.inputs)
     yield Row(f"{name}: inference, reused graph", ours, "stock export", theirs, 1.05)
+
+
+def _hash(path: Path) -> None:
+    with path.open("rb") as file:
+        hashlib.file_digest(file, "sha256")
 
 
 def _run(bench: Bench, model: nn.Module, **options: Any) -> list[Export]:

@@ -39,6 +39,11 @@ class Subject:
         torch.jit.save(traced, path)
 
 
+def warm_up_stock_exporter(path: Path) -> None:
+    """Its imports are not held against it."""
+    torch.onnx.export(nn.Linear(2, 2).eval(), (torch.ones(1, 2),), path, verbose=False)
+
+
 def build(name: str) -> Subject:
     torch.manual_seed(0)
     model: nn.Module

@@ -4,31 +4,58 @@ from __future__ import annotations
 
 import os
 import sys
+import time
 from collections.abc import Iterator, Mapping
 from functools import partial
 
 import torch
 
 from benchmarks import bare_stream
-from benchmarks.bench import Bench, export, settle
+from benchmarks.bench import Bench, export, settle, stages
 from benchmarks.models import Stack
 from benchmarks.results import Row, seconds
-from offramp import Exporter
+from offramp import Client, Exporter
+from offramp_service.pipeline.formats.onnx.runtime import open_session
+
+_LARGEST_WIDTH = 2345
+_PROBES = 7
 
 
 def by_bytes(bench: Bench) -> Iterator[Row]:
-    sizes = {"22 MB": (200, 234, 1), "220 MB": (200, 741, 10), "2.2 GB": (200, 2345, 100)}
+    sizes = {"22 MB": (200, 234, 1), "220 MB": (200, 741, 10), "2.2 GB": (200, _LARGEST_WIDTH, 100)}
     for row in _compare(bench, sizes):
         yield row
     source = bench.folder / "source"
     with source.open("wb") as file:
         file.writelines([os.urandom(22_000_000)] * 100)
-    streams = []
+    streams: list[float] = []
+    synced: list[float] = []
     with bare_stream.receiver(bench.folder / "bare") as send:
         for _ in range(bench.repeats):
-            settle()
-            streams.append(seconds(partial(send, source, "write")))
+            for method, series in (("write", streams), ("write_and_sync", synced)):
+                settle()
+                series.append(seconds(partial(send, source, method)))
+                (bench.folder / "bare").unlink()
     yield Row(row.what, row.ours, "bare stream", streams, 3.5)
+    yield Row(row.what, row.ours, "bare stream, then fsync", synced)
+    yield _unpacked(bench)
+
+
+def _unpacked(bench: Bench) -> Row:
+    """What a later job saves on the largest model by not having onnxruntime pack its weights."""
+    job = Client().jobs()[-1]
+    path = job.download(bench.folder / "largest") / "model.onnx"
+
+    def validate(*, packed: bool) -> float:
+        settle()
+        began, run = time.perf_counter(), open_session(path, packed=packed)
+        for _ in range(_PROBES):
+            run((torch.randn(2, _LARGEST_WIDTH),))
+        return time.perf_counter() - began
+
+    turns = [(validate(packed=False), validate(packed=True)) for _ in range(bench.repeats)]
+    ours, theirs = zip(*turns, strict=True)
+    return Row(f"2.2 GB: loading and {_PROBES} calls", ours, "with packing", theirs, 1)
 
 
 def by_tensors(bench: Bench) -> Iterator[Row]:
@@ -50,7 +77,7 @@ def _compare(bench: Bench, sizes: Mapping[str, tuple[int, int, int]]) -> Iterato
             "first export": [first.turnaround],
             "later export": [one.turnaround for one in later],
         }
-        print(f"{label}, a later export: {later[-1].stages}", file=sys.stderr)
+        print(f"{label}, a later export: {stages(later)}", file=sys.stderr)
         smallest = smallest or measured
         for what, values in measured.items() if factor > 1 else ():
             scaled = [value * factor for value in smallest[what]]

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 import multiprocessing
 import os
 import statistics
 import subprocess
 import sys
+import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -26,7 +28,7 @@ from offramp.config import settings
 from offramp.remote.connection import Connection
 from offramp.transport import chunk_messages
 from offramp.transport.allocator import keep_freed_blocks
-from offramp.upload.delivery import deliver
+from offramp.upload import delivery
 from offramp.upload.spool import Spool
 from offramp.upload.spool.record import CHUNK_BYTES, Record
 from offramp.v1 import export_pb2 as pb
@@ -84,6 +86,21 @@ def plumbing(bench: Bench) -> Iterator[Row]:
         yield Row("Uploader's CPU time for 500 MB", ours, f"without {without}", theirs, 1)
 
 
+def head_start(bench: Bench) -> Iterator[Row]:
+    """From the start of an upload of 1 GB until the job has its snapshot assembled."""
+    model = models.Stack(200, 1581)
+    for link, rate in (("2 Gbit/s", 250e6), ("loopback", math.inf)):
+        times = defaultdict(list)
+        for _ in range(bench.repeats):
+            for without in ("", "head start"):
+                with _spooled(bench, model) as record:
+                    upload, _ = _in_an_uploader(record, without, rate)
+                    timings = Client().job(record.submission.job_id).wait().timings
+                times[without].append(upload + timings["queue"] + timings["rebuild"])
+        what = f"1 GB over {link}, until assembled"
+        yield Row(what, times[""], "without a head start", times["head start"])
+
+
 @contextmanager
 def _spooled(bench: Bench, model: torch.nn.Module) -> Iterator[Record]:
     nudge(model)
@@ -96,13 +113,15 @@ def _spooled(bench: Bench, model: torch.nn.Module) -> Iterator[Record]:
     job.delete()
 
 
-def _in_an_uploader(record: Record, without: str = "") -> tuple[float, float]:
+def _in_an_uploader(
+    record: Record, without: str = "", rate: float = math.inf
+) -> tuple[float, float]:
     settle()
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(_upload, record, without).result()
+        return process.submit(_upload, record, without, rate).result()
 
 
-def _upload(record: Record, without: str) -> tuple[float, float]:
+def _upload(record: Record, without: str, rate: float) -> tuple[float, float]:
     """The time and the CPU time of the uploader's own code, up to the acknowledgement."""
     if without != "allocator":
         keep_freed_blocks()
@@ -110,15 +129,22 @@ def _upload(record: Record, without: str) -> tuple[float, float]:
         vars(chunk_messages)["encode"] = lambda digest, data: pb.PutChunkRequest(
             digest=digest, data=data
         ).SerializeToString()
+    if without == "head start":
+        vars(delivery)["_ANNOUNCED_BYTES"] = math.inf
+    wire = threading.Lock()
     entry = Spool(settings.spool_dir()).claim(record.submission)
     assert entry is not None
     with entry.data.open("rb") as file:
 
         def read(start: int, size: int) -> bytes:
+            with wire:
+                time.sleep(size / rate)
             return os.pread(file.fileno(), size, start)
 
         before = time.process_time()
-        taken = seconds(partial(deliver, Connection(None, None), record, read, lambda _: None))
+        taken = seconds(
+            partial(delivery.deliver, Connection(None, None), record, read, lambda _: None)
+        )
         used = time.process_time() - before
     entry.remove()
     return taken, used

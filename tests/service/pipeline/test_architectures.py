@@ -22,7 +22,7 @@ from offramp.snapshot.format.description import (
 from offramp_service import pipeline
 from offramp_service.workspace import JobConfig, Report
 from tests.service.pipeline.harness import Outcome, assert_matches, new_workspace, options_for
-from tests.service.pipeline.test_transformers import tiny
+from tests.service.pipeline.well_known import tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

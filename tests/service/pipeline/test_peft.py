@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.service.pipeline.harness import assert_matches, eager
-from tests.service.pipeline.test_transformers import TEXT, text, tiny
+from tests.service.pipeline.well_known import TEXT, text, tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

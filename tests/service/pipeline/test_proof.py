@@ -17,7 +17,7 @@ from offramp.snapshot.format.inputs import Inputs
 from offramp.snapshot.take import save
 from tests.service.pipeline.harness import assert_matches, new_workspace, options_for
 from tests.service.pipeline.test_peft import adapted
-from tests.service.pipeline.test_transformers import text, tiny
+from tests.service.pipeline.well_known import text, tiny
 
 pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.spread]
 
