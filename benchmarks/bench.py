@@ -75,7 +75,8 @@ def settle() -> None:
 
 
 @contextmanager
-def start(folder: Path, repeats: int, *more_flags: str) -> Iterator[Bench]:
+def start(folder: Path, repeats: int, *more_flags: str, module: str = "offramp") -> Iterator[Bench]:
+    """Serve with `python -m module`. Clients that are made from now on use this server."""
     with socket.create_server(("127.0.0.1", 0)) as a, socket.create_server(("127.0.0.1", 0)) as b:
         address, web_address = (f"127.0.0.1:{each.getsockname()[1]}" for each in (a, b))
     for name in [name for name in os.environ if name.startswith("OFFRAMP_")]:
@@ -86,9 +87,7 @@ def start(folder: Path, repeats: int, *more_flags: str) -> Iterator[Bench]:
     flags = ["--listen", address, "--data-dir", str(folder / "data"), "--log-level", "warning"]
     flags += ["--web-listen", web_address]
     folder.mkdir(parents=True)
-    with subprocess.Popen(
-        [sys.executable, "-m", "offramp", "serve", *flags, *more_flags]
-    ) as server:
+    with subprocess.Popen([sys.executable, "-m", module, "serve", *flags, *more_flags]) as server:
         try:
             while server.poll() is None:
                 with suppress(ServerUnavailable):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -49,16 +48,8 @@ def one_model(bench: Bench, name: str) -> Iterator[Row]:
         print(f"{name}, a {label} export: {stages(exports)}", file=sys.stderr)
 
     reused = Client().job(later[-1].status.id).download(bench.folder / "reused") / "model.onnx"
-    publishing = [one.status.timings["publish"] for one in later]
-    hashing = [seconds(partial(_hash, reused)) for _ in range(bench.repeats)]
-    yield Row(f"{name}: publishing, after validation", publishing, "SHA-256 of the file", hashing)
     ours, theirs = _inference([reused, stock], subject.inputs)
     yield Row(f"{name}: inference, reused graph", ours, "stock export", theirs, 1.05)
-
-
-def _hash(path: Path) -> None:
-    with path.open("rb") as file:
-        hashlib.file_digest(file, "sha256")
 
 
 def _run(bench: Bench, model: nn.Module, **options: Any) -> list[Export]:
