@@ -113,6 +113,7 @@ def test_weights_beside_the_graph_are_packed_only_in_the_job_that_converts(tmp_p
 
     assert "model.onnx.data" in second.report.artifacts
     assert [call.kwargs["packed"] for call in opened.call_args_list] == [True, False]
+    assert [job.entry()["checked_packed"] for job in (first, second)] == [True, False]
     assert_matches(second.open(), model, X * 2)
 
 

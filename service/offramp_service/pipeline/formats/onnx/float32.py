@@ -47,9 +47,12 @@ class Onnx(Reusable):
         return open_session(path)
 
     def load_route(self, route: str) -> Runner:
+        return open_session(self.path, packed=self._packs(route))
+
+    def _packs(self, route: str) -> bool:
         """The job that converted the graph ran it packed. Unpacked, a `.data` is only mapped."""
-        return open_session(self.path, packed=route != REUSE or not self.files()[1].exists())
+        return route != REUSE or not self.files()[1].exists()
 
     def passed(self, entry: dict[str, Any], run: Runner) -> None:
-        entry["opset"] = self._graph.opset
+        entry.update(opset=self._graph.opset, checked_packed=self._packs(entry["route"]))
         super().passed(entry, run)
