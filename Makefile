@@ -15,7 +15,7 @@ demo: $(VENV)/.server
 	$(BIN)/python examples/demo.py
 
 QUICK := tests/client/snapshot tests/client/submit/test_mistakes.py tests/service/api/test_jobs.py \
-	$(addprefix tests/service/pipeline/test_,axes.py reuse.py validation.py)
+	$(addprefix tests/export/test_,axes.py reuse.py validation.py)
 quick: $(VENV)/.dev
 	$(BIN)/pytest --quiet --numprocesses 2 --dist loadgroup -k 'not postgresql' $(QUICK)
 
@@ -38,14 +38,14 @@ test-models: $(TOOLS)/timm/.installed
 
 # PyTorch's own operator samples, through the whole pipeline.
 test-operators: $(VENV)/.dev
-	$(BIN)/pytest -m operators --capture no tests/service/pipeline/operators
+	$(BIN)/pytest -m operators --capture no tests/export/operators
 
 # torchvision's operators load only beside the torch that they were built for, so the detectors,
 # PyG and fastai get an environment of their own (6 GB). Its torch is the newest that a worker may
 # have, so the pipeline's tests run there too.
 test-zoo: .venv-zoo/.installed
 	.venv-zoo/bin/pytest -m zoo tests/zoo
-	.venv-zoo/bin/pytest --numprocesses 2 --dist loadgroup tests/service/pipeline
+	.venv-zoo/bin/pytest --numprocesses 2 --dist loadgroup tests/export
 
 # Trainers and a worker in other environments, and two versions of Transformers on one worker.
 test-trainers: $(VENV)/.dev tools $(addsuffix /.installed,.venv-oldest .venv-newest .venv-other)

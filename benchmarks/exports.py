@@ -17,7 +17,7 @@ from benchmarks import models
 from benchmarks.bench import Bench, Export, export, settle, stages
 from benchmarks.results import Row, seconds
 from offramp import Client, Exporter
-from offramp_service.pipeline.reuse.proved import SHARES
+from offramp_export.cache.proved import SHARES
 
 _INFERENCES = 30
 

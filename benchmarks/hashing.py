@@ -12,7 +12,7 @@ from benchmarks import models
 from benchmarks.bench import Bench, Export, export, start
 from benchmarks.results import Row
 from offramp import Exporter, cli
-from offramp_service.pipeline.reuse.proved import SHARES
+from offramp_export.cache.proved import SHARES
 from offramp_service.worker.digests import Digests
 
 

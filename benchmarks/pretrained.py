@@ -33,7 +33,7 @@ def first_exports(bench: Bench) -> Iterator[Row]:
 
 
 def _subjects() -> Iterator[tuple[str, Subject]]:
-    known: Any = importlib.import_module("tests.service.pipeline.well_known")
+    known: Any = importlib.import_module("tests.export.well_known")
     for name, architecture in known.MODELS.items():
         # The stock exporter fails on T5's fused attention, and on any key-value cache.
         options = {"attn_implementation": "eager"} if "t5" in name else {}

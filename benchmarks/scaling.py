@@ -15,7 +15,7 @@ from benchmarks.bench import Bench, export, settle, stages
 from benchmarks.models import Stack
 from benchmarks.results import Row, seconds
 from offramp import Client, Exporter
-from offramp_service.pipeline.formats.onnx.runtime import open_session
+from offramp_export.runtimes.onnxruntime import open_session
 
 _LARGEST_WIDTH = 2345
 _PROBES = 7

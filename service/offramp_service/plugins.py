@@ -3,9 +3,9 @@
 Import it only from the module that the entry point names: that runs in a job's process, with torch.
 """
 
-from offramp_service.pipeline.formats.base import Format, Route
-from offramp_service.pipeline.model.signature import Signature, Tensors, TensorSpec
-from offramp_service.pipeline.validation.artifact import Runner
-from offramp_service.pipeline.validation.compare import AverageTolerance
+from offramp_export.formats.base import Format, Route
+from offramp_export.model.signature import Signature, Tensors, TensorSpec
+from offramp_export.reference.artifact import Runner
+from offramp_export.reference.compare import AverageTolerance
 
 __all__ = ["AverageTolerance", "Format", "Route", "Runner", "Signature", "TensorSpec", "Tensors"]

@@ -14,7 +14,7 @@ from torch import nn
 from offramp import Exporter
 from tests.client.cli.test_cli import offramp
 from tests.client.models import run_onnx, succeeded, tiny
-from tests.service.pipeline.generate import models
+from tests.export.generate import models
 
 X = torch.linspace(-1, 1, 8).view(2, 4)
 TEMPLATE = "{% for m in messages %}{{ m.content }}{% endfor %}"

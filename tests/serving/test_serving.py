@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from offramp import Exporter
-from tests.service.pipeline.generate.models import served_by_genai
+from tests.export.generate.models import served_by_genai
 
 pytestmark = [pytest.mark.serving, pytest.mark.timeout(1200)]
 

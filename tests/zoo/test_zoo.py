@@ -8,7 +8,7 @@ import torch
 
 from offramp import Exporter, JobState
 from offramp.snapshot.nesting import leaves
-from tests.service.pipeline.harness import eager, tensors_of
+from tests.export.harness import eager, tensors_of
 from tests.zoo import models
 
 pytestmark = [pytest.mark.zoo, pytest.mark.timeout(1200), pytest.mark.filterwarnings("ignore")]

@@ -18,7 +18,7 @@ from typing import Any, Literal
 
 Origin = Literal["user", "library", "runtime"]
 
-_RUNTIME_PACKAGES = ("torch", "offramp", "offramp_service")
+_RUNTIME_PACKAGES = ("torch", "offramp", "offramp_export", "offramp_service")
 _ALWAYS_LIBRARIES = frozenset({*_RUNTIME_PACKAGES, "numpy", *sys.builtin_module_names})
 _STANDARD_LIBRARY = (sysconfig.get_path("stdlib"), sysconfig.get_path("platstdlib"))
 _GENERATED = ("<frozen ", "<eval_with_key")

@@ -9,7 +9,7 @@ from typing import Literal
 from msgspec import Struct
 
 from offramp.snapshot.format.description import CODE
-from offramp_service.workspace import Failure, Proof
+from offramp_export.workspace import Failure, Proof
 
 LATEST = "latest"
 BEST = "best"

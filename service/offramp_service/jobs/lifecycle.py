@@ -8,6 +8,7 @@ from typing import Any
 import sqlalchemy as sa
 from msgspec.structs import replace
 
+from offramp_export.workspace import Failure
 from offramp_service.base import metrics
 from offramp_service.base.errors import WrongState
 from offramp_service.base.logs import log
@@ -21,7 +22,6 @@ from offramp_service.jobs.pools import AWAITED_SECONDS, Route
 from offramp_service.runs import pointers, ranking, removal
 from offramp_service.runs.pointers import Pointer
 from offramp_service.storage import layout
-from offramp_service.workspace import Failure
 
 _DAY = 24 * 3600
 _SUPERSEDED = Failure(

@@ -8,6 +8,7 @@ from itertools import groupby
 
 import msgspec
 
+from offramp_export.workspace import Failure
 from offramp_service.base.errors import Conflict, Forbidden, WrongState
 from offramp_service.blobs import announcements, chunks, snapshots
 from offramp_service.db import records
@@ -16,7 +17,6 @@ from offramp_service.db.model import Digest, Job, Part, Spec, State
 from offramp_service.db.signals import QUEUED, queued_for
 from offramp_service.jobs.lifecycle import Lifecycle, enqueue
 from offramp_service.runs import arrival, order, ranking
-from offramp_service.workspace import Failure
 
 _MIXED = Failure(
     "mixed_launches",

@@ -16,11 +16,11 @@ from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 
+from offramp_export.workspace import Workspace
 from offramp_service.sandbox import environment, kernel, landlock, seccomp
 from offramp_service.sandbox.installed import Installed
 from offramp_service.sandbox.limits import Limits
 from offramp_service.sandbox.messages import Request
-from offramp_service.workspace import Workspace
 
 CONFINED = b"confined"
 SHOW_STACKS = signal.SIGUSR1

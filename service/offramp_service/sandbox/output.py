@@ -11,7 +11,7 @@ from pathlib import Path
 
 import msgspec
 
-from offramp_service.workspace import STAGES, Failure, Report, Workspace, graph_files
+from offramp_export.workspace import STAGES, Failure, Report, Workspace, graph_files
 
 MAX_REPORT_BYTES = 4 * 2**20
 MAX_TEXT = 16_000

@@ -8,10 +8,10 @@ import signal
 import msgspec
 
 from offramp.snapshot.origin import is_user_file
+from offramp_export.workspace import Failure, Workspace
 from offramp_service.sandbox import output, usage
 from offramp_service.sandbox.limits import Limits
 from offramp_service.sandbox.messages import Ended
-from offramp_service.workspace import Failure, Workspace
 
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 _MAX_SOURCES_BYTES = 64 * 2**20

@@ -20,6 +20,7 @@ from pathlib import Path
 import msgspec
 import platformdirs
 
+from offramp_export.workspace import STAGES, Failure, Report, Workspace
 from offramp_service.sandbox import (
     environment,
     kernel,
@@ -32,7 +33,6 @@ from offramp_service.sandbox import (
 from offramp_service.sandbox.kernel import SandboxError
 from offramp_service.sandbox.limits import Limits
 from offramp_service.sandbox.messages import Ended, Request, Started
-from offramp_service.workspace import STAGES, Failure, Report, Workspace
 
 _POLL_MS = 200
 _START_SECONDS = 600
@@ -68,7 +68,7 @@ class Sandbox:
         limits: Limits,
         *,
         private: Iterable[Path] = (),
-        entry_module: str = "offramp_service.pipeline",
+        entry_module: str = "offramp_service.entry",
     ) -> None:
         self._limits = limits
         self._private = tuple(

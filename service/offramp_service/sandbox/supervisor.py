@@ -12,9 +12,9 @@ from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 
+from offramp_export.workspace import Workspace
 from offramp_service.sandbox import child, kernel, messages, seccomp, usage
 from offramp_service.sandbox.messages import Ended, Request, Started
-from offramp_service.workspace import Workspace
 
 MAX_LOG_BYTES = 2**20
 _MAX_STACKS_BYTES = 2**18

@@ -19,6 +19,7 @@ from offramp.errors import SnapshotError
 from offramp.snapshot.format.assemble import assemble
 from offramp.snapshot.format.description import FILES, WEIGHTS, Description
 from offramp.transport import paths
+from offramp_export.workspace import DISK_FULL, FULL_BYTES, Failure, JobConfig, Report, Workspace
 from offramp_service.backend import Backend
 from offramp_service.base import metrics
 from offramp_service.base.errors import DiskFull, Outage, disk_errors
@@ -36,7 +37,6 @@ from offramp_service.worker.claim import Claim, Halted
 from offramp_service.worker.digests import Digests
 from offramp_service.worker.packages.environments import Provision
 from offramp_service.worker.workshop import Workshop
-from offramp_service.workspace import DISK_FULL, FULL_BYTES, Failure, JobConfig, Report, Workspace
 
 _THREADS = 4
 

@@ -14,9 +14,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from offramp.transport import paths
+from offramp_export.workspace import Workspace
 from offramp_service.db.model import Digest
 from offramp_service.sandbox.output import MAX_ARTIFACTS
-from offramp_service.workspace import Workspace
 
 LARGE_BYTES = 2**24
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from contextlib import suppress
 
+from offramp_export.workspace import Workspace, graph_files
 from offramp_service.backend import Backend
 from offramp_service.blobs import garbage, graphs
 from offramp_service.db.model import Job
 from offramp_service.storage import MissingObject, layout
-from offramp_service.workspace import Workspace, graph_files
 
 
 def fetch(backend: Backend, job: Job, workspace: Workspace) -> None:

@@ -13,6 +13,7 @@ from functools import partial
 
 from structlog.contextvars import bound_contextvars
 
+from offramp_export.workspace import Failure
 from offramp_service.backend import Backend
 from offramp_service.base.errors import Outage
 from offramp_service.base.logs import log
@@ -29,7 +30,6 @@ from offramp_service.worker.attempt import Attempt, Misplaced
 from offramp_service.worker.claim import Claim, Halted
 from offramp_service.worker.recovery import Recovery
 from offramp_service.worker.workshop import Workshop
-from offramp_service.workspace import Failure
 
 _SLOT_SECONDS = 2
 _LOOK_AHEAD_SECONDS = 2

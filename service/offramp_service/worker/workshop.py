@@ -18,7 +18,7 @@ class Workshop:
         limits, private = _limits(settings), _private_paths(settings, backend)
         self.pool = own_pool(settings)
         self.sandbox = Sandbox(limits, private=private)
-        self._bare = Sandbox(limits, private=private, entry_module="offramp_service.pipeline.bare")
+        self._bare = Sandbox(limits, private=private, entry_module="offramp_service.entry.bare")
         self.environments = Environments(settings, self.pool, backend.scratch, self._bare)
         self.head_starts = HeadStarts(backend, self.pool)
 

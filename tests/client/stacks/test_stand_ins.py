@@ -10,8 +10,8 @@ from torch import nn
 from torch.nn import functional
 
 from offramp import CaptureError
-from tests.service.pipeline.apart import Apart
-from tests.service.pipeline.harness import assert_matches
+from tests.export.apart import Apart
+from tests.export.harness import assert_matches
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

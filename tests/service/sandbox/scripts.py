@@ -8,8 +8,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from offramp_export.workspace import Workspace
 from offramp_service.sandbox import Limits, Sandbox
-from offramp_service.workspace import Workspace
 
 ENTRIES = Path(__file__).parent / "entries"
 

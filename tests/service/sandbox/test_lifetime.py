@@ -150,7 +150,7 @@ def test_nothing_outlives_a_killed_worker(tmp_path, warm):
     program = f"""if True:
         from pathlib import Path
         from offramp_service.sandbox import Limits, Sandbox
-        from offramp_service.workspace import Workspace
+        from offramp_export.workspace import Workspace
         sandbox = Sandbox(Limits(), entry_module={"script_entry" if warm else "slow_entry"!r})
         sandbox.run(Workspace(Path({str(workspace.root)!r})), lambda stage: True)
     """

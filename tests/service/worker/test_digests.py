@@ -7,9 +7,9 @@ from unittest import mock
 
 import pytest
 
+from offramp_export.workspace import Workspace
 from offramp_service.db.model import Digest
 from offramp_service.worker import digests
-from offramp_service.workspace import Workspace
 
 DATA = b"validated"
 

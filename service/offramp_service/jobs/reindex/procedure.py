@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 import sqlalchemy as sa
 
+from offramp_export.workspace import Failure
 from offramp_service.blobs import chunks, garbage, snapshots
 from offramp_service.blobs.stocktaking import Stock
 from offramp_service.db import records, schema
@@ -19,7 +20,6 @@ from offramp_service.jobs.reindex import survey
 from offramp_service.jobs.reindex.adoption import Adoption
 from offramp_service.runs import aliases
 from offramp_service.storage import Storage
-from offramp_service.workspace import Failure
 
 _BATCH = 200
 _ALREADY_REMOVED = Failure(

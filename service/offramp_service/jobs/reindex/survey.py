@@ -12,11 +12,11 @@ from typing import Annotated, Literal
 
 import msgspec
 
+from offramp_export.workspace import Failure, Proof
 from offramp_service.db.model import Digest, Job, Launch, Policy, Spec, State
 from offramp_service.runs import pointer_objects
 from offramp_service.runs.pointer_objects import Target
 from offramp_service.storage import Entry, MissingObject, Storage, layout
-from offramp_service.workspace import Failure, Proof
 
 _THREADS = 8
 _EPOCH = datetime.fromtimestamp(0, UTC)

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from offramp_export.workspace import Report, Workspace
 from offramp_service.base.logs import log
 from offramp_service.base.scratch import Scratch, remove_tree
 from offramp_service.base.settings import Settings, spell
@@ -22,7 +23,6 @@ from offramp_service.worker.packages.cache import Cache
 from offramp_service.worker.packages.install import SITE, Installer, Unavailable
 from offramp_service.worker.packages.own import hide_the_rest
 from offramp_service.worker.packages.standby import Standby
-from offramp_service.workspace import Report, Workspace
 
 _WARM = 2
 """How many environments keep a process ready."""

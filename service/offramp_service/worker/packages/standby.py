@@ -11,10 +11,10 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from pathlib import Path
 
+from offramp_export.workspace import Workspace
 from offramp_service.base.scratch import locked, remove_tree
 from offramp_service.sandbox import Outcome, Preload, Sandbox
 from offramp_service.worker.packages.install import SITE
-from offramp_service.workspace import Workspace
 
 
 class Standby:

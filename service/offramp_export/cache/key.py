@@ -1,0 +1,189 @@
+"""The key of a graph: a digest of what the exported method depends on, but for weights' values.
+
+A snapshot's pickle cannot serve: it differs between processes, and holds step counters and metric
+state. So one eager call is profiled for the code that runs, and what that code can reach is
+digested. Reaching too much costs a conversion, and so does anything that cannot be digested.
+"""
+
+from __future__ import annotations
+
+import builtins
+import gc
+import hashlib
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from types import CodeType, FrameType
+from typing import Any
+from unittest import mock
+
+import msgspec
+import torch
+from msgspec import Struct
+from torch import nn
+
+from offramp.snapshot.capture.bytecode import mentions
+from offramp.snapshot.capture.reach import Reach
+from offramp.snapshot.options import Axis, Options
+from offramp.snapshot.origin import origin, version_of
+from offramp_export.cache.digest import Digest, Undigestable
+from offramp_export.cache.weight_reads import WeightReads
+from offramp_export.journal import Journal
+from offramp_export.model.prepare import named_tensors
+from offramp_export.model.signature import BoundCall, Signature, declare
+from offramp_export.reference.health import Slot
+from offramp_export.reference.reference import Reference
+from offramp_export.refusal import Refusal, summary
+
+
+class FoundAxes(Struct, frozen=True):
+    """What `dynamic_axes="auto"` came to, which is kept with the graph."""
+
+    code: str
+    shapes: dict[str, tuple[int | str, ...]]
+    axes: dict[str, dict[int, Axis]]
+    warnings: tuple[str, ...]
+
+    @staticmethod
+    def of(
+        code: str, signature: Signature, axes: dict[str, dict[int, Axis]], warnings: Sequence[str]
+    ) -> FoundAxes:
+        return FoundAxes(code, {s.name: s.shape for s in signature.inputs}, axes, tuple(warnings))
+
+    def fits(self, call: BoundCall) -> bool:
+        ranks = {name: tensor.dim() for name, tensor in call.tensors().items()}
+        if ranks != {name: len(shape) for name, shape in self.shapes.items()}:
+            return False
+        try:
+            return {
+                spec.name: spec.shape for spec in declare(call, self.axes).inputs
+            } == self.shapes
+        except Refusal:
+            return False
+
+
+@dataclass(frozen=True)
+class GraphKey:
+    digest: str
+    """Equal for two jobs whose graphs can differ only in the values of the model's tensors."""
+    used: frozenset[str]
+    """The names of those tensors that the example computes with."""
+    axes: FoundAxes | None
+
+    def of(self, part: str) -> str:
+        """The key under which a run keeps one of this job's graphs."""
+        return hashlib.sha256(f"{self.digest}{part}".encode()).hexdigest()
+
+
+class Coverage:
+    """The code that one call runs, and what it looks up."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._ran: dict[CodeType, dict[str, Any]] = {}
+        self._looked_up: set[str] = set()
+        self._ignored: set[tuple[int, str]] = set()
+        self.weight_reads = WeightReads(named_tensors(model))
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        def note(frame: FrameType, event: str, argument: Any) -> None:
+            self._ran.setdefault(frame.f_code, frame.f_globals)
+
+        def noting(lookup: Callable[..., Any]) -> Callable[..., Any]:
+            def noted(owner: Any, name: str, /, *default: Any) -> Any:
+                if origin(sys._getframe(1).f_code.co_filename) != "runtime":
+                    self._looked_up.add(name)
+                return lookup(owner, name, *default)
+
+            return noted
+
+        before, was_collecting = sys.gettrace(), gc.isenabled()
+        lookups = {"getattr": noting(getattr), "hasattr": noting(hasattr)}
+        with mock.patch.dict(vars(builtins), lookups), self.weight_reads:
+            gc.disable()  # Its finalizers would count as the model's code.
+            # Returning None from a trace function leaves a frame's lines untraced, so it is cheap.
+            sys.settrace(note)
+            try:
+                yield
+            finally:
+                sys.settrace(before)
+                if was_collecting:
+                    gc.enable()
+
+    @property
+    def user_code(self) -> dict[CodeType, dict[str, Any]]:
+        """Each function of the user's that ran, with its globals."""
+        return {
+            code: namespace
+            for code, namespace in self._ran.items()
+            if origin(code.co_filename) == "user" and code.co_name != "<module>"
+        }
+
+    def ignore(self, slots: Iterable[Slot]) -> None:
+        """Leave out variables that change with every call, to no effect."""
+        self._ignored |= {(id(slot.holder), slot.key) for slot in slots}
+
+    def names(self, attribute: str) -> bool:
+        """Whether the code that ran may read an attribute of this name."""
+        return self._reach().needs(attribute)
+
+    def code_digest(self) -> str:
+        """Of the model's classes and the user's code alone, without any of their settings."""
+        classes = sorted({type(module).__qualname__ for module in self._model.modules()})
+        code = sorted(code.co_code.hex() for code in self.user_code)
+        return hashlib.sha256(repr((classes, code)).encode()).hexdigest()
+
+    def digest(self, context: Any) -> str:
+        """`context` is what else the graph depends on."""
+        if where := self.weight_reads.first:
+            raise Undigestable(f"Python reads a value that comes from {where}")
+        reach, weights = self._reach(), named_tensors(self._model).values()
+        libraries = {
+            str(namespace.get("__name__")).partition(".")[0]
+            for code, namespace in self._ran.items()
+            if origin(code.co_filename) == "library"
+        }
+        versions = [(name, version_of(name)) for name in sorted(libraries)]
+        while True:  # A function that did not run can name more.
+            reach.begin()
+            digest = Digest(reach, self._ignored, weights)
+            digest.add((context, versions, torch.get_default_dtype(), self._model))
+            for code, namespace in self.user_code.items():
+                digest.add_code(code, namespace)
+            digest.add_imports()
+            if reach.is_settled():
+                return digest.hexdigest()
+
+    def _reach(self) -> Reach:
+        reach = Reach("forward")
+        for code in self._ran:
+            if origin(code.co_filename) == "library" or "/torch/nn/" in code.co_filename:
+                reach.read_library_code(code)
+        for code in self.user_code:
+            reach.read_code(mentions(code))
+        for name in self._looked_up:
+            reach.read_value(name)
+        return reach
+
+
+def graph_key(
+    coverage: Coverage,
+    reference: Reference,
+    options: Options,
+    context: Any,
+    axes: FoundAxes | None,
+    journal: Journal,
+) -> GraphKey | None:
+    """None turns reuse off, and the log says why."""
+    # What only validation goes by is left out: it applies to the probes of each job.
+    shaping = msgspec.structs.replace(options, atol=None, rtol=None, require_proof=False)
+    interface = reference.signature, reference.example.sizes, reference.output_paths, shaping
+    try:
+        digest = coverage.digest((context, repr(interface), reference.flat.call.constants()))
+    except Exception as error:  # It walks the user's objects, which can do anything when read.
+        reason = str(error) if isinstance(error, Undigestable) else f"that raised {summary(error)}"
+        journal.log(f"Graphs are not reused for this model, since {reason}.")
+        return None
+    return GraphKey(digest, frozenset(coverage.weight_reads.used), axes)

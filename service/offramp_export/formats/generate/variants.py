@@ -1,0 +1,59 @@
+"""The folder's graphs in float16 and in int8, under the names that transformers.js looks for."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, ClassVar
+
+from offramp.snapshot.options import GENERATE
+from offramp_export.formats.base import Format, Route
+from offramp_export.formats.generate import trials
+from offramp_export.formats.generate.bundle import Folder
+from offramp_export.formats.generate.steps import Step
+from offramp_export.formats.onnx import reduced, reducing
+from offramp_export.reference.artifact import Findings
+
+
+class _Variant(Folder, reduced.Reduced):
+    needs = GENERATE
+    reductions: ClassVar[Mapping[str, reducing.Reduction]]
+    made_from: Folder
+
+    @property
+    def steps(self) -> list[Step]:  # type: ignore[override]
+        return self.made_from.steps
+
+    @cached_property
+    def _originals(self) -> list[reducing.Original]:
+        scratch = self.conversion.journal.workspace.scratch / GENERATE
+        scratch.mkdir(exist_ok=True)
+        return [reducing.Original(self.made_from.graph_files(s)[0], scratch) for s in self.steps]
+
+    def routes(self) -> Mapping[str, Route]:
+        return {name: partial(self._write, name) for name in self.reductions}
+
+    def _write(self, route: str, path: Path) -> None:
+        self.check_range(route)
+        for step, original in zip(self.steps, self._originals, strict=True):
+            model = self.reductions[route](original)
+            reducing.save(model, *self.graph_files(step), self.conversion.journal.labels)
+
+    def validate(self, run: Any) -> Findings:
+        return trials.validate(run, self.conversion.reference, self.tolerance, ())
+
+    def passed(self, entry: dict[str, Any], run: Any) -> None:
+        self.describe(entry)
+        super().passed(entry, run)
+
+
+class _Float16(_Variant):
+    suffix, tolerance, reductions = "_fp16", reduced.FLOAT16, reducing.TO_FLOAT16
+
+
+class _Int8(_Variant):
+    suffix, tolerance, reductions, races = "_quantized", reduced.INT8, reducing.TO_INT8, True
+
+
+VARIANTS: dict[str, type[Format]] = {"onnx-fp16": _Float16, "onnx-int8": _Int8}

@@ -1,0 +1,176 @@
+"""Makes float16 and int8 graphs from a validated one, with onnxruntime's tools.
+
+The tools are imported where they are used: they configure logging and extend `sys.path`.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, partial
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import onnx
+from onnx import numpy_helper
+
+from offramp_export.formats.onnx.graph import PROTOBUF_LIMIT
+from offramp_export.refusal import Refusal
+from offramp_export.runtimes.onnxruntime import fold_constants
+
+_PRODUCTS = ("MatMul", "Gemm", "Conv", "ConvTranspose", "Gather")
+_INTEGER_PRODUCTS = {
+    "MatMulInteger",
+    "ConvInteger",
+    "DynamicQuantizeLSTM",
+    "MatMulNBits",
+    "QuantizeLinear",
+}
+_IN_FLOAT32, _IN_INT8 = 1, 4  # How MatMulNBits may compute: its `accuracy_level`.
+_MASK = 1e4  # The converter clamps such a constant, and a cast would make it infinite.
+_SEVEN_BITS = {"per_channel": True, "reduce_range": True}
+"""With all 8 bits of a weight, sums saturate on an x86 CPU without VNNI."""
+
+
+class Original:
+    """A float32 graph's file, and a folder for drafts."""
+
+    def __init__(self, path: Path, scratch: Path) -> None:
+        self._path = path
+        self._draft = scratch / f"quantized.{path.name}"
+
+    @cached_property
+    def _folded(self) -> Path:
+        """With transposes and batch norms folded into the weights that they act on."""
+        fold_constants(self._path, folded := self._draft.with_name(f"folded.{self._path.name}"))
+        return folded
+
+    def in_float16(self, *, products_only: bool) -> onnx.ModelProto:
+        from onnxruntime.transformers.float16 import DEFAULT_OP_BLOCK_LIST, convert_float_to_float16
+        from onnxruntime.transformers.onnx_model import OnnxModel
+
+        model: onnx.ModelProto = onnx.load(self._folded)
+        blocked = {*DEFAULT_OP_BLOCK_LIST}
+        positions = _set_apart_positions(model.graph)
+        if products_only:
+            blocked |= {node.op_type for node in model.graph.node} - {*_PRODUCTS}
+            _set_apart_all_but_products(model.graph)
+        model = convert_float_to_float16(
+            model,
+            keep_io_types=True,
+            op_block_list=sorted(blocked),
+            node_block_list=positions,
+            disable_shape_infer=True,
+        )
+        OnnxModel(model).topological_sort()  # The converter appends its casts at the end.
+        return model
+
+    def dynamic(self, operators: list[str]) -> onnx.ModelProto:
+        from onnxruntime.quantization import quantize_dynamic
+
+        extra = {"DefaultTensorType": onnx.TensorProto.FLOAT}
+        return self._quantized(
+            quantize_dynamic, op_types_to_quantize=operators, extra_options=extra
+        )
+
+    def static(self, feeds: Sequence[Mapping[str, Any]]) -> onnx.ModelProto:
+        """The activations get the ranges that they have on `feeds`."""
+        from onnxruntime.quantization import QuantType, quantize_static
+
+        reader = SimpleNamespace(get_next=partial(next, iter(feeds), None))
+        return self._quantized(
+            quantize_static, calibration_data_reader=reader, activation_type=QuantType.QUInt8
+        )
+
+    def in_blocks(self, level: int) -> onnx.ModelProto:
+        from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+
+        quantizer = MatMulNBitsQuantizer(
+            str(self._folded), bits=8, block_size=32, is_symmetric=True, accuracy_level=level
+        )
+        quantizer.model.replace_gemm_with_matmul()
+        quantizer.process()
+        return _with_integer_products(quantizer.model.model)
+
+    def _quantized(self, quantize: Callable[..., None], **options: Any) -> onnx.ModelProto:
+        from onnxruntime.quantization import QuantType
+
+        Path(f"{self._draft}.data").unlink(missing_ok=True)
+        options |= {"weight_type": QuantType.QInt8, "use_external_data_format": True}
+        quantize(self._folded, self._draft, **_SEVEN_BITS, **options)
+        return _with_integer_products(onnx.load(self._draft))
+
+
+Reduction = Callable[[Original], onnx.ModelProto]
+
+TO_FLOAT16: dict[str, Reduction] = {
+    "all": partial(Original.in_float16, products_only=False),
+    "products": partial(Original.in_float16, products_only=True),
+}
+TO_INT8: dict[str, Reduction] = {
+    "dynamic": partial(Original.dynamic, operators=["MatMul", "Gather", "LSTM", "Conv"]),
+    "dynamic-matmul": partial(Original.dynamic, operators=["MatMul"]),
+    "blocks": partial(Original.in_blocks, level=_IN_INT8),
+    "weights-only": partial(Original.in_blocks, level=_IN_FLOAT32),
+}
+
+
+def save(model: onnx.ModelProto, path: Path, data: Path, labels: Mapping[str, str]) -> None:
+    """Past 2 GB, the weights go to `data`."""
+    onnx.helper.set_model_props(model, dict(labels))
+    external = sum(len(t.raw_data) for t in model.graph.initializer) > PROTOBUF_LIMIT
+    onnx.save(model, path, save_as_external_data=external, location=data.name)
+
+
+def _with_integer_products(model: onnx.ModelProto) -> onnx.ModelProto:
+    if not any(node.op_type in _INTEGER_PRODUCTS for node in model.graph.node):
+        raise Refusal(
+            "conversion_failed",
+            "The graph has no product with a float32 weight that this route quantizes.",
+        )
+    return model
+
+
+def _set_apart_positions(graph: onnx.GraphProto) -> list[str]:
+    """The nodes that compute on sizes alone, as for a resize. float16 would pick other pixels."""
+    if _has_subgraphs(graph):
+        return []
+    plain = {  # Numbers and vectors. Anything larger is a weight.
+        tensor.name
+        for tensor in graph.initializer
+        if math.prod(tensor.dims) == max(tensor.dims, default=1)
+        and (abs(numpy_helper.to_array(tensor)) < _MASK).all()
+    }
+    nodes, positions, read_elsewhere = [], set[str](), {value.name for value in graph.output}
+    for node in graph.node:
+        if node.op_type == "Shape":
+            plain.update(node.output)
+        elif node.input and plain.issuperset(node.input):
+            nodes.append(node.name)
+            plain.update(node.output)
+            positions.update(node.output)
+        else:
+            read_elsewhere.update(node.input)
+    _unlist(graph, positions - read_elsewhere)
+    return nodes
+
+
+def _set_apart_all_but_products(graph: onnx.GraphProto) -> None:
+    """Or a square in a norm would be cast to float16 between two nodes that stay in float32."""
+    if not _has_subgraphs(graph):
+        products = [node for node in graph.node if node.op_type in _PRODUCTS]
+        touched = {name for node in products for name in (*node.input, *node.output)}
+        _unlist(graph, {value.name for value in graph.value_info} - touched)
+
+
+def _has_subgraphs(graph: onnx.GraphProto) -> bool:
+    """Those may read any value."""
+    return any(attribute.HasField("g") for node in graph.node for attribute in node.attribute)
+
+
+def _unlist(graph: onnx.GraphProto, names: set[str]) -> None:
+    """The converter puts casts around every value whose type is listed."""
+    kept = [value for value in graph.value_info if value.name not in names]
+    del graph.value_info[:]
+    graph.value_info.extend(kept)

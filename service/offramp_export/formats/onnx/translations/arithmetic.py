@@ -1,0 +1,105 @@
+"""Elementwise operators whose textbook formula overflows, rounds, or fails at zero."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from offramp_export.formats.onnx.translations.nodes import Value, like, op
+from offramp_export.formats.onnx.translations.registry import decomposes, translates
+
+
+@translates("aten::signbit", "prims::signbit")
+def _has_minus_sign(x: Value) -> Value:
+    if x.dtype is not None and not x.dtype.is_floating_point():
+        return NotImplemented
+    return x + op.Reciprocal(x) < like(0, x)  # Only its reciprocal tells -0 from 0.
+
+
+@translates("aten::atan2", legacy=True)
+def _atan2(y: Value, x: Value) -> Value:
+    x = like(x, y)
+    slope = op.Where(op.Equal(op.Abs(y), op.Abs(x)), op.Sign(y) * op.Sign(x), y / x)
+    half_turn = op.Where(_has_minus_sign(y), like(-math.pi, y), like(math.pi, y))
+    return op.Atan(slope) + op.Where(_has_minus_sign(x), half_turn, like(0, y))
+
+
+def _log1p_exp(exponent: Value, kind: Value) -> Value:
+    """log(1 + exp(exponent)) for an exponent of at most 0, in the dtype of `kind`."""
+    one, small = like(1, kind), op.Exp(exponent)
+    total = one + small
+    # The second term restores the digits that the sum rounded away.
+    return op.Log(total) + (small - (total - one)) / total
+
+
+@translates("aten::log_sigmoid", legacy=True)
+def _log_sigmoid(x: Value) -> Value:
+    return op.Min(x, like(0, x)) - _log1p_exp(-op.Abs(x), x)
+
+
+@translates("aten::logaddexp")
+def log_add_exp(a: Value, b: Value) -> Value:
+    gap = op.Where(op.Equal(a, b), like(0, a), op.Abs(a - b))  # Two infinities have no difference.
+    return op.Max(a, b) + _log1p_exp(-gap, a)
+
+
+@decomposes("aten::logaddexp2")
+def _log_add_exp2(a: Tensor, b: Tensor) -> Tensor:
+    return torch.logaddexp(a * math.log(2), b * math.log(2)) / math.log(2)
+
+
+@translates("aten::fmod.Tensor", "aten::fmod.Scalar")
+def _fmod(a: Value, b: Value) -> Value:
+    b = like(b, a)
+    # onnxruntime takes this remainder of integers in floating point.
+    return a - a / b * b if a.dtype.is_integer() else op.Mod(a, b, fmod=1)
+
+
+def _rounded_up(rest: Value, b: Value) -> Value:
+    """Whether a division towards zero that left `rest` gave more than the floor."""
+    return op.Sign(rest) * op.Sign(b) < like(0, b)
+
+
+@translates("aten::remainder.Tensor", "aten::remainder.Scalar")
+def _remainder(a: Value, b: Value) -> Value:
+    """The stock `a - floor(a / b) * b` is all rounding once a float is large."""
+    b = like(b, a)
+    if a.dtype.is_integer():
+        return op.Mod(a, b)
+    rest = _fmod(a, b)
+    return op.Where(_rounded_up(rest, b), rest + b, rest)
+
+
+@translates("aten::floor_divide", "aten::floor_divide.Scalar")
+def _floor_divide(a: Value, b: Value) -> Value:
+    b = like(b, a)
+    if a.dtype.is_integer():
+        return (a - op.Mod(a, b)) / b if a.dtype.is_signed() else a / b
+    rest = _fmod(a, b)  # 1 // 0.1 is 9, though 1 / 0.1 rounds to 10.
+    quotient = op.Round((a - rest) / b) - like(_rounded_up(rest, b), a)
+    return op.Where(op.Equal(b, like(0, a)), a / b, quotient)
+
+
+@translates("aten::div.Tensor_mode", "aten::div.Scalar_mode")
+def _divide(a: Value, b: Value, rounding_mode: str | None = None) -> Value:
+    """The stock translation divides integers as float32, which holds only 24 bits."""
+    if rounding_mode == "floor":
+        return _floor_divide(a, b)
+    return a / like(b, a) if rounding_mode and a.dtype.is_integer() else NotImplemented
+
+
+@decomposes("aten::fmax")
+def _fmax(a: Tensor, b: Tensor) -> Tensor:
+    return torch.where((a > b) | (b != b), a, b)
+
+
+@decomposes("aten::fmin")
+def _fmin(a: Tensor, b: Tensor) -> Tensor:
+    return torch.where((a < b) | (b != b), a, b)
+
+
+@decomposes("aten::hypot")
+def _hypot(a: Tensor, b: Tensor) -> Tensor:
+    return (a.double().square() + b.double().square()).sqrt().to(torch.result_type(a, b))

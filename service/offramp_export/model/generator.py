@@ -1,0 +1,65 @@
+"""Finds the Transformers model that is to generate, and makes up a call for it."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from offramp.snapshot.options import GENERATE
+from offramp_export.refusal import Refusal
+
+_FIRST_ORDINARY_TOKEN = 3
+
+
+def pretrained(model: nn.Module) -> Any:
+    """The Transformers model that it is, inside any PEFT model, or else None."""
+    base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
+    inner = model.get_base_model() if hasattr(type(model), "get_base_model") else model  # type: ignore[operator]
+    return inner if isinstance(inner, base) else None
+
+
+def generator(model: nn.Module) -> Any:
+    found = pretrained(model)
+    if found is None or not found.can_generate():
+        raise Refusal(
+            "bad_options",
+            f"{GENERATE} needs a Transformers model with a head for generation, such as "
+            f"LlamaForCausalLM, and this is a {type(found or model).__name__}. If it holds one, "
+            "submit that.",
+        )
+    if found.main_input_name not in ("input_ids", "input_features"):
+        raise Refusal("bad_options", f"{GENERATE} cannot take {found.main_input_name!r} as input.")
+    return found
+
+
+def has_lora(model: nn.Module) -> bool:
+    return any("lora_A" in module._modules for module in model.modules())
+
+
+def tokens(model: Any, batch: int, length: int, seed: int = 0) -> Tensor:
+    size = min(model.get_output_embeddings().weight.shape[0], 10_000)
+    chance = torch.Generator().manual_seed(seed)
+    return torch.randint(
+        min(_FIRST_ORDINARY_TOKEN, size - 1), size, (batch, length), generator=chance
+    )
+
+
+def source(model: Any, batch: int, length: int) -> dict[str, Tensor]:
+    """Inputs for an encoder. The last of several rows of text is padded."""
+    if model.main_input_name == "input_features":
+        config, chance = model.config, torch.Generator().manual_seed(length)
+        shape = batch, config.num_mel_bins, 2 * config.max_source_positions
+        return {"input_features": torch.randn(shape, generator=chance).to(model.dtype) / 2}
+    mask = torch.ones(batch, length, dtype=torch.int64)
+    mask[-1, length // 2 + 1 :] = int(batch == 1)
+    return {"input_ids": tokens(model, batch, length, seed=1), "attention_mask": mask}
+
+
+def made_up_call(model: nn.Module) -> dict[str, Tensor]:
+    found = generator(model)
+    if found.config.is_encoder_decoder:
+        return source(found, 1, 5) | {"decoder_input_ids": tokens(found, 1, 4)}
+    return {"input_ids": tokens(found, 2, 5)}

@@ -1,0 +1,89 @@
+"""onnxruntime, with the graph optimizations that a user gets by default."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy
+import onnx
+import onnxruntime
+import torch
+from torch import Tensor
+
+from offramp_export.model.signature import Tensors
+from offramp_export.reference.artifact import Runner
+
+_FATAL_ONLY = 4  # Errors arrive as exceptions, and some probes are meant to cause them.
+
+
+def _options() -> Any:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = _FATAL_ONLY
+    options.intra_op_num_threads = torch.get_num_threads()
+    # Neither changes a result. The arena would touch fresh memory where malloc has some to spare,
+    # and idle threads would spin on the cores that PyTorch needs next.
+    options.enable_cpu_mem_arena = False
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return options
+
+
+def _session(path: Path, options: Any) -> Any:
+    return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+
+
+def _run(session: Any, inputs: Tensors) -> list[Any]:
+    names = [value.name for value in session.get_inputs()]
+    feed = {name: tensor.numpy() for name, tensor in zip(names, inputs, strict=True)}
+    return session.run(None, feed)  # type: ignore[no-any-return]
+
+
+class _Session:
+    def __init__(self, path: Path, options: Any) -> None:
+        self._path = path
+        self._session = _session(path, options)
+
+    def __call__(self, inputs: Tensors) -> Tensors:
+        return tuple(map(torch.from_numpy, _run(self._session, inputs)))
+
+    def intermediates(self, inputs: Tensors) -> Iterable[Tensor]:
+        # Beside the file, which names its external data by a relative path.
+        with tempfile.NamedTemporaryFile(dir=self._path.parent, suffix=".onnx") as copy:
+            _expose_values(self._path, Path(copy.name))
+            values = _run(_session(Path(copy.name), _options()), inputs)
+        return [torch.from_numpy(value) for value in values if isinstance(value, numpy.ndarray)]
+
+
+def _expose_values(source: Path, target: Path) -> None:
+    """Make an output of every value that depends on the inputs."""
+    model = onnx.load(source, load_external_data=False)
+    graph = model.graph
+    varying, outputs = {value.name for value in graph.input}, {v.name for v in graph.output}
+    for node in graph.node:
+        if node.op_type in ("If", "Loop") or varying.intersection(node.input):
+            varying.update(filter(None, node.output))
+            for name in filter(None, node.output):
+                if name not in outputs:
+                    graph.output.add(name=name)
+    onnx.save(model, target)
+
+
+def open_session(path: Path, *, packed: bool = True) -> Runner:
+    """Packing copies each weight into the layout of its kernel, which pays off over many calls."""
+    options = _options()
+    options.add_session_config_entry("session.disable_prepacking", "0" if packed else "1")
+    return _Session(path, options)
+
+
+def fold_constants(source: Path, target: Path) -> None:
+    """Save the model after the optimizations that hold on any hardware."""
+    options = _options()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.optimized_model_filepath = str(target)
+    options.add_session_config_entry("session.disable_prepacking", "1")
+    options.add_session_config_entry(
+        "session.optimized_model_external_initializers_file_name", f"{target.name}.data"
+    )
+    _session(source, options)

@@ -1,0 +1,306 @@
+"""One model's conversion: the traces of it that all formats share, each made once."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from torch import Tensor
+from torch.export import ExportedProgram
+
+from offramp.snapshot.options import Options
+from offramp.snapshot.origin import origin
+from offramp_export.cache.key import GraphKey
+from offramp_export.internals.guards import Assumption
+from offramp_export.journal import Journal
+from offramp_export.model.flat import FlatModel, plain
+from offramp_export.model.signature import Signature, Sizes, Tensors
+from offramp_export.model.state import State
+from offramp_export.reference.boundaries import find_boundaries
+from offramp_export.reference.reference import Probe, Reference, copies
+from offramp_export.reference.sizes import Boundary
+from offramp_export.refusal import Refusal
+from offramp_export.trace.caches import holds_on_probes, probe_to_trace
+from offramp_export.trace.decisions import Decisions
+from offramp_export.trace.experiments import Trace, matches, trace
+from offramp_export.trace.exported import Exported, NeedsValue, export
+from offramp_export.trace.recorder import Recorder
+from offramp_export.trace.tape import Read
+
+_MOST_OTHER_PATHS = 12
+
+
+@dataclass
+class Conversion:
+    """Gives the formats their graphs, and sees to it that none loses a decision of Python's."""
+
+    reference: Reference
+    options: Options
+    key: GraphKey | None
+    """Equal for two jobs whose graphs can differ only in their weights."""
+    journal: Journal
+    _probed_boundaries: bool = False
+    _sites: set[Any] = field(default_factory=set)
+    """Where Python reads tensors, on the paths whose sizes are accounted for."""
+    _verdicts: dict[tuple[Read, ...], list[Read]] = field(default_factory=dict)
+    _followed: list[Probe] = field(default_factory=list)
+    _frozen_elsewhere: list[Read] = field(default_factory=list)
+    """Branches on values that the model takes only at other sizes than the traced."""
+
+    def __post_init__(self) -> None:
+        if self.options.accept_branches:
+            self.journal.details["accepted_branches"] = list(self.options.accept_branches)
+
+    @property
+    def flat(self) -> FlatModel:
+        return self.reference.flat
+
+    @property
+    def signature(self) -> Signature:
+        return self.reference.signature
+
+    @cached_property
+    def _probe(self) -> Probe:
+        """What is traced. Exporters lose track of a tensor's subclass, so it goes if it can."""
+        probe = probe_to_trace(self.reference)
+        if all(type(tensor) is Tensor for tensor in probe.inputs):
+            return probe
+        bare = replace(probe, inputs=tuple(map(plain, probe.inputs)))
+        with suppress(Exception):
+            return (
+                bare if matches(self.reference, probe, self.reference.run(bare.inputs)) else probe
+            )
+        return probe
+
+    def tracing_inputs(self) -> Tensors:
+        return copies(self._probe.inputs)
+
+    @cached_property
+    def _plain_export(self) -> Exported | Exception:
+        return self._try_export(())
+
+    @cached_property
+    def _export(self) -> Exported | Exception:
+        """If it stops at a branch that is accounted for, torch.export is told the trace's answer.
+
+        Such is a size that was compared as a tensor, or a line that the user accepted.
+        """
+        plain = self._plain_export
+        if not isinstance(plain, NeedsValue):
+            return plain
+        decisions = self._decisions
+
+        def is_settled(read: Read) -> bool:
+            return self._is_accepted(read) or decisions.is_on_axes(read)
+
+        reads = [read for read in decisions.reads if read.is_truth]
+        stops = [read for read in reads if read.line in plain.places]
+        if not stops or not all(map(is_settled, stops)):
+            return plain
+        return self._try_export([r for r in reads if is_settled(r) or decisions.is_check(r)])
+
+    def _try_export(self, answered: Sequence[Read]) -> Exported | Exception:
+        inputs = self.tracing_inputs()
+        try:
+            with State(self.flat.model):
+                return export(self.flat, self.signature, inputs, answered)
+        except Exception as error:
+            return error
+
+    @cached_property
+    def _survey(self) -> Decisions:
+        """The decisions of the path that the first route takes.
+
+        torch.export takes none that the user wrote for tracers, and a fault there must not cost it.
+        """
+        conceal = isinstance(self._plain_export, Exported)
+        return Decisions(
+            self.reference, self._probe, trace(self.reference, self._probe, conceal=conceal)
+        )
+
+    @cached_property
+    def _decisions(self) -> Decisions:
+        if not self._survey.base.concealed:
+            return self._survey
+        return Decisions(self.reference, self._probe, trace(self.reference, self._probe))
+
+    @property
+    def _trace(self) -> Trace:
+        return self._decisions.base
+
+    @property
+    def _frozen(self) -> list[Read]:
+        # Accounting for the sizes may show that values decide one more of them.
+        reads = tuple(self._decisions.on_values())
+        if reads not in self._verdicts:
+            self._verdicts[reads] = self._frozen_among(self._decisions, reads)
+        if not all(read.may_be_on_values for read in self._verdicts[reads]):
+            self.key = None  # A job that reuses the graph would not find that out.
+        return self._verdicts[reads]
+
+    def exported(self) -> Exported:
+        """torch.export's program.
+
+        Raises:
+            Refusal: It met a branch on values. The refusal names those that a trace cannot pass.
+        """
+        if isinstance(self._export, NeedsValue):
+            self._refuse(self._frozen)
+            if not self._trace.error:  # Then it is this route's limit, and no fault of the model's.
+                where = ", ".join(self._export.places)
+                raise Refusal(
+                    "conversion_failed", f"torch.export cannot pass the branch at {where}."
+                )
+        if isinstance(self._export, Exception):
+            raise self._export
+        return self._export
+
+    def standalone_program(self) -> ExportedProgram:
+        """The same, for a format that has no other route, and leaves checking sizes to it."""
+        if isinstance(self._export, Exported):
+            self.probe_boundaries()
+        if isinstance(self._export, Exported) and self._export.signature != self.signature:
+            del self._export, self._plain_export  # An axis was bounded since.
+        if isinstance(self._export, Exception):
+            raise self._export
+        return self._export.program
+
+    def probe_boundaries(self, *, again: bool = False) -> None:
+        """Probe wherever the model or an operator takes another path at another size.
+
+        Args:
+            again: Decomposing the exported program may have added assumptions.
+
+        Raises:
+            Refusal: At such a size the model branches on values.
+        """
+        if self.signature.axes and (again or not self._probed_boundaries):
+            self._probed_boundaries = True
+            if isinstance(self._export, Exported):
+                self._probe_past(self._export.assumptions(), self._probe, {})
+            self._account_for_sizes(self._survey)
+        self._refuse(self._frozen_elsewhere)
+
+    @contextmanager
+    def tracing(self) -> Iterator[Tensors]:
+        """Give inputs to an exporter that traces, and refuse its trace if that froze a value."""
+        self._account_for_trace()
+        recorder, inputs = Recorder(), self.tracing_inputs()
+        with State(self.flat.model), recorder.watching(self.flat):
+            yield inputs
+        # A model may take another path when it sees that it is exported to ONNX.
+        decisions = Decisions(self.reference, self._probe, self._trace, recorder.tape)
+        known = {read.site for read in self._trace.tape.reads}
+        self._account_for_sizes(decisions)
+        self._refuse(self._frozen_among(decisions, decisions.on_values(known)))
+        self._refuse(self._frozen_elsewhere)
+
+    def trace(self) -> Any:
+        """The traced module.
+
+        Raises:
+            Refusal: The trace froze a value.
+        """
+        self._account_for_trace()
+        if self._trace.error:
+            raise self._trace.error
+        return self._trace.module
+
+    def _account_for_trace(self) -> None:
+        self.probe_boundaries()
+        if self._decisions is not self._survey:
+            self._account_for_sizes(self._decisions)
+        self._refuse([*self._frozen, *self._frozen_elsewhere])
+
+    def _account_for_sizes(self, decisions: Decisions) -> None:
+        if not self.signature.axes:
+            return
+        # torch.export has seen the checks, which are most of what a model reads.
+        with_checks = not isinstance(self._plain_export, Exported)
+        self._assume(decisions, self._probe, {}, with_checks=with_checks)
+        while len(self._followed) < _MOST_OTHER_PATHS and (path := self._next_path()):
+            self._follow(decisions.base, *path)
+
+    def _next_path(self) -> tuple[Boundary, Probe] | None:
+        for boundary in self.reference.boundaries:
+            probe = self.reference.beyond(boundary) if boundary.in_python else None
+            if probe and probe not in self._followed:
+                return boundary, probe
+        return None
+
+    def _follow(self, first: Trace, boundary: Boundary, probe: Probe) -> None:
+        """Account for the decisions behind a branch, of which the first trace saw nothing."""
+        self._followed.append(probe)
+        if not first.error and not holds_on_probes(self.reference, first.module, probe):
+            return  # This probe already rejects a graph that keeps one side.
+        self.reference.note_harmless(boundary)
+        other = trace(self.reference, probe, conceal=first.concealed)
+        decisions, known = Decisions(self.reference, probe, other), set(self._sites)
+        pinned = {axis: probe.sizes[axis] for axis in (boundary.axis, *boundary.others)}
+        self._assume(decisions, probe, pinned, with_checks=True)
+        if frozen := self._frozen_by(decisions, self._unaccepted(decisions.on_values(known))):
+            self._frozen_elsewhere += frozen
+            self.key = None  # A job that reuses the graph would not look here.
+
+    def _assume(self, decisions: Decisions, at: Probe, pinned: Sizes, *, with_checks: bool) -> None:
+        assumptions = decisions.on_sizes(self._sites, with_checks=with_checks)
+        self._sites.update(read.site for read in decisions.reads)
+        if decisions.compares_with_weights:
+            self.key = None  # The next step's boundaries may lie elsewhere.
+        self._probe_past(assumptions, at, pinned)
+
+    def _probe_past(self, assumptions: Sequence[Assumption], at: Probe, pinned: Sizes) -> None:
+        if assumptions:
+            with self.journal.interlude("validate"):
+                self.reference.cover(find_boundaries(assumptions, self.signature, at.sizes, pinned))
+
+    def _is_accepted(self, read: Read) -> bool:
+        return any(map(read.is_at, self.options.accept_branches))
+
+    def _unaccepted(self, reads: Sequence[Read]) -> list[Read]:
+        return [read for read in reads if not self._is_accepted(read)]
+
+    def _frozen_among(self, decisions: Decisions, reads: Sequence[Read]) -> list[Read]:
+        reads = self._unaccepted(reads)
+        # If torch.export needed none of these values, they serve a log or a short cut at most.
+        plain = self._plain_export if reads else None
+        if isinstance(plain, Exported) and not plain.computes_on_values():
+            return []
+        return self._frozen_by(decisions, reads)
+
+    def _frozen_by(self, decisions: Decisions, reads: Sequence[Read]) -> list[Read]:
+        frozen = decisions.frozen(reads)
+        if decisions.needs_selection and not frozen:
+            self.reference.warn(
+                "The model has a short cut for when it selects nothing at all "
+                f"({decisions.needs_selection[0].line}), which a trace cannot keep. For such an "
+                "input the artifacts may raise an error, where the model returns empty outputs."
+            )
+        return frozen
+
+    def _refuse(self, frozen: Sequence[Read]) -> None:
+        if not frozen:
+            return
+        places = list(dict.fromkeys(read.line for read in frozen))
+        cures = ", or make the model one that torch.jit.script compiles"
+        if self._could_be_accepted:
+            lines = ", ".join(f'"{line}"' for line in (*self.options.accept_branches, *places))
+            cures += (
+                ". If the example's side is right for every input that you will give it, pass "
+                f"accept_branches=[{lines}]"
+            )
+        frames = [
+            traceback.FrameSummary(code.co_filename, line, code.co_name)
+            for depth, (code, line) in enumerate(frozen[0].stack)
+            if origin(code.co_filename) == "user" or not depth
+        ]
+        source = "".join(traceback.format_list(frames[::-1]))
+        raise NeedsValue(self.flat.method, places, source, cures)
+
+    @cached_property
+    def _could_be_accepted(self) -> bool:
+        return holds_on_probes(self.reference, self._trace.module)

@@ -1,0 +1,127 @@
+"""`dynamic_axes="auto"` finds the axes that a person would declare, and names them as one would."""
+
+import pytest
+import torch
+from torch import nn
+
+from offramp_export.formats.onnx import convert
+from tests.export.harness import assert_matches, export
+
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.spread]
+
+
+def shapes(outcome):
+    assert outcome.report.failure is None, outcome.report.failure
+    return {port["name"]: list(port["shape"]) for port in outcome.report.details["inputs"]}
+
+
+def auto(folder, model, *args, **options):
+    return export(folder, model, *args, dynamic_axes="auto", **options)
+
+
+def convolutional(*head):
+    return nn.Sequential(nn.Conv2d(3, 4, 3, stride=2), *head, nn.Flatten(), nn.LazyLinear(2))
+
+
+class Translator(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Embedding(50, 4)
+
+    def forward(self, input_ids, attention_mask, decoder_input_ids):
+        source = self.embed(input_ids) * attention_mask.unsqueeze(-1)
+        return self.embed(decoder_input_ids) @ source.transpose(1, 2)
+
+
+class Positional(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.position = nn.Parameter(torch.randn(5, 4))
+
+    def forward(self, x):
+        return x + self.position
+
+
+class Pooled(nn.Module):
+    """Past 16 steps it takes another path, and TorchScript cannot compile a lambda."""
+
+    def forward(self, x):
+        if x.shape[1] > 16:
+            x = (lambda steps: steps[:, ::2])(x)
+        return x.mean(1) @ torch.ones(4, 2)
+
+
+class Unrolled(nn.Module):
+    def forward(self, x):
+        total = torch.zeros(4)
+        for step in range(x.shape[1]):
+            total = (total + x[:, step]).tanh()
+        return total
+
+
+@pytest.mark.parametrize(
+    ("head", "expected"),
+    [([nn.AdaptiveAvgPool2d(1)], ["batch", 3, "height", "width"]), ([], ["batch", 3, 9, 9])],
+)
+def test_an_images_sides_are_dynamic_if_the_model_takes_others(tmp_path, head, expected):
+    model, x = convolutional(*head), torch.randn(2, 3, 9, 9)
+    model(x)
+    outcome = auto(tmp_path, model, x)
+
+    assert shapes(outcome) == {"input": expected}
+    assert_matches(outcome.open(), model, torch.randn(5, 3, *((12, 17) if head else (9, 9))))
+
+
+def test_axes_that_move_together_share_a_name_though_all_sizes_are_equal(tmp_path):
+    model, ids = Translator(), torch.randint(50, (6, 6))
+    outcome = auto(tmp_path, model, ids, torch.ones_like(ids), ids.flip(0))
+
+    assert shapes(outcome) == {
+        "input_ids": ["batch", "length"],
+        "attention_mask": ["batch", "length"],
+        "decoder_input_ids": ["batch", "decoder_length"],
+    }
+    source, target = torch.randint(50, (3, 9)), torch.randint(50, (3, 2))
+    assert_matches(outcome.open(), model, source, (source > 9).long(), target)
+
+
+def test_a_size_that_the_weights_fix_stays_fixed_without_a_word(tmp_path):
+    outcome = auto(tmp_path, Positional(), torch.randn(2, 5, 4))
+
+    assert (shapes(outcome), outcome.report.warnings) == ({"x": ["batch", 5, 4]}, ())
+
+
+def test_a_batch_of_one_is_a_batch(tmp_path):
+    assert shapes(auto(tmp_path, nn.Linear(4, 2), torch.randn(1, 4))) == {"input": ["batch", 4]}
+
+
+def test_an_axis_with_a_branch_is_bounded_and_reported(tmp_path):
+    outcome = auto(tmp_path, Pooled(), torch.randn(2, 8, 4))
+
+    assert shapes(outcome) == {"x": ["batch", "length", 4]}
+    assert outcome.report.details["axes"]["length"]["max"] == 16
+    assert "'length' only up to 16" in outcome.report.warnings[0]
+    assert_matches(outcome.open(), Pooled(), torch.randn(3, 16, 4))
+
+
+def test_an_axis_that_no_route_gets_right_is_fixed_and_reported(tmp_path, monkeypatch):
+    monkeypatch.setattr(convert, "ROUTES", {"trace": convert.ROUTES["trace"]})
+    outcome = auto(tmp_path, Unrolled(), torch.randn(2, 3, 4))
+
+    assert shapes(outcome) == {"x": ["batch", 3, 4]}
+    assert "'length' is fixed at 3" in outcome.report.warnings[0]
+
+
+def test_a_run_keeps_its_signature_and_its_graph(tmp_path):
+    def ids(*shape):
+        return torch.randint(50, shape)
+
+    def call(length, target):
+        return ids(2, length), torch.ones(2, length, dtype=torch.long), ids(2, target)
+
+    # These two calls alone would suggest that source and target have one length.
+    first = auto(tmp_path, Translator(), *call(4, 4))
+    second = auto(tmp_path, Translator(), *call(4, 4), check_inputs=[(call(7, 7), {})], after=first)
+
+    assert shapes(second) == shapes(first)
+    assert second.report.graph_reused

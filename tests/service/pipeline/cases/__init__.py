@@ -1,6 +1,0 @@
-"""Small models, each written to show one fault that people meet when they export from PyTorch."""
-
-from tests.service.pipeline.cases import control_flow, nesting, numerics, operators, state, training
-from tests.service.pipeline.cases.case import CASES
-
-__all__ = ["CASES", "control_flow", "nesting", "numerics", "operators", "state", "training"]
