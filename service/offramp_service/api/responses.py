@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TypeVar
+from functools import cache
+from typing import Any, TypeVar
 
 from google.protobuf.message import Message
 from google.protobuf.timestamp_pb2 import Timestamp
@@ -22,15 +23,19 @@ M = TypeVar("M", bound=Message)
 
 _PAGE_BYTES = 3 * 2**20  # Most clients take no message past 4 MiB unless they are told to.
 
-STATES = {
-    State.PENDING: pb.JOB_STATE_PENDING,
-    State.QUEUED: pb.JOB_STATE_QUEUED,
-    State.RUNNING: pb.JOB_STATE_RUNNING,
-    State.SUCCEEDED: pb.JOB_STATE_SUCCEEDED,
-    State.FAILED: pb.JOB_STATE_FAILED,
-    State.CANCELLED: pb.JOB_STATE_CANCELLED,
-    State.SKIPPED: pb.JOB_STATE_SKIPPED,
-}
+STATES = {state: pb.JobState.Value(f"JOB_STATE_{state.name}") for state in State}
+
+
+def _message(kind: type[M], value: object, /, **given: Any) -> M:
+    """Each field that is not given comes from the value's attribute of the same name."""
+    for name in _others(kind.DESCRIPTOR, *given):
+        given[name] = getattr(value, name)
+    return kind(**given)
+
+
+@cache
+def _others(descriptor: Any, *given: str) -> list[str]:
+    return [field.name for field in descriptor.fields if field.name not in given]
 
 
 def digest(value: Digest) -> pb.Digest:
@@ -38,40 +43,21 @@ def digest(value: Digest) -> pb.Digest:
 
 
 def job(value: Job, storage: Storage) -> pb.Job:
-    spec, error = value.spec, value.error
-    return pb.Job(
-        id=value.id,
-        spec=pb.JobSpec(
-            run=spec.run,
-            name=spec.name,
-            step=spec.step,
-            metrics=spec.metrics,
-            policy=_policy(spec.policy, skip_superseded=spec.skip_superseded),
-            submit_time=_from_micros(spec.submit_micros or value.submit_micros),
-            dry_run=spec.dry_run,
-            launch=pb.Launch(id=spec.launch.id, first_step=spec.launch.first_step),
-            pushed=spec.pushed,
-        ),
+    return _message(
+        pb.Job,
+        value,
+        spec=_spec(value),
         state=STATES[value.state],
-        stage=value.stage,
-        error=pb.JobError(code=error.code, message=error.message, traceback=error.traceback)
-        if error
-        else None,
+        error=value.error and _message(pb.JobError, value.error),
         warnings=records.warnings(value),
-        artifacts=[
-            pb.Artifact(name=name, digest=digest(each))
+        artifacts=[  # Protobuf would copy a message, and builds a dict's in place.
+            {"name": name, "digest": {"sha256": each.sha256, "size": each.size}}
             for name, each in sorted(value.artifacts.items())
         ],
-        timings=value.timings,
-        graph_reused=value.graph_reused,
         proof=_proof(value),
-        uploaded_bytes=value.uploaded_bytes,
-        attempts=value.attempts,
         create_time=time(value.create_time),
         start_time=time(value.start_time),
         finish_time=time(value.finish_time),
-        pinned=value.pinned,
-        aliases=value.aliases,
         location=storage.location(value.prefix) if value.prefix else "",
         order_time=_from_micros(value.submit_micros),
         removed=value.removal is not None,
@@ -79,49 +65,40 @@ def job(value: Job, storage: Storage) -> pb.Job:
 
 
 def event(value: Event, storage: Storage) -> pb.Event:
-    change = value.change
-    return pb.Event(
+    return _message(
+        pb.Event,
+        value.change,
         cursor=str(value.cursor),
         sequence=value.cursor.sequence,
-        type=change.type,
         time=time(value.time),
         run=value.run,
-        job=job(change.job, storage) if change.job else None,
-        alias=change.alias,
-        previous_job_id=change.previous_job_id,
+        job=value.change.job and job(value.change.job, storage),
     )
 
 
 def run(value: Run) -> pb.Run:
-    return pb.Run(
-        name=value.name,
-        policy=_policy(value.policy),
-        job_counts=value.job_counts,
-        last_submit_time=_from_micros(value.last_submit_micros),
-        aliases=value.aliases,
-    )
+    last = _from_micros(value.last_submit_micros)
+    return _message(pb.Run, value, policy=_policy(value.policy), last_submit_time=last)
 
 
 def worker(value: Heartbeat, running: list[Job]) -> pb.Worker:
-    return pb.Worker(
-        id=value.worker.id,
-        host=value.worker.host,
-        alive=value.alive,
-        heartbeat_time=time(value.time),
-        job_ids=[each.id for each in running if each.worker == value.worker.id],
-        versions=value.worker.versions,
-        pool=value.worker.pool,
-    )
+    ids = [each.id for each in running if each.worker == value.worker.id]
+    beat = time(value.time)
+    return _message(pb.Worker, value.worker, alive=value.alive, heartbeat_time=beat, job_ids=ids)
 
 
 def pool(value: Pool) -> pb.Pool:
-    return pb.Pool(
-        name=value.name,
-        python=value.python,
-        formats=value.formats,
-        packages=value.packages,
-        allowed_packages=value.allowed_packages,
-        fixed_packages=value.fixed_packages,
+    return _message(pb.Pool, value)
+
+
+def _spec(of: Job) -> pb.JobSpec:
+    spec = of.spec
+    return _message(
+        pb.JobSpec,
+        spec,
+        policy=_policy(spec.policy, skip_superseded=spec.skip_superseded),
+        submit_time=_from_micros(spec.submit_micros or of.submit_micros),
+        launch=_message(pb.Launch, spec.launch),
     )
 
 
@@ -134,13 +111,8 @@ def _proof(value: Job) -> pb.Proof:
 
 
 def _policy(value: Policy, *, skip_superseded: bool = False) -> pb.Policy:
-    return pb.Policy(
-        monitor=value.monitor,
-        mode=pb.MODE_MAX if value.maximize else pb.MODE_MIN,
-        keep_best=value.keep_best,
-        keep_last=value.keep_last,
-        skip_superseded=skip_superseded,
-    )
+    mode = pb.MODE_MAX if value.maximize else pb.MODE_MIN
+    return _message(pb.Policy, value, mode=mode, skip_superseded=skip_superseded)
 
 
 def time(seconds: float | None) -> Timestamp | None:
