@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from google.protobuf.message import Message
@@ -48,7 +48,7 @@ class Handlers:
         return pb.FindMissingChunksResponse(missing=map(responses.digest, missing))
 
     def create_job(self, request: pb.CreateJobRequest, caller: Caller) -> Message:
-        new = submission.Submission(
+        new = submission.Upload(
             requests.job_id(request.job_id),
             requests.spec(request.spec),
             requests.part(request),
@@ -68,7 +68,7 @@ class Handlers:
 
     def get_job(self, request: pb.GetJobRequest, _: Caller) -> Message:
         with self._database.read() as tx:
-            job = records.resolve(tx, requests.reference(request.job))
+            job = _find(tx, request.job)
         return pb.GetJobResponse(job=self._show(job))
 
     def list_jobs(self, request: pb.ListJobsRequest, caller: Caller) -> Message:
@@ -94,34 +94,35 @@ class Handlers:
         return response
 
     def cancel_job(self, request: pb.CancelJobRequest, _: Caller) -> Message:
-        return pb.CancelJobResponse(job=self._change(request.job, self._lifecycle.cancel))
+        with self._database.write() as tx:
+            job = self._lifecycle.cancel(tx, _find(tx, request.job))
+        return pb.CancelJobResponse(job=self._show(job))
 
     def retry_job(self, request: pb.RetryJobRequest, caller: Caller) -> Message:
-        def retry(tx: Transaction, job: Job) -> Job:
+        with self._database.write() as tx:
+            job = _find(tx, request.job)
             submission.check_code(job.has_code, caller.role is Role.CODE)
-            return lifecycle.retry(tx, job)
-
-        return pb.RetryJobResponse(job=self._change(request.job, retry))
+            return pb.RetryJobResponse(job=self._show(lifecycle.retry(tx, job)))
 
     def get_job_logs(self, request: pb.GetJobLogsRequest, _: Caller) -> Message:
         with self._database.read() as tx:
-            job = records.resolve(tx, requests.reference(request.job))
+            job = _find(tx, request.job)
             return pb.GetJobLogsResponse(text=records.read_log(tx, job.id))
 
     def delete_job(self, request: pb.DeleteJobRequest, _: Caller) -> Message:
         with self._curating() as tx:
-            removal.delete(tx, records.resolve(tx, requests.reference(request.job)))
+            removal.delete(tx, _find(tx, request.job))
         return pb.DeleteJobResponse()
 
     def pin_job(self, request: pb.PinJobRequest, _: Caller) -> Message:
         with self._curating() as tx:
-            job = records.resolve(tx, requests.reference(request.job))
+            job = _find(tx, request.job)
             return pb.PinJobResponse(job=self._show(aliases.pin(tx, job, request.pinned)))
 
     def set_alias(self, request: pb.SetAliasRequest, _: Caller) -> Message:
         alias = requests.alias(request.alias)
         with self._curating() as tx:
-            job = records.resolve(tx, requests.reference(request.job))
+            job = _find(tx, request.job)
             return pb.SetAliasResponse(job=self._show(aliases.set_alias(tx, job, alias)))
 
     def delete_alias(self, request: pb.DeleteAliasRequest, _: Caller) -> Message:
@@ -160,10 +161,6 @@ class Handlers:
             pools=map(responses.pool, known.values()),
         )
 
-    def _change(self, reference: str, change: Callable[[Transaction, Job], Job]) -> pb.Job:
-        with self._database.write() as tx:
-            return self._show(change(tx, records.resolve(tx, requests.reference(reference))))
-
     @contextmanager
     def _curating(self) -> Iterator[Transaction]:
         """For a change of what is protected, which only the storage can keep past a restore.
@@ -180,3 +177,7 @@ class Handlers:
 
     def _show(self, job: Job) -> pb.Job:
         return responses.job(job, self._storage)
+
+
+def _find(tx: Transaction, reference: str) -> Job:
+    return records.resolve(tx, requests.reference(reference))

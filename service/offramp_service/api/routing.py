@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
@@ -64,8 +64,8 @@ class ThreadPool:
 
 
 @dataclass(frozen=True)
-class Door:
-    """What all calls pass through."""
+class Access:
+    """What decides on every call, with the threads in which it may block."""
 
     tokens: Tokens
     gate: Gate
@@ -76,9 +76,9 @@ class Rpc(Generic[M]):
     """A handler has no other way to its request or to its client, so none can skip the gate."""
 
     def __init__(
-        self, door: Door, context: grpc.aio.ServicerContext[bytes, bytes], request_type: type[M]
+        self, access: Access, context: grpc.aio.ServicerContext[bytes, bytes], request_type: type[M]
     ) -> None:
-        self._door = door
+        self._access = access
         self._context = context
         self._request_type = request_type
         self._request: M | None = None
@@ -87,14 +87,14 @@ class Rpc(Generic[M]):
     def authenticate(self) -> Caller:
         """A call that lasts asks again, since its token may have been changed or withdrawn."""
         metadata: dict[str, Any] = dict(self._context.invocation_metadata() or ())
-        self.caller = self._door.tokens.authenticate(metadata.get("authorization"))
+        self.caller = self._access.tokens.authenticate(metadata.get("authorization"))
         return self.caller
 
     async def request(self) -> M:
         if (message := await self.next(self._request_type.FromString)) is None:
             raise errors.Invalid("The call has no request.")
         if self.caller.scope.is_limited:
-            await self._door.pool(self._door.gate.admit, self.caller, message)
+            await self._access.pool(self._access.gate.admit, self.caller, message)
         self._request = message
         return message
 
@@ -118,7 +118,7 @@ class Rpc(Generic[M]):
         return self._released(response) if response else b""
 
     def _released(self, message: Message) -> bytes:
-        self._door.gate.release(self.caller, message)
+        self._access.gate.release(self.caller, message)
         return message.SerializeToString()
 
 
@@ -135,10 +135,10 @@ def unary(pool: ThreadPool, answer: Callable[[Any, Caller], Message]) -> Handler
     return handle
 
 
-def dispatcher(routes: Mapping[str, Handler], door: Door) -> grpc.GenericRpcHandler:
+def dispatcher(route: Callable[[str], Handler], access: Access) -> grpc.GenericRpcHandler:
     handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {}
     for method in SERVICE.methods:
-        guarded = _guard(method.name, GetMessageClass(method.input_type), routes[method.name], door)
+        guarded = _guard(method, route(method.name), access)
         if method.server_streaming:
             handlers[method.name] = grpc.stream_stream_rpc_method_handler(guarded)
         else:
@@ -146,13 +146,13 @@ def dispatcher(routes: Mapping[str, Handler], door: Door) -> grpc.GenericRpcHand
     return grpc.method_handlers_generic_handler(SERVICE.full_name, handlers)
 
 
-def _guard(
-    name: str, request_type: type[Message], handler: Handler, door: Door
-) -> Callable[..., Awaitable[bytes]]:
+def _guard(method: Any, handler: Handler, access: Access) -> Callable[..., Awaitable[bytes]]:
+    name, request_type = method.name, GetMessageClass(method.input_type)
+
     async def guarded(_: object, context: grpc.aio.ServicerContext[bytes, bytes]) -> bytes:
         response, code, details = b"", grpc.StatusCode.OK, ""
         try:
-            call = Rpc(door, context, request_type)
+            call = Rpc(access, context, request_type)
             call.caller.require(role_for(name))
             response = call.finish(await handler(call))
         except errors.ServiceError as error:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import re
 import socket
 import ssl
 from collections.abc import AsyncIterator, Callable
@@ -17,7 +18,7 @@ from grpc_reflection.v1alpha import reflection
 from offramp_service.api.gate import Gate
 from offramp_service.api.handlers import Handlers
 from offramp_service.api.requests import LIMITS
-from offramp_service.api.routing import SERVICE, Door, Handler, ThreadPool, dispatcher, unary
+from offramp_service.api.routing import SERVICE, Access, Handler, ThreadPool, dispatcher, unary
 from offramp_service.api.tokens import Tokens
 from offramp_service.api.transfers import Transfers
 from offramp_service.api.waiting import Waiting
@@ -45,31 +46,21 @@ _OPTIONS = {
 }
 
 
-def _routes(
+def _router(
     handlers: Handlers, transfers: Transfers, waiting: Waiting, reads: ThreadPool
-) -> dict[str, Handler]:
+) -> Callable[[str], Handler]:
+    """A call is served by the method of its name."""
     lists, writes = ThreadPool("list", 2), ThreadPool("write", 4)
-    return {
-        "GetServerInfo": unary(reads, handlers.get_server_info),
-        "GetJob": unary(reads, handlers.get_job),
-        "WaitJob": waiting.wait_job,
-        "WatchEvents": waiting.watch_events,
-        "GetJobLogs": unary(reads, handlers.get_job_logs),
-        "ListJobs": unary(lists, handlers.list_jobs),
-        "ListRuns": unary(lists, handlers.list_runs),
-        "ListWorkers": unary(lists, handlers.list_workers),
-        "ReadArtifact": transfers.read_artifact,
-        "FindMissingChunks": unary(writes, handlers.find_missing_chunks),
-        "PutChunk": transfers.put_chunk,
-        "CreateJob": unary(writes, handlers.create_job),
-        "CancelJob": unary(writes, handlers.cancel_job),
-        "RetryJob": unary(writes, handlers.retry_job),
-        "DeleteJob": unary(writes, handlers.delete_job),
-        "PinJob": unary(writes, handlers.pin_job),
-        "SetAlias": unary(writes, handlers.set_alias),
-        "PruneRun": unary(writes, handlers.prune_run),
-        "DeleteAlias": unary(writes, handlers.delete_alias),
-    }
+
+    def route(method: str) -> Handler:
+        name = re.sub("(?<=.)(?=[A-Z])", "_", method).lower()
+        if hasattr(handlers, name):
+            pool = {"get": reads, "list": lists}.get(name.partition("_")[0], writes)
+            return unary(pool, getattr(handlers, name))
+        handler: Handler = getattr(transfers, name, None) or getattr(waiting, name)
+        return handler
+
+    return route
 
 
 @asynccontextmanager
@@ -79,11 +70,11 @@ async def serving(
     """Yields the address as a client spells it."""
     reads = ThreadPool("read", 4)
     waiting = Waiting(backend, reads)
-    routes = _routes(
+    route = _router(
         Handlers(settings, backend), Transfers(settings, backend, reads), waiting, reads
     )
-    door = Door(tokens, Gate(backend.database), reads)
-    server = grpc.aio.server(handlers=[dispatcher(routes, door)], options=[*_OPTIONS.items()])
+    access = Access(tokens, Gate(backend.database), reads)
+    server = grpc.aio.server(handlers=[dispatcher(route, access)], options=[*_OPTIONS.items()])
     health_servicer = health_aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(health_servicer, server)
     reflection.enable_server_reflection(

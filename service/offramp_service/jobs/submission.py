@@ -26,7 +26,7 @@ _MIXED = Failure(
 
 
 @dataclass(frozen=True)
-class Submission:
+class Upload:
     job_id: str
     spec: Spec
     part: Part
@@ -44,7 +44,7 @@ class Submission:
 
 
 def submit(
-    tx: Transaction, lifecycle: Lifecycle, new: Submission, shard_seconds: float
+    tx: Transaction, lifecycle: Lifecycle, new: Upload, shard_seconds: float
 ) -> Job | list[Digest]:
     """Take a part and return its job, or else announce it and return the chunks that it lacks."""
     part = new.part
@@ -117,7 +117,7 @@ def stop_waiting(tx: Transaction, lifecycle: Lifecycle, job: Job) -> None:
 
 
 def _answer_without_taking(
-    tx: Transaction, lifecycle: Lifecycle, job: Job, new: Submission
+    tx: Transaction, lifecycle: Lifecycle, job: Job, new: Upload
 ) -> Job | None:
     """The job, if the part is a repetition or of no use to it."""
     part = new.part
@@ -143,7 +143,7 @@ def _answer_without_taking(
     raise conflict
 
 
-def _describe(tx: Transaction, job: Job | None, new: Submission) -> Job:
+def _describe(tx: Transaction, job: Job | None, new: Upload) -> Job:
     """Create the job from the first part to arrive. Rank 0's spec replaces that of any other."""
     decides = new.part.rank == 0
     if job and not decides:
