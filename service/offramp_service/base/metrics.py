@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import socket
-import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from socketserver import ThreadingMixIn
 from typing import Any
-from wsgiref.simple_server import WSGIRequestHandler, WSGIServer
 
-from prometheus_client import REGISTRY, Counter, Histogram, make_wsgi_app
+from prometheus_client import REGISTRY, Counter, Histogram, make_wsgi_app, start_wsgi_server
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
@@ -63,13 +60,6 @@ class _QueueCollector(Collector):
         yield GaugeMetricFamily("offramp_queue_age_seconds", "The longest wait so far.", waited)
 
 
-class _Handler(WSGIRequestHandler):
-    timeout = 10
-
-    def log_message(self, format: str, *args: Any) -> None:
-        pass
-
-
 @contextmanager
 def serving(address: Address, backlog: Backlog, healthy: Callable[[], bool]) -> Iterator[Address]:
     """Yields the address that was bound."""
@@ -85,19 +75,16 @@ def serving(address: Address, backlog: Backlog, healthy: Callable[[], bool]) -> 
         respond(status, [("Content-Type", "text/plain")])
         return [f"{status}\n".encode()]
 
-    class Server(ThreadingMixIn, WSGIServer):
-        address_family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
-        daemon_threads = True
-
     try:
-        server = Server((address.host, address.port), _Handler)
+        host = address.host if ":" in address.host else socket.gethostbyname(address.host)
+        server, _ = start_wsgi_server(address.port, host)
     except OSError as error:
         raise BadSetting(
             f"{spell('metrics_listen')}: cannot listen on {address}: {error.strerror}."
         ) from None
+    server.RequestHandlerClass.timeout = 10  # type: ignore[attr-defined]
     server.set_app(application)
     REGISTRY.register(_QueueCollector(backlog))
-    threading.Thread(target=server.serve_forever, name="metrics", daemon=True).start()
     with server:
         yield Address(address.host, server.server_port)
         server.shutdown()
