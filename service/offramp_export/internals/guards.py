@@ -19,7 +19,7 @@ from offramp.snapshot.origin import origin
 from offramp_export.internals.symbolic import OfSizes, evaluator, gaps_of
 from offramp_export.refusal import place
 
-_SYMBOLIC = re.compile(r"/torch/(fx/experimental/|__init__\.py)|/pipeline/internals/")
+_SYMBOLIC = re.compile(r"/torch/(fx/experimental/|__init__\.py)|/offramp_export/internals/")
 
 
 @dataclass(frozen=True)
