@@ -14,6 +14,8 @@ from torch.autograd.function import FunctionCtx, _SingleLevelFunction
 from torch.export import ExportedProgram, _patches
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+Patch = AbstractContextManager[Any]
+
 require: Callable[[Any], None] = torch._check
 """Make torch.export assume something of a size, and its program check that."""
 
@@ -37,8 +39,7 @@ unobserved: Callable[[], AbstractContextManager[Any]] = _disable_current_modes
 """Hide the operators of a block from every `OperatorMode`."""
 
 
-@contextmanager
-def autograd_functions_inlined() -> Iterator[None]:
+def autograd_functions_inlined() -> Patch:
     """Run an `autograd.Function` as plain code, which a trace can hold.
 
     Reentrant activation checkpointing is one such function.
@@ -51,12 +52,10 @@ def autograd_functions_inlined() -> Iterator[None]:
         context.needs_input_grad = (False,) * len(args)
         return function.forward(context, *args, **kwargs)
 
-    with mock.patch.object(_SingleLevelFunction, "apply", classmethod(apply)):
-        yield
+    return mock.patch.object(_SingleLevelFunction, "apply", classmethod(apply))
 
 
-@contextmanager
-def autocast_disabled() -> Iterator[None]:
+def autocast_disabled() -> Patch:
     """Make `torch.autocast` blocks inside a model compute in the weights' own precision."""
     enter: Any = torch.autocast.__enter__
 
@@ -64,8 +63,7 @@ def autocast_disabled() -> Iterator[None]:
         block._enabled = False
         return enter(block)
 
-    with mock.patch.object(torch.autocast, "__enter__", enter_disabled):
-        yield
+    return mock.patch.object(torch.autocast, "__enter__", enter_disabled)
 
 
 @contextmanager
@@ -98,19 +96,17 @@ def tracing_paused() -> Iterator[None]:
         torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
 
 
-@contextmanager
-def tracing_denied(when: Callable[[], bool]) -> Iterator[None]:
+def tracing_denied(when: Callable[[], bool]) -> Patch:
     """Tell code that asks whether it is being traced that it is not, whenever `when` says so."""
 
     def unless_denied(ask: Callable[[], Any], denial: Any) -> Any:
         return denial if when() else ask()
 
-    with mock.patch.multiple(
+    return mock.patch.multiple(
         torch._C,
         _is_tracing=partial(unless_denied, torch._C._is_tracing, False),
         _get_tracing_state=partial(unless_denied, _tracing_state, None),
-    ):
-        yield
+    )
 
 
 class ScriptCall:

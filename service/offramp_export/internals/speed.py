@@ -17,11 +17,12 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.sym_node import SymNode
 from torch.onnx._internal._lazy_import import onnxscript_apis  # type: ignore[attr-defined]
 
+from offramp_export.internals import Patch
+
 _ARITHMETIC = ("add", "sub", "mul", "sym_max", "eq", "ne", "lt", "gt", "ge", "and_", "or_")
 
 
-@contextmanager
-def arithmetic_remembered() -> Iterator[None]:
+def arithmetic_remembered() -> Patch:
     """The strides of each traced tensor are worked out anew, from the same few symbolic sizes."""
 
     def remembering(operation: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
@@ -42,8 +43,7 @@ def arithmetic_remembered() -> Iterator[None]:
         return remembered
 
     patches: dict[str, Any] = {name: remembering(getattr(SymNode, name)) for name in _ARITHMETIC}
-    with mock.patch.multiple(SymNode, **patches):
-        yield
+    return mock.patch.multiple(SymNode, **patches)  # type: ignore[no-any-return]
 
 
 @contextmanager
@@ -77,8 +77,7 @@ def linear_in_weights() -> Iterator[None]:
         yield
 
 
-@contextmanager
-def linear_in_nodes() -> Iterator[None]:
+def linear_in_nodes() -> Patch:
     """For a pattern with several outputs, onnxscript indexes the whole graph at every node.
 
     Let it do so only at a node whose operator the pattern starts with.
@@ -92,18 +91,15 @@ def linear_in_nodes() -> Iterator[None]:
                 return MatchResult().fail("The pattern starts with another operator.")
         return search(matcher, model, graph, node, **options)
 
-    with mock.patch.object(SimplePatternMatcher, "match", match):
-        yield
+    return mock.patch.object(SimplePatternMatcher, "match", match)
 
 
 _translations = cache(onnxscript_apis.get_torchlib_ops)
 
 
-@contextmanager
-def translations_listed_once() -> Iterator[None]:
+def translations_listed_once() -> Patch:
     """To list its translations, onnxscript parses the source of some 500, in every export.
 
     The list is kept, and not torch's table, which depends on the operators that a model has loaded.
     """
-    with mock.patch.object(onnxscript_apis, "get_torchlib_ops", _translations):
-        yield
+    return mock.patch.object(onnxscript_apis, "get_torchlib_ops", _translations)

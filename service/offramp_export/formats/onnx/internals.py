@@ -18,6 +18,8 @@ from torch import _meta_registrations
 from torch.onnx._internal.exporter import _building, _decomp, _registration, _schemas, _tensors
 from torch.onnx._internal.torchscript_exporter import registration as legacy_registration
 
+from offramp_export.internals import Patch
+
 Table = Mapping[str, Callable[..., Any]]
 """Functions by the name of an operator."""
 
@@ -69,34 +71,27 @@ def translation_table(translations: Table) -> dict[Any, Callable[..., Any]]:
     return {operator: with_fallback(name) for operator, name in _by_operator(translations)}
 
 
-@contextmanager
-def decomposing(decompositions: Table) -> Iterator[None]:
+def decomposing(decompositions: Table) -> Patch:
     """Add to the exporter's own pass of decompositions. A second pass would take as long again."""
     stock = _decomp.create_onnx_friendly_decomposition_table
     ours = {operator: decompositions[name] for operator, name in _by_operator(decompositions)}
-    with mock.patch.object(_decomp, stock.__name__, lambda known: {**stock(known), **ours}):
-        yield
+    return mock.patch.object(_decomp, stock.__name__, lambda known: {**stock(known), **ours})
 
 
 _signatures = lru_cache(maxsize=2048)(_schemas.op_signature_from_function)
 
 
-@contextmanager
-def signatures_read_once() -> Iterator[None]:
+def signatures_read_once() -> Patch:
     """The exporter parses the annotations of every stock translation, in every export."""
-    with mock.patch.object(_schemas, "op_signature_from_function", _signatures):
-        yield
+    return mock.patch.object(_schemas, "op_signature_from_function", _signatures)
 
 
-@contextmanager
-def exact_constants() -> Iterator[None]:
+def exact_constants() -> Patch:
     """The optimizer takes 1e-8 for 0, and so drops the epsilon from `x / (norm + 1e-8)`."""
-    with mock.patch.object(_matcher, "math", SimpleNamespace(isclose=lambda a, b, **_: a == b)):
-        yield
+    return mock.patch.object(_matcher, "math", SimpleNamespace(isclose=lambda a, b, **_: a == b))
 
 
-@contextmanager
-def legacy_symbolics(names: Sequence[str], replacement: Callable[..., Any]) -> Iterator[None]:
+def legacy_symbolics(names: Sequence[str], replacement: Callable[..., Any]) -> Patch:
     """Have the TorchScript exporter call `replacement(stock, graph, *inputs)` for these operators.
 
     `stock` is its own symbolic function, or None.
@@ -110,8 +105,7 @@ def legacy_symbolics(names: Sequence[str], replacement: Callable[..., Any]) -> I
             return group
         return SimpleNamespace(get=lambda opset: partial(replacement, group and group.get(opset)))
 
-    with mock.patch.object(registry, "get_function_group", group_for):
-        yield
+    return mock.patch.object(registry, "get_function_group", group_for)
 
 
 @contextmanager
