@@ -19,6 +19,7 @@ _POLL_SECONDS = 0.25
 _LOST_SECONDS = 45
 """An attempt that takes this long has died with its process."""
 _BATCH = 200
+ENDED = ["SUCCESS", "ERROR", "CANCELLED", "MAX_RECOVERY_ATTEMPTS_EXCEEDED"]
 
 
 class Delivery(NamedTuple):
@@ -80,7 +81,7 @@ class Outbox:
             return datetime.fromtimestamp(max(0, now - seconds), UTC).isoformat()
 
         find = partial(self._client.list_workflows, name=_WORKFLOW, limit=_BATCH, load_input=False)
-        finished = find(status=["SUCCESS", "ERROR", "CANCELLED", "MAX_RECOVERY_ATTEMPTS_EXCEEDED"])
+        finished = find(status=ENDED)
         lost = find(status="PENDING", dequeued_before=before(_LOST_SECONDS))
         stale = find(status="ENQUEUED", end_time=before(patience))
         settled = {each.workflow_id: each.output is True for each in (*finished, *lost)}

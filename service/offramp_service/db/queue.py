@@ -16,14 +16,13 @@ from collections.abc import Callable, Sequence
 import sqlalchemy as sa
 from dbos import DBOS, DBOSClient, DBOSPortableJSONSerializer, WorkflowStatus, error
 
-from offramp_service.db.outbox import Outbox
+from offramp_service.db.outbox import ENDED, Outbox
 
 _APPLICATION = "offramp"
 _VERSION = "1"  # DBOS's default is a hash of the code, and would strand jobs at every upgrade.
 _QUEUE = "exports"
 _WORKFLOW = "export"
 _POLL_SECONDS = 0.25
-_ENDED = ["SUCCESS", "ERROR", "CANCELLED", "MAX_RECOVERY_ATTEMPTS_EXCEEDED"]
 
 
 def _is_worth_logging(record: logging.LogRecord) -> bool:
@@ -93,7 +92,7 @@ class Queue:
 
     def used(self, limit: int) -> list[str]:
         """Tickets that will not be delivered again. DBOS keeps them until they are forgotten."""
-        return [item.workflow_id for item in self._list(_ENDED, limit)]
+        return [item.workflow_id for item in self._list(ENDED, limit)]
 
     def forget(self, tickets: list[str]) -> None:
         self._client.delete_workflows(tickets)

@@ -21,10 +21,10 @@ from offramp_service.db import schema
 from offramp_service.db.database import Database, Transaction
 from offramp_service.jobs.lifecycle import Lifecycle
 from offramp_service.jobs.reindex.procedure import (
-    Findings,
     Lag,
     Overtaken,
     Reindexing,
+    Summary,
     generation,
 )
 from offramp_service.storage import Storage
@@ -54,7 +54,7 @@ class Guard:
         self._mark(marker, current + 1)
         return decision
 
-    def catch_up(self) -> Findings | None:
+    def catch_up(self) -> Summary | None:
         """Reindex if the database is behind the storage, and else return None."""
         if self._lag() is None:
             return None
@@ -65,7 +65,7 @@ class Guard:
                 return self._reindex(lag)
         return None
 
-    def reindex(self) -> Findings:
+    def reindex(self) -> Summary:
         """Look through the whole storage, even if there is no sign that the database is behind."""
         return self.catch_up() or self._reindex(None)
 
@@ -90,9 +90,9 @@ class Guard:
         with suppress(DiskFull):  # Deleting must go on, since only that makes room.
             self._storage.mark(msgspec.structs.replace(marker, generation=current))
 
-    def _reindex(self, lag: Lag | None) -> Findings:
+    def _reindex(self, lag: Lag | None) -> Summary:
         found = Reindexing(self._database, self._storage, self._lifecycle, lag).run()
-        if found != Findings():
+        if found != Summary():
             counts = {"adopted": found.adopted, "missing": found.missing}
             log.warning("storage reindexed", **counts, passed_over=len(found.passed_over))
         return found

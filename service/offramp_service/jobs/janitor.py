@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
@@ -28,20 +29,13 @@ _BATCH = 100
 _Stale = list[tuple[Pointer, Job | None]]
 
 
+@dataclass(frozen=True)
 class Janitor:
-    def __init__(
-        self,
-        database: Database,
-        storage: Storage,
-        lifecycle: Lifecycle,
-        guard: Guard,
-        event_seconds: float,
-    ) -> None:
-        self._expired_events = partial(events.expired, seconds=event_seconds)
-        self._database = database
-        self._storage = storage
-        self._lifecycle = lifecycle
-        self._guard = guard
+    database: Database
+    storage: Storage
+    lifecycle: Lifecycle
+    guard: Guard
+    event_seconds: float
 
     def sweep(self) -> None:
         """Do a batch of each chore, and signal if there may be more."""
@@ -49,37 +43,37 @@ class Janitor:
         self._each(chunks.unused, chunks.collect)
         self._each(announcements.stale, announcements.drop)
         self._each(graphs.idle, graphs.drop)
-        self._each(self._expired_events, events.drop)
+        self._each(partial(events.expired, seconds=self.event_seconds), events.drop)
         self._forget_tickets()
-        with self._database.read() as tx:
+        with self.database.read() as tx:
             is_tidy = not (garbage.is_due(tx) or pointers.stale(tx))
         if is_tidy:
-            self._guard.keep_watch()
+            self.guard.keep_watch()
             return
         # In this order, a pointer never names files that are gone.
-        marked, stale = self._guard.change(lambda tx: (garbage.mark_due(tx, _BATCH), _stale(tx)))
+        marked, stale = self.guard.change(lambda tx: (garbage.mark_due(tx, _BATCH), _stale(tx)))
         with suppress(DiskFull):  # Then deleting must come first.
             self._write(stale)
         self._delete(marked)
 
     def write_pointers(self) -> None:
         """Bring the storage's pointers up to date now, without waiting for a sweep."""
-        self._write(self._guard.change(_stale))
+        self._write(self.guard.change(_stale))
 
     def _each(
         self, find: Callable[[Transaction, int], Sequence[T]], act: Callable[[Transaction, T], None]
     ) -> None:
-        with self._database.read() as tx:
+        with self.database.read() as tx:
             if not find(tx, 1):
                 return
-        with self._database.write() as tx:
+        with self.database.write() as tx:
             for item in find(tx, _BATCH):
                 act(tx, item)
             tx.topics.add(UNTIDY)
 
     def _expire(self, tx: Transaction, job: Job) -> None:
         if job.state is State.PENDING:
-            stop_waiting(tx, self._lifecycle, job)
+            stop_waiting(tx, self.lifecycle, job)
         elif job.spec.dry_run and not job.is_protected:
             removal.delete(tx, job)
         else:
@@ -87,23 +81,23 @@ class Janitor:
 
     def _forget_tickets(self) -> None:
         with outages():
-            tickets = self._database.queue.used(_BATCH)
+            tickets = self.database.queue.used(_BATCH)
         if not tickets:
             return
-        with self._database.write() as tx:
+        with self.database.write() as tx:
             for ticket in tickets:
                 if job := holder(tx, ticket):
-                    self._lifecycle.lose_attempt(tx, job, "A worker dropped it.")
+                    self.lifecycle.lose_attempt(tx, job, "A worker dropped it.")
             if len(tickets) == _BATCH:
                 tx.topics.add(UNTIDY)
         with outages():
-            self._database.queue.forget(tickets)
+            self.database.queue.forget(tickets)
 
     def _delete(self, keys: list[str]) -> None:
         for key in keys:
-            self._storage.delete(key)
+            self.storage.delete(key)
         if keys:
-            with self._database.write() as tx:
+            with self.database.write() as tx:
                 garbage.forget(tx, keys)
                 if len(keys) == _BATCH:
                     tx.topics.add(UNTIDY)
@@ -112,10 +106,10 @@ class Janitor:
         for pointer, job in stale:
             key = layout.pointer(pointer.run, pointer.name)
             if job:
-                self._storage.put(key, pointer_objects.encode(job))
+                self.storage.put(key, pointer_objects.encode(job))
             elif pointer.job_id is None:
-                self._storage.delete(key)
-            with self._database.write() as tx:
+                self.storage.delete(key)
+            with self.database.write() as tx:
                 pointers.note_written(tx, pointer)
 
 

@@ -68,7 +68,7 @@ class _Asked(Struct):
     packages: dict[str, str] = {}
 
 
-class Misfit(NamedTuple):
+class Shortfall(NamedTuple):
     """Counts of what a pool lacks for a job, the worst kind first."""
 
     fatal: int
@@ -96,14 +96,14 @@ class Pool(Struct, frozen=True):
     def may_install(self, package: str) -> bool:
         return package not in self.fixed_packages and is_allowed(package, self.allowed_packages)
 
-    def misfit(self, needs: Needs) -> Misfit:
+    def misfit(self, needs: Needs) -> Shortfall:
         lacking = [name for name, version in needs.packages.items() if not self.has(name, version)]
         stuck = [name for name in lacking if not self.may_install(name)]
         absent = sum(name not in self.packages for name in stuck)
         allows = any(fnmatchcase(needs.factory, pattern) for pattern in self.allowed_factories)
         fatal = len(set(needs.formats) - set(self.formats))
         fatal += (needs.python not in ("", self.python)) + bool(needs.factory and not allows)
-        return Misfit(fatal, absent, len(stuck) - absent, len(lacking) - len(stuck))
+        return Shortfall(fatal, absent, len(stuck) - absent, len(lacking) - len(stuck))
 
 
 class Route(NamedTuple):

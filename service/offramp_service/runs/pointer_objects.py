@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 import msgspec
 
 from offramp_service.db.model import Job
@@ -11,12 +9,7 @@ from offramp_service.db.model import Job
 _FORMAT = 1
 
 
-class Target(NamedTuple):
-    job_id: str
-    folder: str | None
-
-
-class _Contents(msgspec.Struct):
+class Target(msgspec.Struct, frozen=True):
     job_id: str
     folder: str | None = None
 
@@ -41,7 +34,6 @@ def encode(job: Job) -> bytes:
 def decode(data: bytes) -> Target | None:
     """None if it is some other file."""
     try:
-        contents = msgspec.json.decode(data, type=_Contents)
+        return msgspec.json.decode(data, type=Target)
     except (msgspec.DecodeError, UnicodeError):
         return None
-    return Target(contents.job_id, contents.folder)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from offramp.errors import CaptureError
 from offramp.snapshot.weights.checksum import Checksums
+from offramp.snapshot.weights.replacement import listed
 
 _POLL_SECONDS = 0.0002
 
@@ -69,15 +70,10 @@ class Copy:
         after = Checksums.of_tensors({key: self._targets[key] for key in before}).values()
         if torn := [key for key in before if before[key] != after[key]]:
             raise CaptureError(
-                f"{_first_of(torn)} changed while it was being copied. After `overlap`, only the "
+                f"{listed(torn, 1)} changed while it was being copied. After `overlap`, only the "
                 "optimizers that were given to it may write to parameters between submit() and "
                 "their next step."
             )
-
-
-def _first_of(keys: Iterable[str]) -> str:
-    first, *others = keys
-    return f"{first} (and {len(others)} more)" if others else first
 
 
 def _copy_on_write(tensor: Tensor) -> Tensor:

@@ -30,7 +30,7 @@ _ALREADY_REMOVED = Failure(
 
 
 @dataclass
-class Findings:
+class Summary:
     adopted: int = 0
     missing: int = 0
     """How many jobs' files were gone."""
@@ -61,7 +61,7 @@ class Reindexing:
     lag: Lag | None
     """While there is one, the guard lets nobody change the storage."""
 
-    def run(self) -> Findings:
+    def run(self) -> Summary:
         stock = Stock.take(self.database, self.storage)
         with self._writing() as tx:
             stock.apply(tx, storage_is_still=self.lag is not None)
@@ -70,16 +70,16 @@ class Reindexing:
         owners, pinned, passing = self._known()
         found = survey.take(self.storage, owners.keys() | (set() if self.lag else passing))
         adoption = Adoption(found, self.lifecycle, is_behind=self.lag is not None)
-        findings = Findings()
-        findings.passed_over = {k: why for k, why in found.passed_over.items() if k not in passing}
+        summary = Summary()
+        summary.passed_over = {k: why for k, why in found.passed_over.items() if k not in passing}
 
         oldest_first = sorted(found.exports, key=lambda id: records.position(found.exports[id][0]))
         for ids in batches(oldest_first, _BATCH):
             with self._writing() as tx:
-                findings.adopted += sum(adoption.adopt(tx, job_id) for job_id in ids)
+                summary.adopted += sum(adoption.adopt(tx, job_id) for job_id in ids)
         for prefixes in batches(sorted(owners.keys() - found.folders), _BATCH):
             with self._writing() as tx:
-                findings.missing += sum(adoption.drop_missing(tx, owners[p], p) for p in prefixes)
+                summary.missing += sum(adoption.drop_missing(tx, owners[p], p) for p in prefixes)
         if self.lag:
             self._unite_protections(adoption, pinned)
         with self.database.read() as tx:
@@ -89,8 +89,8 @@ class Reindexing:
                 for run in names:
                     adoption.renew_pointers(tx, run)
         if self.lag:
-            self._resume(self.lag, was_restored=bool(self.lag.storage or findings.adopted))
-        return findings
+            self._resume(self.lag, was_restored=bool(self.lag.storage or summary.adopted))
+        return summary
 
     def _known(self) -> tuple[dict[str, str], list[str], set[str]]:
         """The job id of each prefix, the pinned jobs, and what is being written or deleted."""
