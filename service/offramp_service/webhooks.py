@@ -37,15 +37,15 @@ _BATCH = 100
 @contextmanager
 def delivering(settings: ServeSettings, backend: Backend) -> Iterator[None]:
     """Enter it before the process's worker starts, which then launches DBOS for both."""
-    queue, courier = backend.database.queue, _Courier(settings, backend)
-    queue.outbox.serve(list(courier.urls), courier.attempt)
-    patiently(courier.dispatch, settings.startup_seconds)
+    queue, sender = backend.database.queue, _Sender(settings, backend)
+    queue.outbox.serve(list(sender.urls), sender.attempt)
+    patiently(sender.dispatch, settings.startup_seconds)
 
     def launch() -> None:
         with outages():
             queue.launch(f"webhooks-{secrets.token_hex(4)}")
 
-    dispatcher = Periodic("webhooks", 1, courier.dispatch, rest=0.1)
+    dispatcher = Periodic("webhooks", 1, sender.dispatch, rest=0.1)
     with ExitStack() as stack:
         if not settings.workers:
             patiently(launch, settings.startup_seconds)
@@ -56,7 +56,7 @@ def delivering(settings: ServeSettings, backend: Backend) -> Iterator[None]:
         yield
 
 
-class _Courier:
+class _Sender:
     def __init__(self, settings: ServeSettings, backend: Backend) -> None:
         assert settings.webhook_secret is not None
         urls = [each.get_secret_value() for each in settings.webhook]
@@ -122,7 +122,7 @@ class _Courier:
         metrics.WEBHOOKS.labels("failed" if problem else "delivered").inc()
         return not problem
 
-    def _post(self, url: httpx.URL, stored: events.Event) -> str:
+    def _post(self, url: httpx.URL, stored: events.StoredEvent) -> str:
         event, now = wire.event(responses.event(stored, self._storage)), datetime.now(UTC)
         body = msgspec.json.encode({"type": event.type, "timestamp": event.time, "data": event})
         name = f"msg_{event.cursor}"

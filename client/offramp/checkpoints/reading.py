@@ -72,7 +72,7 @@ def read_file(path: Path, *, ignore_objects: bool = False) -> Any:
     raise SnapshotError(f"{path} is neither a safetensors file nor one that torch.save wrote.")
 
 
-def _joined(files: shards.Files, key: str | None, ignore_objects: bool) -> dict[str, Any]:
+def _joined(files: shards.WeightPaths, key: str | None, ignore_objects: bool) -> dict[str, Any]:
     parts = {
         path.name: locate.weights(read_file(path, ignore_objects=ignore_objects), path, key)
         for path in files.paths

@@ -32,7 +32,7 @@ _RANKED = re.compile(r"(?P<head>consolidated\.|.*mp_rank_)(?P<number>\d+)(?P<tai
 
 
 @dataclass(frozen=True)
-class Files:
+class WeightPaths:
     """The files of one model."""
 
     paths: list[Path]
@@ -45,11 +45,11 @@ class _Index(msgspec.Struct):
     weight_map: dict[str, str]
 
 
-def in_folder(folder: Path) -> Files | None:
+def in_folder(folder: Path) -> WeightPaths | None:
     """None if no file there has the name of a model's weights."""
     for name in _USUAL:
         if (folder / name).is_file():
-            return Files([folder / name])
+            return WeightPaths([folder / name])
         if (index := folder / f"{name}.index.json").is_file():
             return of_index(index)
     if other_index := _only(folder, folder.glob(_INDEX)):
@@ -61,12 +61,12 @@ def in_folder(folder: Path) -> Files | None:
         names = ", ".join(f"{head}*{tail}" for head, tail in sets)
         raise SnapshotError(f"{folder} has several sets of shards: {names}. Give each a folder.")
     for shard in sets.values():
-        return Files(_whole_set(shard))
+        return WeightPaths(_whole_set(shard))
     variant = _only(folder, (path for path in files if _VARIANT.fullmatch(path.name)))
-    return Files([variant]) if variant else None
+    return WeightPaths([variant]) if variant else None
 
 
-def of_index(index: Path) -> Files:
+def of_index(index: Path) -> WeightPaths:
     weight_map = read_json(index, _Index).weight_map
     paths = []
     for name in sorted(set(weight_map.values())):
@@ -78,7 +78,7 @@ def of_index(index: Path) -> Files:
     for path in _whole_set(paths[0]):
         if path not in paths:
             raise SnapshotError(f"{index} leaves out {path.name}, which is one of its shards.")
-    return Files(paths, index, weight_map)
+    return WeightPaths(paths, index, weight_map)
 
 
 def check_not_a_shard(path: Path) -> None:

@@ -120,7 +120,7 @@ class Arena:
         os.close(self.descriptor)
 
 
-class Reading:
+class BufferReader:
     """The uploader's side: one look at one buffer."""
 
     def __init__(self, descriptor: int, offset: int, stamp: int, size: int) -> None:

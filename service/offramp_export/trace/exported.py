@@ -17,7 +17,7 @@ from offramp_export.internals.guards import Assumption, assumptions_of
 from offramp_export.model.flat import FlatModel
 from offramp_export.model.signature import Signature, Tensors
 from offramp_export.refusal import Refusal, frames_of, user_lines
-from offramp_export.trace.recorder import Prompter
+from offramp_export.trace.recorder import ReadReplayer
 from offramp_export.trace.tape import Read
 
 _NUMBER_FROM_TENSOR = (torch.ops.aten.item.default, torch.ops.aten._local_scalar_dense.default)
@@ -82,7 +82,7 @@ def export(
                 require(first >= axis.min)
             if axis.max is not None:
                 require(first <= axis.max)
-        with Prompter(answered) if answered else nullcontext():
+        with ReadReplayer(answered) if answered else nullcontext():
             yield
 
     try:

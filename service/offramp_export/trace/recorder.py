@@ -217,7 +217,7 @@ class Recorder(TorchFunctionMode):
         self._indices.clear()
 
 
-class Prompter(TorchFunctionMode):
+class ReadReplayer(TorchFunctionMode):
     """Answers for torch.export, whose tensors have no elements, what a trace has read from them."""
 
     def __init__(self, reads: Iterable[Read]) -> None:

@@ -12,7 +12,7 @@ from google.protobuf.timestamp_pb2 import Timestamp
 from offramp.transport import paths
 from offramp.v1 import export_pb2 as pb
 from offramp_service.db import records
-from offramp_service.db.events import Event
+from offramp_service.db.events import StoredEvent
 from offramp_service.db.model import Digest, Job, Policy, State
 from offramp_service.jobs.pools import Pool
 from offramp_service.jobs.workers import Heartbeat
@@ -64,7 +64,7 @@ def job(value: Job, storage: Storage) -> pb.Job:
     )
 
 
-def event(value: Event, storage: Storage) -> pb.Event:
+def event(value: StoredEvent, storage: Storage) -> pb.Event:
     return _message(
         pb.Event,
         value.change,

@@ -24,7 +24,7 @@ from offramp_service.api.transfers import Transfers
 from offramp_service.api.waiting import Waiting
 from offramp_service.backend import Backend
 from offramp_service.base.errors import BadSetting
-from offramp_service.base.settings import Address, ServeSettings, spell
+from offramp_service.base.settings import HostPort, ServeSettings, spell
 from offramp_service.base.threads import Periodic
 
 _GRACE_SECONDS = 5
@@ -80,7 +80,7 @@ async def serving(
     reflection.enable_server_reflection(
         [SERVICE.full_name, HEALTH, reflection.SERVICE_NAME], server
     )
-    address = Address(settings.listen.host, _bind(server, settings))
+    address = HostPort(settings.listen.host, _bind(server, settings))
 
     async def report_health() -> None:
         response, reported = health_pb2.HealthCheckResponse, None

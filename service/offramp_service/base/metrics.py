@@ -12,7 +12,7 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from offramp_service.base.errors import BadSetting, Outage
-from offramp_service.base.settings import Address, spell
+from offramp_service.base.settings import HostPort, spell
 
 CALLS = Counter("offramp_calls", "gRPC calls that were answered.", ["method", "code"])
 RECEIVED_BYTES = Counter("offramp_received_bytes", "Bytes of chunks that were stored.")
@@ -61,7 +61,7 @@ class _QueueCollector(Collector):
 
 
 @contextmanager
-def serving(address: Address, backlog: Backlog, healthy: Callable[[], bool]) -> Iterator[Address]:
+def serving(address: HostPort, backlog: Backlog, healthy: Callable[[], bool]) -> Iterator[HostPort]:
     """Yields the address that was bound."""
     exposition = make_wsgi_app()
 
@@ -86,5 +86,5 @@ def serving(address: Address, backlog: Backlog, healthy: Callable[[], bool]) -> 
     server.set_app(application)
     REGISTRY.register(_QueueCollector(backlog))
     with server:
-        yield Address(address.host, server.server_port)
+        yield HostPort(address.host, server.server_port)
         server.shutdown()

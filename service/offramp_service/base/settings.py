@@ -28,16 +28,16 @@ from offramp_service.base.errors import BadSetting
 
 
 @dataclass(frozen=True)
-class Address:
+class HostPort:
     host: str
     port: int
 
     @staticmethod
-    def parse(text: str) -> Address:
+    def parse(text: str) -> HostPort:
         match = re.fullmatch(r"(?:\[([^\]]+)\]|([^:/\s\[\]]+)):([0-9]{1,5})", text.strip())
         if not match or int(match[3]) > 65535:
             raise ValueError(f"{text!r} is not HOST:PORT, such as 127.0.0.1:50051 or [::1]:50051")
-        return Address(match[1] or match[2], int(match[3]))
+        return HostPort(match[1] or match[2], int(match[3]))
 
     @property
     def is_loopback(self) -> bool:
@@ -51,7 +51,7 @@ class Address:
 
 
 def _address(value: object) -> object:
-    return Address.parse(value) if isinstance(value, str) else value
+    return HostPort.parse(value) if isinstance(value, str) else value
 
 
 def _words(value: object) -> object:
@@ -134,7 +134,7 @@ class Settings(BaseSettings):
     """How long events are kept, and so for how long a webhook is tried."""
     startup_seconds: float = Field(default=30, ge=0, le=10**9)
     """How long the start waits for the database and the storage."""
-    metrics_listen: Annotated[Address | None, NoDecode, BeforeValidator(_address)] = None
+    metrics_listen: Annotated[HostPort | None, NoDecode, BeforeValidator(_address)] = None
     """HOST:PORT at which to serve /metrics and /health over HTTP."""
     log_format: Annotated[Literal["auto", "text", "json"], BeforeValidator(_lower)] = "auto"
     """text, json, or auto: text on a terminal and else json."""
@@ -203,9 +203,9 @@ class Settings(BaseSettings):
 
 
 class ServeSettings(Settings):
-    listen: Annotated[Address, NoDecode, BeforeValidator(_address)] = Address("127.0.0.1", 50051)
+    listen: Annotated[HostPort, NoDecode, BeforeValidator(_address)] = HostPort("127.0.0.1", 50051)
     """HOST:PORT of the gRPC API. Port 0 takes a free one."""
-    web_listen: Annotated[Address | None, NoDecode, BeforeValidator(_address)] = None
+    web_listen: Annotated[HostPort | None, NoDecode, BeforeValidator(_address)] = None
     """HOST:PORT of the web page, which has the API's tokens and certificate."""
     webhook: Annotated[tuple[SecretStr, ...], NoDecode, BeforeValidator(_urls)] = ()
     """A URL to post every event to. Repeat the flag for more, or put commas between them."""

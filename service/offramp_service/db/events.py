@@ -42,7 +42,7 @@ class Change(Struct, frozen=True, omit_defaults=True):
     previous_job_id: str = ""
 
 
-class Event(NamedTuple):
+class StoredEvent(NamedTuple):
     cursor: Cursor
     time: float
     run: str
@@ -90,10 +90,10 @@ def check(tx: Transaction, cursor: Cursor) -> None:
 
 def between(
     tx: Transaction, after: int, until: int, *conditions: sa.ColumnElement[bool], limit: int
-) -> list[Event]:
+) -> list[StoredEvent]:
     query = events.select().where(events.c.sequence.between(after + 1, until), *conditions)
     return [
-        Event(
+        StoredEvent(
             Cursor(row.sequence, row.nonce),
             row.time,
             row.run,

@@ -20,7 +20,7 @@ from offramp_export.workspace import Workspace
 from offramp_service.sandbox import environment, kernel, landlock, seccomp
 from offramp_service.sandbox.installed import Installed
 from offramp_service.sandbox.limits import Limits
-from offramp_service.sandbox.messages import Request
+from offramp_service.sandbox.messages import Start
 
 CONFINED = b"confined"
 SHOW_STACKS = signal.SIGUSR1
@@ -43,7 +43,7 @@ def fork(body: Callable[[], object]) -> int:
 
 
 def run(
-    entry: ModuleType, request: Request, supervisor: socket.socket, log: int, stacks: int, cue: int
+    entry: ModuleType, request: Start, supervisor: socket.socket, log: int, stacks: int, cue: int
 ) -> None:
     os.setsid()
     os.dup2(log, 1)
@@ -111,7 +111,7 @@ def _show_stacks_on_death(stacks: int) -> None:
     faulthandler.register(signal.SIGXFSZ, stacks, chain=True)
 
 
-def _confine(workspace: Workspace, request: Request) -> int | None:
+def _confine(workspace: Workspace, request: Start) -> int | None:
     if not kernel.LINUX:
         return None
     kernel.drop_privileges()

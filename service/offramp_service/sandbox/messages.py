@@ -1,4 +1,4 @@
-"""What a worker and a supervisor tell each other: a `Request`, then `Started`, then `Ended`."""
+"""What a worker and a supervisor tell each other: a `Start`, then `Started`, then `Exited`."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ CUE = b"!"
 _Message = TypeVar("_Message", bound=Struct)
 
 
-class Request(Struct, frozen=True):
+class Start(Struct, frozen=True):
     workspace: str
     limits: Limits
     private: tuple[str, ...]
@@ -28,7 +28,7 @@ class Started(Struct, frozen=True):
     pid: int
 
 
-class Ended(Struct, frozen=True):
+class Exited(Struct, frozen=True):
     """Sent once every process of the job is dead."""
 
     exit_code: int

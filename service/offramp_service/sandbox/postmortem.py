@@ -11,13 +11,13 @@ from offramp.snapshot.origin import is_user_file
 from offramp_export.workspace import Failure, Workspace
 from offramp_service.sandbox import output, usage
 from offramp_service.sandbox.limits import Limits
-from offramp_service.sandbox.messages import Ended
+from offramp_service.sandbox.messages import Exited
 
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 _MAX_SOURCES_BYTES = 64 * 2**20
 
 
-def explain(ended: Ended, limits: Limits, workspace: Workspace) -> Failure:
+def explain(ended: Exited, limits: Limits, workspace: Workspace) -> Failure:
     code, message = _limit(ended.exceeded, limits) if ended.exceeded else _crash(ended.exit_code)
     return Failure(code, message, output.clip(_traceback(ended.stacks, workspace)))
 

@@ -32,7 +32,7 @@ from offramp_service.sandbox import (
 )
 from offramp_service.sandbox.kernel import SandboxError
 from offramp_service.sandbox.limits import Limits
-from offramp_service.sandbox.messages import Ended, Request, Started
+from offramp_service.sandbox.messages import Exited, Start, Started
 
 _POLL_MS = 200
 _START_SECONDS = 600
@@ -131,7 +131,7 @@ class Sandbox:
         workspace = Workspace(workspace.root.absolute())
         watch = _Watch(workspace, lambda stage: not self._closed and keep_going(stage))
         packages = str(preload.packages) if preload else ""
-        request = Request(
+        request = Start(
             str(workspace.root), self._limits, self._private, self._working_folder, packages
         )
         with self._started(request, watch) as job:
@@ -147,7 +147,7 @@ class Sandbox:
         output.remove_all_but(workspace, outcome.report)
         return outcome
 
-    def _verdict(self, workspace: Workspace, ended: Ended, stage: str) -> Report:
+    def _verdict(self, workspace: Workspace, ended: Exited, stage: str) -> Report:
         try:
             if not (ended.exceeded or ended.exit_code) and os.path.lexists(workspace.report):
                 return output.read_report(workspace)
@@ -162,9 +162,7 @@ class Sandbox:
             return Report(Failure("invalid_output", message), stage)
 
     @contextmanager
-    def _started(
-        self, request: Request, watch: _Watch
-    ) -> Iterator[tuple[socket.socket, int] | None]:
+    def _started(self, request: Start, watch: _Watch) -> Iterator[tuple[socket.socket, int] | None]:
         """Yields the socket to a job's supervisor and the job's pid, or None if stopped first."""
         # The first failure may only mean that the fork server was killed while it was idle.
         for last_try in (False, True):
@@ -285,7 +283,7 @@ class _Watch:
         return True
 
 
-def _await_end(channel: socket.socket, pid: int, watch: _Watch, preload: Preload | None) -> Ended:
+def _await_end(channel: socket.socket, pid: int, watch: _Watch, preload: Preload | None) -> Exited:
     try:
         if preload is None or watch.give_cue(channel, preload.cue):
             watch.wait(channel)
@@ -294,7 +292,7 @@ def _await_end(channel: socket.socket, pid: int, watch: _Watch, preload: Preload
         _hang_up(channel)
         channel.settimeout(_KILL_SECONDS)
         try:
-            ended = messages.receive(channel, Ended)
+            ended = messages.receive(channel, Exited)
         except (ConnectionError, TimeoutError):
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(pid, signal.SIGKILL)

@@ -14,7 +14,7 @@ from types import ModuleType
 
 from offramp_export.workspace import Workspace
 from offramp_service.sandbox import child, kernel, messages, seccomp, usage
-from offramp_service.sandbox.messages import Ended, Request, Started
+from offramp_service.sandbox.messages import Exited, Start, Started
 
 MAX_LOG_BYTES = 2**20
 _MAX_STACKS_BYTES = 2**18
@@ -30,7 +30,7 @@ def supervise(channel: socket.socket, entry: ModuleType) -> None:
     if kernel.LINUX:
         kernel.prctl(kernel.PR_SET_CHILD_SUBREAPER, 1)
     with suppress(ConnectionError):
-        supervisor = _Supervisor(channel, messages.receive(channel, Request), entry)
+        supervisor = _Supervisor(channel, messages.receive(channel, Start), entry)
         try:
             messages.send(channel, Started(supervisor.pid))
             supervisor.watch()
@@ -72,7 +72,7 @@ class _Capture:
 
 
 class _Supervisor:
-    def __init__(self, channel: socket.socket, request: Request, entry: ModuleType) -> None:
+    def __init__(self, channel: socket.socket, request: Start, entry: ModuleType) -> None:
         self._channel = channel
         self._limits = request.limits
         self._output = Workspace(Path(request.workspace)).output
@@ -149,14 +149,14 @@ class _Supervisor:
                             os.kill(pid, signal.SIGKILL)
         return os.waitstatus_to_exitcode(status)
 
-    def ending(self, exit_code: int) -> Ended:
+    def ending(self, exit_code: int) -> Exited:
         exceeded = self._exceeded
         too_much = usage.exceeds_disk(self._output, (), self._limits.output_bytes)
         if not exceeded and (too_much or exit_code == -signal.SIGXFSZ):
             exceeded = "output_bytes"
         log = self._log.text()
         setup_error = "" if self._confined else log or f"It ended with status {exit_code}."
-        return Ended(exit_code, exceeded, log, self._stacks.text(), setup_error)
+        return Exited(exit_code, exceeded, log, self._stacks.text(), setup_error)
 
     def _pass_on_cue(self) -> bool:
         """False if the worker has hung up instead."""

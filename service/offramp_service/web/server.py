@@ -22,7 +22,7 @@ from offramp_service.api.tokens import Tokens
 from offramp_service.backend import Backend
 from offramp_service.base import errors
 from offramp_service.base.logs import log
-from offramp_service.base.settings import Address, ServeSettings, spell
+from offramp_service.base.settings import HostPort, ServeSettings, spell
 from offramp_service.web import sessions
 from offramp_service.web.desk import Desk
 from offramp_service.web.pages import pages
@@ -112,6 +112,6 @@ def showing(settings: ServeSettings, backend: Backend, tokens: Tokens) -> Iterat
     threading.Thread(target=server.serve, name="web", daemon=True).start()
     try:
         scheme = "https" if settings.tls_cert else "http"
-        yield f"{scheme}://{Address(address.host, int(server.bind_addr[1]))}/"
+        yield f"{scheme}://{HostPort(address.host, int(server.bind_addr[1]))}/"
     finally:
         server.stop()

@@ -12,7 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from offramp_service.app import commands
 from offramp_service.base.errors import BadSetting
-from offramp_service.base.settings import Address, ServeSettings, flag, load, variable
+from offramp_service.base.settings import HostPort, ServeSettings, flag, load, variable
 from tests.service.stalling import await_running, prepare, unplugged
 from tests.support import Server, Worker, eventually, free_port
 
@@ -50,7 +50,7 @@ def test_a_flag_beats_its_variable_and_an_empty_variable_is_unset(monkeypatch):
     monkeypatch.setenv("OFFRAMP_ALLOWED_FACTORIES", "zoo:*, lab.models:unet")
     monkeypatch.setenv("OFFRAMP_DATABASE_URL", "")
     settings = load(ServeSettings, {"workers": "0", "listen": None, "job_memory_bytes": "2GiB"})
-    assert (settings.workers, settings.listen) == (0, Address("::1", 7))
+    assert (settings.workers, settings.listen) == (0, HostPort("::1", 7))
     assert settings.allowed_factories == ("zoo:*", "lab.models:unet")
     assert (settings.database_url, settings.job_memory_bytes) == (None, 2**31)
 

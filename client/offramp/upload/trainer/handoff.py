@@ -22,9 +22,9 @@ from offramp.upload.spool import Spool
 from offramp.upload.spool.locks import Lock
 from offramp.upload.spool.record import Outcome, Phase, Record, in_memory
 from offramp.upload.submission import Submission
+from offramp.upload.trainer.executor import SerialExecutor
 from offramp.upload.trainer.held import HeldBuffers
 from offramp.upload.trainer.process import UploaderProcess
-from offramp.upload.trainer.shield import Shield
 
 log = logging.getLogger("offramp")
 
@@ -61,7 +61,7 @@ class Loan:
 class Handoff:
     """The public methods are for the trainer, and may be interrupted anywhere.
 
-    So they take no lock and change nothing themselves. The shield's thread does that for them,
+    So they take no lock and change nothing themselves. The executor's thread does that for them,
     and shares the state with the thread that listens to the uploader.
     """
 
@@ -79,45 +79,45 @@ class Handoff:
         self._spooled: dict[str, Submission] = {}
         self._last_moved = self._last_arrival = 0.0
         self._trouble: messages.Trouble | None = None
-        self._shield = Shield()
+        self._executor = SerialExecutor()
         self.ended: deque[JobStatus] = deque(maxlen=_MOST_ENDED)
         """The latest outcomes, for whoever wants them."""
 
     def borrow_spare(self, loan: Loan, size: int) -> Buffer | None:
         """Get a buffer that is at hand, before it is known how large the snapshot will be."""
-        return self._shield.call(self._lend_spare, loan, size)
+        return self._executor.call(self._lend_spare, loan, size)
 
     def borrow(self, loan: Loan, submission: Submission) -> Buffer:
         """Get one that holds the snapshot, in place of any other. This never waits for room."""
-        return self._shield.call(self._lend, loan, submission)
+        return self._executor.call(self._lend, loan, submission)
 
     def give_back(self, loan: Loan) -> None:
         """Harmless if the loan has been offered."""
-        self._shield.post(self._take_back, loan)
+        self._executor.post(self._take_back, loan)
 
     def in_background(self, work: Callable[[], None]) -> None:
         """Have work done that cannot fail, before anything that is asked later."""
-        self._shield.post(work)
+        self._executor.post(work)
 
     def offer(self, loan: Loan, submission: Submission, verify: Callable[[], None]) -> None:
         """Pass the buffer on once it is filled, unless `verify` raises."""
-        self._shield.call(self._send_verified, loan, submission, verify)
+        self._executor.call(self._send_verified, loan, submission, verify)
 
     def offer_later(self, loan: Loan, submission: Submission, verify: Callable[[], None]) -> None:
         """The same without waiting. What `verify` raises fails the job."""
         loan.announced = submission.job_id
         in_memory[submission.job_id] = Record(submission)
-        self._shield.post(self._send_or_fail, loan, submission, verify)
+        self._executor.post(self._send_or_fail, loan, submission, verify)
 
     def withdraw(self, submission: Submission, outcome: Outcome) -> None:
         """Tell the server that this rank's part of a job will not come."""
-        self._shield.call(self._send, messages.Offer(submission, outcome=outcome), Loan())
+        self._executor.call(self._send, messages.Offer(submission, outcome=outcome), Loan())
 
     def drain(self, patience: Patience) -> None:
         """Wait until all is settled, or until the patience runs out."""
         began = time.monotonic()
         with suppress(UsageError):  # Another thread has just closed it.
-            self._shield.call(lambda: None)  # An interrupted offer may still be on its way.
+            self._executor.call(lambda: None)  # An interrupted offer may still be on its way.
         while self._offered or self._spooled:
             trouble = self._trouble
             if self._offered:
@@ -133,7 +133,7 @@ class Handoff:
 
     def close(self, *, linger: bool) -> Unsent:
         """End the uploader. With `linger`, or with work only in memory, it finishes by itself."""
-        return self._shield.call(self._close, linger)
+        return self._executor.call(self._close, linger)
 
     def disown(self) -> None:
         """In a forked child: others must notice when the parent dies, whoever lives on."""
@@ -218,7 +218,7 @@ class Handoff:
         uploader.await_start()
 
     def _close(self, linger: bool) -> Unsent:
-        self._shield.stop()
+        self._executor.stop()
         if self._uploader is not None:
             with self._lock:
                 # What is only in memory would be lost with the uploader.

@@ -11,7 +11,7 @@ import msgspec
 from offramp.errors import IntegrityError, RequestRejected
 from offramp.remote.status import JobState
 from offramp.upload import delivery, messages
-from offramp.upload.buffers import Reading
+from offramp.upload.buffers import BufferReader
 from offramp.upload.spool import Entry, budget
 from offramp.upload.spool.index import Index
 from offramp.upload.spool.record import Chunk, Outcome, Phase, Record, cut
@@ -83,14 +83,14 @@ class Intake:
 
     def _take(self, offer: messages.Offer, entry: Entry | None) -> bool:
         submission = offer.submission
-        reading = Reading(self._arena, offer.offset, offer.stamp, submission.size)
+        reader = BufferReader(self._arena, offer.offset, offer.stamp, submission.size)
         try:
             entry = entry or self._spool.admit(submission, self._trainer)
             if entry is not None:
                 with entry:
-                    self._store(offer, reading, entry)
+                    self._store(offer, reader, entry)
         except OSError as error:
-            return self._bypass(offer, reading, error)
+            return self._bypass(offer, reader, error)
         self._disk_failed = False
         self._link.send(messages.Spooled(submission.key))
         with suppress(OSError):
@@ -101,18 +101,18 @@ class Intake:
         self._sender.follow(submission, entry.record.outcome if entry else None)
         return True
 
-    def _store(self, offer: messages.Offer, reading: Reading, entry: Entry) -> None:
+    def _store(self, offer: messages.Offer, reader: BufferReader, entry: Entry) -> None:
         submission = offer.submission
-        if offer.outcome or not reading.is_intact:
+        if offer.outcome or not reader.is_intact:
             entry.give_up(offer.outcome or _OVERWRITTEN)
             return
         try:
             budget.make_room(self._index, submission, self._spool_bytes)
             with self._progress.attempt() as attempt, ThreadPoolExecutor(1) as pool:
-                hashing = pool.submit(self._cut, offer, reading)
-                entry.write_data(reading.memory, attempt.moved)
+                hashing = pool.submit(self._cut, offer, reader)
+                entry.write_data(reader.memory, attempt.moved)
                 chunks = hashing.result()
-                if reading.is_intact:
+                if reader.is_intact:
                     phase = Phase.KEPT if submission.local_only else Phase.WAITING
                     entry.update(phase=phase, chunks=chunks)
                 else:
@@ -121,12 +121,12 @@ class Intake:
             entry.remove()
             raise
 
-    def _cut(self, offer: messages.Offer, reading: Reading) -> dict[str, list[Chunk]]:
+    def _cut(self, offer: messages.Offer, reader: BufferReader) -> dict[str, list[Chunk]]:
         if self._chunks is None:
-            self._chunks = cut(offer.submission.files, reading.memory, self._progress.made)
+            self._chunks = cut(offer.submission.files, reader.memory, self._progress.made)
         return self._chunks
 
-    def _bypass(self, offer: messages.Offer, reading: Reading, error: OSError) -> bool:
+    def _bypass(self, offer: messages.Offer, reader: BufferReader, error: OSError) -> bool:
         """With no disk to write to, send straight from the buffer. False if that failed too."""
         submission = offer.submission
         if not self._disk_failed:
@@ -137,13 +137,13 @@ class Intake:
                 "down. Free some space, or set OFFRAMP_SPOOL_DIR."
             )
             self._link.send(messages.Notice(text))
-        chunks = self._cut(offer, reading)
-        outcome = offer.outcome or (None if reading.is_intact else _OVERWRITTEN)
+        chunks = self._cut(offer, reader)
+        outcome = offer.outcome or (None if reader.is_intact else _OVERWRITTEN)
         sendable = msgspec.structs.replace(submission, local_only=False)
         record = Record(sendable, Phase.WAITING, {} if outcome else chunks, outcome)
 
         def read(start: int, size: int) -> bytes:
-            return bytes(reading.memory[start : start + size])
+            return bytes(reader.memory[start : start + size])
 
         try:
             if (outcome is None or submission.part) and not self._sender.send_now(record, read):

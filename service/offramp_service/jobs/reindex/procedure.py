@@ -10,7 +10,7 @@ import sqlalchemy as sa
 
 from offramp_export.workspace import Failure
 from offramp_service.blobs import chunks, garbage, snapshots
-from offramp_service.blobs.stocktaking import Stock
+from offramp_service.blobs.reconciliation import Listing
 from offramp_service.db import records, schema
 from offramp_service.db.database import Database, Transaction, batches
 from offramp_service.db.model import Job, State
@@ -62,9 +62,9 @@ class Reindexing:
     """While there is one, the guard lets nobody change the storage."""
 
     def run(self) -> Summary:
-        stock = Stock.take(self.database, self.storage)
+        listing = Listing.take(self.database, self.storage)
         with self._writing() as tx:
-            stock.apply(tx, storage_is_still=self.lag is not None)
+            listing.apply(tx, storage_is_still=self.lag is not None)
 
         # The database is read first, so a folder that it names and the survey lacks is gone.
         owners, pinned, passing = self._known()

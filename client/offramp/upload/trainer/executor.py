@@ -12,7 +12,7 @@ from offramp.errors import UsageError
 T = TypeVar("T")
 
 
-class Shield:
+class SerialExecutor:
     """A thread that runs functions in order, each to its end, whatever happens to the caller.
 
     Python raises KeyboardInterrupt, and what any other signal handler raises, between any two steps

@@ -17,21 +17,21 @@ _UNLISTED_SECONDS = 7 * 24 * 3600
 
 
 @dataclass(frozen=True)
-class Stock:
+class Listing:
     expected: dict[str, str]
     """The key of each chunk that the database listed before the storage was read."""
     chunks: list[Entry]
     graphs: set[str]
 
     @staticmethod
-    def take(database: Database, storage: Storage) -> Stock:
+    def take(database: Database, storage: Storage) -> Listing:
         with database.read() as tx:
             expected = _keys(tx)
         stored = [
             e for e in storage.entries(f"{layout.CHUNKS}/") if layout.CHUNK_KEY.fullmatch(e.key)
         ]
         graphs = (layout.GRAPH_PREFIX.match(e.key) for e in storage.entries(f"{layout.GRAPHS}/"))
-        return Stock(expected, stored, {match[0] for match in graphs if match})
+        return Listing(expected, stored, {match[0] for match in graphs if match})
 
     def apply(self, tx: Transaction, *, storage_is_still: bool) -> None:
         """Count absent chunks as missing, and have unlisted objects collected in time."""
