@@ -1,6 +1,7 @@
 """Export PyTorch models off the training nodes.
 
-`Exporter` is for the training loop, and `Client` for whoever wants the results.
+`Exporter` is for the training loop, `Client` for whoever wants the results, and `export` does
+without a server.
 """
 
 from __future__ import annotations
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     from offramp.client import Client
     from offramp.exporter import Exporter
     from offramp.job import Job
+    from offramp.local import export
     from offramp.remote.status import (
         Artifact,
         Event,
@@ -74,6 +76,7 @@ __all__ = [
     "Watch",
     "WorkerStatus",
     "__version__",
+    "export",
     "restore",
 ]
 
@@ -83,6 +86,7 @@ _HOMES = {
     "client": ("Client",),
     "exporter": ("Exporter",),
     "job": ("Job",),
+    "local": ("export",),
     "submit.watching": ("Watch",),
     "checkpoints.restoring": ("Restored", "restore"),
     "snapshot.format.description": ("Factory", "Transformers"),

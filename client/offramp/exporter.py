@@ -8,7 +8,9 @@ import logging
 import os
 import threading
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any, Literal, Self, Unpack
 
@@ -22,14 +24,17 @@ from offramp.remote.connection import Connection
 from offramp.remote.status import JobError, JobState, JobStatus
 from offramp.snapshot import take
 from offramp.snapshot.capture import Capturer
+from offramp.snapshot.weights.collecting import Weights
 from offramp.snapshot.weights.inventory import Inventory
 from offramp.snapshot.weights.wrappers import inner_module
-from offramp.submit import arguments, evidence, overlap, ranks, watching
+from offramp.submit import arguments, overlap, ranks, watching
 from offramp.submit.arguments import ConversionOptions, ExportOptions
 from offramp.submit.check import CheckReport, report
+from offramp.submit.evidence import Evidence
 from offramp.submit.files import Files
 from offramp.submit.session import CLOSE_PATIENCE_SECONDS, Session
 from offramp.submit.watching import Samples, Watch
+from offramp.submit.witness import MustRun, Witnesses
 from offramp.upload import messages
 from offramp.upload.spool import Spool
 from offramp.upload.spool.record import Outcome
@@ -38,6 +43,7 @@ from offramp.v1 import export_pb2 as pb
 
 log = logging.getLogger("offramp")
 
+_MOST_ENDED = 1000
 _SamplesByModel = weakref.WeakKeyDictionary[nn.Module, dict[str, Samples]]
 
 
@@ -52,6 +58,8 @@ class _Local:
     launch: Launch = dataclasses.field(default_factory=Launch)
     samples: _SamplesByModel = dataclasses.field(default_factory=weakref.WeakKeyDictionary)
     optimizers: weakref.WeakSet[Optimizer] = dataclasses.field(default_factory=weakref.WeakSet)
+    witnesses: Witnesses = dataclasses.field(default_factory=Witnesses)
+    ended: deque[JobStatus] = dataclasses.field(default_factory=lambda: deque(maxlen=_MOST_ENDED))
     session: Session | None = None
     explained_rank: bool = False
 
@@ -77,8 +85,9 @@ class Exporter:
         skip_superseded: Let the server skip a queued job that `keep_best` and `keep_last` would
             remove as soon as it succeeded.
         only_improved: Skip a snapshot unless its metric beats `best_score`. Needs `monitor`.
-        require_proof: Fail a job whose files cannot be compared with outputs that this process
-            computed with the same weights. `watch` and `expected_outputs` provide those.
+        require_proof: By default a job fails unless the worker's copy of the model was shown to
+            give this process's outputs, in that job or in an earlier one with the same code and
+            settings. True asks that of each job's own weights and files, and False of none.
         rank: This process's rank, if it should not be detected. Rank 0 sends a model that is not
             sharded.
         keep_local: How many of the newest snapshots stay on this node after they are sent, for
@@ -94,7 +103,7 @@ class Exporter:
         UsageError: An argument or one of those variables is wrong.
     """
 
-    _require_proof = False  # For an exporter that an earlier release pickled.
+    _require_proof = _waives_proof = False  # For an exporter that an earlier release pickled.
 
     def __init__(
         self,
@@ -109,7 +118,7 @@ class Exporter:
         only_improved: bool = False,
         rank: int | None = None,
         keep_local: int = 0,
-        require_proof: bool = False,
+        require_proof: bool | None = None,
         spool_dir: str | os.PathLike[str] | None = None,
         spool_bytes: int | str | None = None,
         buffer_bytes: int | str | None = None,
@@ -130,7 +139,7 @@ class Exporter:
             skip_superseded=bool(skip_superseded),
         )
         self._only_improved = only_improved
-        self._require_proof = bool(require_proof)
+        self._require_proof, self._waives_proof = bool(require_proof), require_proof is False
         self._rank = names.check_count("rank", rank, least=0)
         self._keep_local = names.check_count("keep_local", keep_local, least=0) or 0
         self._connection = Connection(address, token)
@@ -228,8 +237,9 @@ class Exporter:
     ) -> Job:
         """Copy the model and its example input, and return. The weights may change right after.
 
-        The upload and the export happen in the background. This call runs no forward pass and no
-        collective, and never fails because of the network or the server.
+        The upload and the export happen in the background. This call makes no collective, and
+        never fails because of the network or the server. If nothing yet proves the model's present
+        code and settings, it runs the example once, and leaves the model as it was.
 
         Args:
             model: The live model, with any wrappers. None needs `state_dict`, and either
@@ -264,6 +274,7 @@ class Exporter:
                 `(args, kwargs)`.
             expected_outputs: What the model returned for the example, in eval mode.
             merge_lora: Merge PEFT adapters into their base weights, in the model files only.
+            require_proof: In place of the exporter's.
             accept_branches: Lines, as `"net.py:41"`, at which Python branches on a tensor's value
                 and you know that the example's side is right for every input.
             files: What to publish beside the model: paths, and objects with `save_pretrained` such
@@ -382,6 +393,10 @@ class Exporter:
         return self._own_rank().number == 0
 
     @property
+    def _proof_rule(self) -> bool | None:
+        return False if self._waives_proof else self._require_proof or None
+
+    @property
     def _local(self) -> _Local:
         if self._process_local.pid != os.getpid():
             self._process_local = _Local(samples=self._process_local.samples)
@@ -412,7 +427,14 @@ class Exporter:
                 dry_run=True,
             )
             job, plan = self._submit(submission, model, args, kwargs, options)
-        return lambda timeout: report(job.wait(timeout), plan)
+
+        def finish(timeout: float | None) -> CheckReport:
+            status = job.wait(timeout)
+            with self._local.lock:
+                self._local.witnesses.hear(status)
+            return report(status, plan)
+
+        return finish
 
     def _own_rank(self) -> ranks.Rank:
         return ranks.detect() if self._rank is None else ranks.Rank(self._rank)
@@ -430,30 +452,69 @@ class Exporter:
         if not (is_sharded or self.is_rank_zero):
             return self._skipped_on_this_rank(submission), None
 
+        if options.get("require_proof") is None:
+            options = options | {"require_proof": self._proof_rule}
         samples = self._find_samples(model, options.get("method"))
         request = arguments.parse(model, args, kwargs, options, samples)
-        request = dataclasses.replace(
-            request, files=self._local.files.collect(options.get("files"))
-        )
-        if self._require_proof:
-            request = request.requiring_proof()
+        files = self._local.files.collect(options.get("files"), options)
+        request = dataclasses.replace(request, files=files)
         weights = take.list_weights(inventory, state_dict)
-
         decision = self._decide(submission, is_sharded=is_sharded)
         if isinstance(decision, Job):
             return decision, None
-        if inventory is not None and request.architecture is not None:
-            runs_here = decision.dry_run and not is_sharded
-            request = evidence.added(request, inventory, samples, runs_here=runs_here)
-        if decision.rank != 0:
-            request, weights = request.for_other_ranks(), weights.shards_only()
 
-        files, overlaps = take.WeightFiles(weights), bool(self._local.optimizers)
-        make_plan = partial(take.plan, request, inventory, files, self._local.capturer)
-        plan = self._session().filler.send(decision, files, make_plan, overlaps=overlaps)
+        if inventory is None or request.architecture is None:
+            plan = self._send(decision, request, inventory, weights)
+        else:
+            evidence = Evidence.of(request, inventory, weights, samples, state_dict)
+            needs_proof = options["require_proof"] is not False and not decision.local_only
+            plan = self._send_with(evidence, decision, needs_proof=needs_proof)
         if self._policy.monitor and not decision.dry_run and self.improves(decision.metrics):
             self.best_score = decision.metrics[self._policy.monitor]
         return self._job(decision), plan
+
+    def _send_with(
+        self, evidence: Evidence, submission: Submission, *, needs_proof: bool
+    ) -> take.Plan:
+        """Only a capture shows whether the example must run, and then it is made anew."""
+        self._hear()
+        witness = self._local.witnesses.of(evidence.inventory.model, evidence.variant)
+
+        def send(evidence: Evidence) -> take.Plan:
+            lineage = partial(evidence.lineage, witness, submission.job_id) if needs_proof else None
+            request, inventory = evidence.added(), evidence.inventory
+            return self._send(submission, request, inventory, evidence.weights, lineage)
+
+        try:
+            if not submission.dry_run:
+                with suppress(MustRun):
+                    return send(evidence)
+                self._wait_for_copy()
+            witness.note_run(evidence.run_example())
+            return send(evidence.again(self._take_stock(evidence.inventory.model)))
+        finally:
+            evidence.samples.of_example = None  # The next snapshot may have another example.
+
+    def _send(
+        self,
+        submission: Submission,
+        request: take.Request,
+        inventory: Inventory | None,
+        weights: Weights,
+        lineage_for: take.LineageFor | None = None,
+    ) -> take.Plan:
+        if submission.rank != 0:
+            request, weights = request.for_other_ranks(), weights.shards_only()
+        files, overlaps = take.WeightFiles(weights), bool(self._local.optimizers)
+        make_plan = partial(take.plan, request, inventory, files, self._local.capturer, lineage_for)
+        return self._session().filler.send(submission, files, make_plan, overlaps=overlaps)
+
+    def _hear(self) -> None:
+        """Take the outcomes that the uploader has told of."""
+        local = self._local
+        while local.session and local.session.handoff.ended:
+            local.ended.append(status := local.session.handoff.ended.popleft())
+            local.witnesses.hear(status)
 
     def _take_stock(self, model: nn.Module) -> Inventory:
         return Inventory.of(model)

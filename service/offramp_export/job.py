@@ -1,21 +1,24 @@
-"""One job, from the workspace's input to its report."""
+"""One export in a process of its own, from a workspace's input to its report."""
 
 from __future__ import annotations
 
 import sys
 import traceback
 from collections.abc import Callable
+from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from offramp.errors import RebuildError, SnapshotError
 from offramp.snapshot.format.description import DESCRIPTION, Description
-from offramp_export.api import VERSIONS, export_model
-from offramp_export.journal import Journal
-from offramp_export.load import build
+from offramp_export.api import VERSIONS, export
+from offramp_export.load import load
+from offramp_export.manifest import Failure, Manifest
+from offramp_export.progress import Progress
 from offramp_export.refusal import NoRoom, Refusal, frames_of, place, summary, user_lines
-from offramp_export.trainer import Trainer
-from offramp_export.workspace import DISK_FULL, Failure, JobConfig, Report, Workspace, to_json
+from offramp_export.request import Request, Trainer
+from offramp_export.workspace import DISK_FULL, STAGES, JobConfig, Report, Workspace, to_json
 
 _FRAMES_LOGGED = 20
 
@@ -24,34 +27,64 @@ def run(workspace: Workspace) -> None:
     """Export the workspace's snapshot. Whatever the outcome, `workspace.report` tells it."""
     trainer = Trainer()
 
-    def work(journal: Journal) -> None:
+    def request() -> Request:
         nonlocal trainer
         config = msgspec.json.decode(workspace.config.read_bytes(), type=JobConfig)
         description = Description.decode((workspace.snapshot / DESCRIPTION).read_bytes())
         trainer = Trainer(description.versions)
-        journal.labels, journal.turn = config.labels, config.turn
-        model, inputs, trainer = build(workspace.snapshot, description, config, journal)
-        export_model(model, inputs, description.options, journal, trainer)
+        return load(workspace, description, config)
 
-    report = reported(workspace, work)
+    report = reported(workspace, request)
     if failure := report.failure:
-        notes = [n for n in trainer.differing_libraries().values() if n not in failure.message]
-        failure = msgspec.structs.replace(failure, message=" ".join([failure.message, *notes]))
-    workspace.report.write_bytes(to_json(msgspec.structs.replace(report, failure=failure)))
+        notes = [note for note in trainer.differing_libraries() if note not in failure.message]
+        failure = replace(failure, message=" ".join([failure.message, *notes]))
+    workspace.report.write_bytes(to_json(replace(report, failure=failure)))
 
 
-def reported(workspace: Workspace, work: Callable[[Journal], None]) -> Report:
-    journal = Journal(workspace)
-    journal.details["versions"] = dict(VERSIONS)
-    journal.enter("rebuild")
+def reported(workspace: Workspace, request: Callable[[], Request]) -> Report:
+    progress = _WrittenProgress(workspace)
+    progress.reached(Manifest(versions=VERSIONS))
+    progress.enter("rebuild")
     try:
-        work(journal)
+        return progress.report(export(request(), workspace.output, progress))
     except (Exception, SystemExit) as error:
         if cause := error.__cause__ if isinstance(error, Refusal) else error:
             traceback.print_exception(cause, limit=-_FRAMES_LOGGED)
         sys.stderr.flush()
-        return journal.report(_failure(error))
-    return journal.report()
+        report = progress.report(progress.manifest)
+        return replace(
+            report, failure=_failure(error), stage=progress.stage, artifacts=(), proof=None
+        )
+
+
+class _WrittenProgress(Progress):
+    def __init__(self, workspace: Workspace) -> None:
+        super().__init__()
+        self._workspace = workspace
+
+    def enter(self, stage: str) -> None:
+        if stage != self.stage:
+            # Truncating would wait for the disk, which may have gigabytes of weights before it.
+            self._workspace.stage.touch()
+            with self._workspace.stage.open("r+") as file:
+                file.write(stage.ljust(max(map(len, STAGES))))
+        super().enter(stage)
+
+    def reached(self, manifest: Manifest) -> None:
+        super().reached(manifest)
+        if manifest.artifacts:
+            self._workspace.interim_report.write_bytes(to_json(self.report(manifest)))
+
+    def report(self, manifest: Manifest) -> Report:
+        return Report(
+            artifacts=manifest.artifacts,
+            warnings=manifest.warnings,
+            timings=self.timings(),
+            graph_reused=manifest.graph_reused,
+            proof=manifest.proof,
+            graph_keys=tuple(path.stem for path in self._workspace.new_graph.glob("*.graph")),
+            manifest=manifest,
+        )
 
 
 def _failure(error: BaseException) -> Failure:
@@ -61,7 +94,7 @@ def _failure(error: BaseException) -> Failure:
         return Failure("out_of_memory", message, user_lines(cause))
     match error:
         case NoRoom():
-            return Failure(DISK_FULL, "The worker's disk is full.")
+            return Failure(DISK_FULL, "The disk is full.")
         case Refusal():
             return Failure(error.code, error.message, error.lines)
         case RebuildError():
@@ -74,3 +107,7 @@ def _failure(error: BaseException) -> Failure:
     return Failure(
         "internal_error", f"The export raised {summary(error)}. The log has the traceback."
     )
+
+
+if __name__ == "__main__":
+    run(Workspace(Path(sys.argv[1])))

@@ -6,6 +6,7 @@ import re
 import traceback
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 from offramp.snapshot.origin import origin
 
@@ -22,18 +23,22 @@ class NoRoom(Exception):
 class Refusal(Exception):
     """Why a model, or one route for it, gives no artifact. docs/validation.md lists the codes."""
 
-    def __init__(self, code: str, message: str, lines: str = "") -> None:
+    def __init__(
+        self, code: str, message: str, lines: str = "", inputs: Sequence[tuple[Any, ...]] = ()
+    ) -> None:
+        """`inputs` are those on which a file gave a wrong answer."""
         super().__init__(message)
         self.code = code
         self.message = message
         self.lines = lines
+        self.inputs = inputs
 
 
 def place(frames: Iterable[traceback.FrameSummary] | None = None) -> str:
     """The innermost line of the model among the frames or on the stack, as ` (net.py:41)`."""
     innermost_first = list(traceback.extract_stack() if frames is None else frames)[::-1]
     for frame in innermost_first:
-        if frame.name == "outputs_by_path" and origin(frame.filename) == "runtime":
+        if frame.name == "results" and origin(frame.filename) == "runtime":
             break  # Frames beyond are the caller's, not the model's.
         if origin(frame.filename) == "user" or _is_modelling(frame.filename):
             return f" ({Path(frame.filename).name}:{frame.lineno})"

@@ -6,14 +6,16 @@ whatever it finds there as untrusted data.
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 from msgspec import Struct
 
 from offramp.transport import paths
+from offramp_export.manifest import Failure, Manifest, Proof
 
 STAGES = ("rebuild", "trace", "convert", "validate")
 """The stages that pass inside the job's process."""
@@ -22,10 +24,6 @@ DISK_FULL = "disk_full"
 """The code of a failure that is the worker's, and returns the job to the queue."""
 FULL_BYTES = 16 * 2**20
 """A disk with less room than this counts as full."""
-
-
-Proof = Literal["rebuild", "trainer"]
-"""What a job's model files were shown to match."""
 
 
 class JobConfig(Struct, frozen=True):
@@ -37,12 +35,14 @@ class JobConfig(Struct, frozen=True):
     """The job's id, run, step and metrics, for the files that can hold them."""
     turn: int = 0
     """Counts the run's exports. It picks the share of size probes for a reused graph."""
+    proved_by: str = ""
+    """An earlier job in which the worker's model matched the trainer's, with these settings."""
+    refuted: str = ""
+    """Or else the error of one in which it did not."""
 
-
-class Failure(Struct, frozen=True):
-    code: str
-    message: str
-    traceback: str = ""
+    @property
+    def job(self) -> str:
+        return self.labels.get("offramp.job", "")
 
 
 class Report(Struct, frozen=True):
@@ -59,8 +59,20 @@ class Report(Struct, frozen=True):
     proof: Proof | None = None
     graph_keys: tuple[str, ...] = ()
     """A SHA-256 for each graph that `new_graph` holds for the run's later jobs."""
-    details: dict[str, Any] = {}
-    """For the manifest: `inputs`, `outputs`, `formats` (routes and errors) and `versions`."""
+    manifest: Manifest = Manifest()
+    """What the job found, even if it failed."""
+
+    def without_optional(self, cause: str) -> Report:
+        """For an interim report, after the process has ended for this cause."""
+        warning = f"The optional formats were left out. {cause}"
+        return msgspec.structs.replace(self, warnings=(*self.warnings, warning))
+
+    def beside(self, files: Iterable[str]) -> Report:
+        """A failure, if the user's files cannot be published with the artifacts."""
+        if (twice := paths.clash([*self.artifacts, *files])) is None:
+            return self
+        message = f"`files` has {twice!r}, where a format writes too. Give it another name."
+        return msgspec.structs.replace(self, failure=Failure("bad_options", message), proof=None)
 
 
 def graph_files(key: str) -> tuple[str, str]:

@@ -9,13 +9,16 @@ from pathlib import Path
 import msgspec
 import torch
 
+from offramp.snapshot import take
+from offramp.snapshot.format.description import Lineage
 from offramp.snapshot.format.inputs import Inputs
-from offramp.snapshot.take import save
 from offramp.snapshot.weights.inventory import Inventory
-from offramp.submit import arguments, evidence
+from offramp.submit import arguments
+from offramp.submit.evidence import Evidence
 from offramp.submit.watching import Samples, Watch
 from offramp_export.workspace import Report
 from tests.export.harness import Outcome, new_workspace, options_for
+from tests.support.snapshots import save
 
 
 class Apart:
@@ -36,13 +39,23 @@ class Apart:
             validate()
         then()
         request = arguments.parse(model, (), None, {"formats": ["onnx"], **given}, samples)
-        request = evidence.added(request, Inventory.of(model), samples, runs_here=False)
-        workspace = new_workspace(folder, after)
-        save(workspace.snapshot, model, request.inputs, request.options, request.recorded)
+        return self._with_evidence(new_workspace(folder, after), model, request, samples)
+
+    def export_once_run(self, folder, model, *args, kwargs=None, **given):
+        """As the first `submit(model, args, kwargs)` of a model that nobody watches."""
+        request = arguments.parse(model, args, kwargs, {"formats": ["onnx"], **given})
+        return self._with_evidence(new_workspace(folder), model, request, None)
+
+    def _with_evidence(self, workspace, model, request, samples):
+        inventory = Inventory.of(model)
+        weights = take.list_weights(inventory, None)
+        evidence = Evidence.of(request, inventory, weights, samples, None)
+        lineage = Lineage(why_none=evidence.run_example() if samples is None else "")
+        take.save(workspace.snapshot, evidence.added(), inventory, weights, lineage)
         return self.run(workspace)
 
     def run(self, workspace):
-        workspace.config.write_text("{}")
+        workspace.config.write_text('{"labels": {"offramp.job": "apart"}}')
         self._process = self._process or subprocess.Popen(
             [sys.executable, "-P", Path(__file__).with_name("forked.py")],
             env={"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"},

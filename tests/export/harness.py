@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import json
 import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,10 +12,9 @@ import torch
 
 from offramp.snapshot.format.inputs import Inputs
 from offramp.snapshot.options import Axis, Options
-from offramp_export.api import export_model
 from offramp_export.job import reported
-from offramp_export.trainer import Trainer
-from offramp_export.workspace import Report, Workspace
+from offramp_export.request import Request, Trainer
+from offramp_export.workspace import JobConfig, Report, Workspace
 
 FILES = {
     "onnx": "model.onnx",
@@ -38,12 +38,16 @@ class Outcome:
     def message(self):
         return self.report.failure.message
 
+    @property
+    def details(self):
+        return json.loads(self.report.manifest.encode())
+
     def entry(self, format="onnx"):
         assert self.report.failure is None, self.report.failure
-        return self.report.details["formats"][format]
+        return self.details["formats"][format]
 
     def names(self, side):
-        return [port["name"] for port in self.report.details[side]]
+        return [port["name"] for port in self.details[side]]
 
     def path(self, format="onnx"):
         assert FILES[format] in self.report.artifacts, self.report.failure or self.report.warnings
@@ -102,13 +106,12 @@ def export(
     """`after` is an earlier outcome of the same run."""
     workspace = new_workspace(folder, after)
     inputs = Inputs(args, kwargs or {}, check_inputs, expected, accept_reduced=accept_reduced)
-    trainer = Trainer(recorded=recorded)
-
-    def work(journal):
-        journal.turn, journal.labels = turn, {"offramp.job": workspace.root.name}
-        export_model(model, inputs, options_for(**options), journal, trainer)
-
-    return Outcome(workspace, reported(workspace, work))
+    config = JobConfig(labels={"offramp.job": workspace.root.name}, turn=turn)
+    folders = workspace.scratch, workspace.graphs, workspace.new_graph
+    request = Request(
+        model, inputs, options_for(**options), *folders, Trainer(recorded=recorded), config
+    )
+    return Outcome(workspace, reported(workspace, lambda: request))
 
 
 def tensors_of(value):

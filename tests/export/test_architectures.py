@@ -20,7 +20,7 @@ from offramp.snapshot.format.description import (
     Transformers,
 )
 from offramp_export.workspace import JobConfig, Report
-from offramp_service import pipeline
+from offramp_service import entry
 from tests.export.harness import Outcome, assert_matches, new_workspace, options_for
 from tests.export.well_known import tiny
 
@@ -59,7 +59,7 @@ def run(folder, architecture, weights, allowed=(f"{__name__}:*",), versions=None
     )
     (workspace.snapshot / DESCRIPTION).write_bytes(description.encode())
     workspace.config.write_bytes(msgspec.json.encode(JobConfig(allowed)))
-    pipeline.run(workspace)
+    entry.run(workspace)
     return Outcome(workspace, msgspec.json.decode(workspace.report.read_bytes(), type=Report))
 
 

@@ -12,7 +12,7 @@ pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.spread]
 
 def shapes(outcome):
     assert outcome.report.failure is None, outcome.report.failure
-    return {port["name"]: list(port["shape"]) for port in outcome.report.details["inputs"]}
+    return {port["name"]: list(port["shape"]) for port in outcome.details["inputs"]}
 
 
 def auto(folder, model, *args, **options):
@@ -99,7 +99,7 @@ def test_an_axis_with_a_branch_is_bounded_and_reported(tmp_path):
     outcome = auto(tmp_path, Pooled(), torch.randn(2, 8, 4))
 
     assert shapes(outcome) == {"x": ["batch", "length", 4]}
-    assert outcome.report.details["axes"]["length"]["max"] == 16
+    assert outcome.details["axes"]["length"]["max"] == 16
     assert "'length' only up to 16" in outcome.report.warnings[0]
     assert_matches(outcome.open(), Pooled(), torch.randn(3, 16, 4))
 

@@ -39,7 +39,7 @@ def test_artifacts_are_right_on_inputs_that_validation_never_saw(exported, name)
     second = exported(case, formats, trained, after=first)
     assert_right(second, formats, trained, case.inputs())
     for key in ("axes", "outputs", "unchecked_axes"):
-        assert second.report.details[key] == first.report.details[key]
+        assert second.details[key] == first.details[key]
 
 
 def assert_right(outcome, formats, model, calls):

@@ -43,7 +43,7 @@ def named_lines(message):
 
 
 def assert_refused(outcome, case, code):
-    assert outcome.code == code, outcome.report.failure or outcome.report.details
+    assert outcome.code == code, outcome.report.failure or outcome.details
     assert case.culprit in named_lines(outcome.message), outcome.message
 
 
@@ -211,7 +211,7 @@ def test_the_lines_that_a_refusal_offers_to_accept_give_files(tmp_path, name):
     second = exported(tmp_path, case, accept_branches=lines, formats=FORMATS, after=first)
 
     for outcome in (first, second):
-        assert outcome.report.details["accepted_branches"] == list(lines)
+        assert outcome.details["accepted_branches"] == list(lines)
         for format in FORMATS:
             assert_matches(outcome.open(format), built(case.make), torch.randn(1, 40, 6))
 
@@ -334,4 +334,4 @@ def test_a_path_for_tracers_runs_only_for_a_format_that_traces(tmp_path):
     assert export(tmp_path, Net(), X, dynamic_axes="batch").code is None
     assert not entered.is_set()
     traced = export(tmp_path, Net(), X, dynamic_axes="batch", formats=SCRIPT)
-    assert "batch=3001" in traced.report.details["probes"]
+    assert "batch=3001" in traced.details["probes"]

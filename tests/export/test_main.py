@@ -1,8 +1,10 @@
 """Captured snapshots, rebuilt and exported in processes of their own."""
 
+import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -20,7 +22,7 @@ from pathlib import Path
 import lightning, torch, torchmetrics
 from offramp.snapshot.format.inputs import Inputs
 from offramp.snapshot.options import Options
-from offramp.snapshot.take import save
+from tests.support.snapshots import save
 
 STEP = 0
 
@@ -61,7 +63,7 @@ def epochs(tmp_path_factory, apart):
     workspaces = [new_workspace(folder) for _ in range(5)]
     (folder / "train.py").write_text(TRAINER)
     command = [sys.executable, folder / "train.py", *(w.snapshot for w in workspaces)]
-    subprocess.run(command, check=True)
+    subprocess.run(command, check=True, env=os.environ | {"PYTHONPATH": str(Path.cwd())})
     (workspaces[4].snapshot / DESCRIPTION).write_text("{")
     outcomes = [apart.run(workspaces[0])]
     for workspace in workspaces[1:]:
@@ -75,7 +77,7 @@ def test_a_job_reports_its_files_stages_and_errors(epochs):
 
     assert report.artifacts == ("model.onnx", "model.pt"), report
     assert report.timings.keys() == set(STAGES)
-    assert report.details["versions"]["torch"] == torch.__version__
+    assert report.manifest.versions["torch"] == torch.__version__
     assert 0 <= epochs[0].entry()["tolerance_used"] <= 1
 
 

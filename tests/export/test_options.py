@@ -39,7 +39,7 @@ def test_inputs_and_outputs_are_named_after_parameters_and_keys(tmp_path):
 
     assert outcome.names("inputs") == ["x", "features.user.0", "more.0", "shift"]
     assert outcome.names("outputs") == ["output_0", "hidden.0", "hidden.1", "top"]
-    details = outcome.report.details
+    details = outcome.details
     assert details["inputs"][0] == {"name": "x", "dtype": "float32", "shape": ["batch", 6]}
     assert details["inputs"][3]["shape"] == []
     assert details["outputs"][0]["shape"] == ["batch", 4]
@@ -123,7 +123,7 @@ def test_an_axis_that_cannot_vary_is_reported_as_unchecked(tmp_path):
     )
 
     assert outcome.report.artifacts == ("model.onnx", "model.pt")
-    assert outcome.report.details["unchecked_axes"] == ["width"]
+    assert outcome.details["unchecked_axes"] == ["width"]
     assert "'width' is unchecked" in outcome.report.warnings[0]
 
 
@@ -150,7 +150,7 @@ def test_bfloat16_is_upcast_even_where_the_code_names_it(tmp_path):
     model = Named().bfloat16()
     outcome = export(tmp_path, model, X)
 
-    assert outcome.report.details["upcast"] == {"bfloat16": "float32"}
+    assert outcome.details["upcast"] == {"bfloat16": "float32"}
     torch.testing.assert_close(outcome.open()(X)[0], model.head(X))
 
 
@@ -158,7 +158,7 @@ def test_check_inputs_join_the_probes(tmp_path):
     more = [((), {"x": torch.randn(50, 6)})]
     outcome = export(tmp_path, Head(), X, dynamic_axes=BATCH, check_inputs=more, formats=SCRIPT)
 
-    assert "check_inputs[0]" in outcome.report.details["probes"]
+    assert "check_inputs[0]" in outcome.details["probes"]
 
 
 @pytest.mark.parametrize(

@@ -14,10 +14,10 @@ from torch import nn
 
 from offramp.snapshot.format.description import DESCRIPTION, Description
 from offramp.snapshot.format.inputs import Inputs
-from offramp.snapshot.take import save
 from tests.export.harness import assert_matches, new_workspace, options_for
 from tests.export.test_peft import adapted
 from tests.export.well_known import text, tiny
+from tests.support.snapshots import save
 
 pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.spread]
 
@@ -36,7 +36,7 @@ class Net(nn.Module):
 
 
 def plain(apart, folder, model, example=X):
-    return apart.export(folder, model, example, dynamic_axes="batch")
+    return apart.export_once_run(folder, model, example, dynamic_axes="batch")
 
 
 def watched(apart, folder, model, example=X, **options):
@@ -73,7 +73,7 @@ def test_a_variable_that_changes_the_result_is_named_and_its_value_is_not(
     monkeypatch.setenv(name := f"KEY_{secrets.token_hex(8)}", secret := secrets.token_hex(8))
     outcome = submit(apart, tmp_path, Net(finish))
 
-    assert outcome.code == ("reads_environment" if submit is plain else "trainer_mismatch")
+    assert outcome.code == "trainer_mismatch"
     assert "SOFT_CAP (test_proof.py:" in outcome.message
     sent = b"".join(path.read_bytes() for path in outcome.workspace.snapshot.iterdir())
     assert secret.encode() not in sent
@@ -120,7 +120,7 @@ def test_a_file_matters_only_if_the_trainer_has_it(apart, tmp_path, monkeypatch,
 
     Path("scale.txt").write_text("2.5")
     outcome = submit(apart, tmp_path, model)
-    assert outcome.code == ("reads_file" if submit is plain else "trainer_mismatch")
+    assert outcome.code == "trainer_mismatch"
     assert "scale.txt" in outcome.message
 
 
@@ -186,7 +186,7 @@ class Table(nn.Module):
 @both_ways
 def test_the_order_of_a_set_is_refused_unless_it_is_sorted(apart, tmp_path, submit):
     outcome = submit(apart, tmp_path, Table(list), ROW)
-    assert outcome.code == ("set_order" if submit is plain else "trainer_mismatch")
+    assert outcome.code == "trainer_mismatch"
     assert "columns" in outcome.message
 
     model = Table(sorted)
@@ -216,7 +216,7 @@ def test_another_version_of_a_library_is_a_warning_and_in_the_report(apart, tmp_
 
     assert (report.failure, report.proof) == (None, "rebuild")
     assert report.warnings == (f"The trainer has transformers 5.0 and the worker has {ours}.",)
-    assert report.details["versions"]["transformers"] == ours
+    assert report.manifest.versions["transformers"] == ours
 
 
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "microsoft/resnet-50"])
@@ -227,7 +227,7 @@ def test_bfloat16_autocast_in_the_trainer_is_allowed_for(apart, tmp_path, name):
     outcome = apart.export_watched(tmp_path, model, validate, formats=["torchscript"])
 
     assert (outcome.report.failure, outcome.report.proof) == (None, "trainer")
-    assert 1e-4 < max(outcome.report.details["trainer_outputs"].values()) < 0.1
+    assert 1e-4 < max(outcome.details["trainer_outputs"].values()) < 0.1
 
 
 def test_a_librarys_own_aliases_are_not_blamed_as_patches(apart, tmp_path):
@@ -263,15 +263,15 @@ def _write(model):
 @pytest.mark.parametrize(
     "change", [_step, _swap, _write, lambda model: model.load_state_dict(Net().state_dict())]
 )
-def test_outputs_of_other_weights_neither_prove_nor_fail(apart, tmp_path, change):
+def test_outputs_of_other_weights_neither_prove_nor_contradict(apart, tmp_path, change):
     model = Net()
     outcome = watched(apart, tmp_path, model, then=lambda: change(model), formats=["torchscript"])
 
-    assert (outcome.report.proof, outcome.report.warnings) == ("rebuild", ())
-    assert_matches(outcome.open("torchscript"), model, OTHER)
+    assert outcome.code == "no_proof"
+    assert "not those of these weights" in outcome.message
 
 
-def test_a_temperature_that_changed_after_the_call_does_not_fail_the_job(apart, tmp_path):
+def test_a_temperature_that_changed_after_the_call_is_no_mismatch(apart, tmp_path):
     class Annealed(Net):
         def forward(self, x):
             return self.body(x) / self.temperature
@@ -280,6 +280,5 @@ def test_a_temperature_that_changed_after_the_call_does_not_fail_the_job(apart, 
     model.temperature = 1.0
     outcome = watched(apart, tmp_path, model, then=lambda: setattr(model, "temperature", 0.5))
 
-    assert outcome.report.proof == "rebuild"
-    assert "'temperature' changed" in outcome.report.warnings[0]
-    assert_matches(outcome.open(), model, OTHER)
+    assert outcome.code == "no_proof"
+    assert "'temperature' changed" in outcome.message

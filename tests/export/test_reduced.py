@@ -3,7 +3,7 @@ import pytest
 import torch
 from torch import nn
 
-from offramp_export.formats import base
+from offramp_export.formats import attempts
 from offramp_export.formats.onnx import reduced
 from tests.export.cases.case import Head, Stack
 from tests.export.harness import assert_matches, eager, export
@@ -63,7 +63,7 @@ def test_samples_calibrate_a_static_route_that_others_judge(apart, tmp_path):
 
 def test_the_fastest_route_wins_and_a_slow_winner_is_warned_of(tmp_path, monkeypatch):
     races = iter([(9, 9), (4, 9), (6, 4), (3.9, 4)])
-    monkeypatch.setattr(base, "latencies_ms", lambda _: next(races))
+    monkeypatch.setattr(attempts, "latencies_ms", lambda _: next(races))
     monkeypatch.setattr(reduced, "latencies_ms", lambda _: (4, 2))
     outcome = export(tmp_path, nn.Linear(64, 64), torch.randn(2, 3, 64), formats=("onnx-int8",))
 

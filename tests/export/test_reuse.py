@@ -174,11 +174,11 @@ def later_jobs(folder, model, turns):
 
 def test_later_jobs_take_turns_at_the_sizes_and_say_which_job_checked_the_rest(tmp_path):
     first, *later = later_jobs(tmp_path, Adapted(), range(7, 7 + SHARES))
-    every = set(first.report.details["probes"])
+    every = set(first.details["probes"])
 
-    assert set().union(*(each.report.details["probes"] for each in later)) == every
+    assert set().union(*(each.details["probes"] for each in later)) == every
     for outcome in later:
-        here, earlier = set(outcome.report.details["probes"]), outcome.entry()["checked_earlier"]
+        here, earlier = set(outcome.details["probes"]), outcome.entry()["checked_earlier"]
         assert (earlier["job_id"], set(earlier["probes"])) == ("job-0", every - here)
         assert {name for name in every if "=" not in name} | {"batch=2, length=41"} <= here
 
@@ -188,7 +188,7 @@ def test_every_size_is_probed_again_once_a_weight_that_was_zero_counts(tmp_path)
     model.gate.data += 0.01
     first, second = later_jobs(tmp_path, model, [0])
 
-    assert set(second.report.details["probes"]) == set(first.report.details["probes"])
+    assert set(second.details["probes"]) == set(first.details["probes"])
     assert (second.report.graph_reused, second.report.graph_keys) == (True, first.report.graph_keys)
 
 

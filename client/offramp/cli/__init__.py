@@ -34,6 +34,7 @@ _COMMANDS = {
     "download": ("offramp.cli.transfers", "Download a job's artifacts."),
     "flush": ("offramp.cli.transfers", "Send the snapshots that wait in this node's spool."),
     "push": ("offramp.cli.push", "Export a checkpoint file."),
+    "export": ("offramp.cli.push", "Export a checkpoint file into a folder, with no server."),
 }
 
 

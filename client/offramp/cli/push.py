@@ -1,4 +1,4 @@
-"""The command that exports a checkpoint file."""
+"""The commands that export a checkpoint file, through a server or on this machine."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ import click
 
 from offramp.cli import display
 from offramp.cli.jobs import finish
-from offramp.cli.options import json_option, server_options
-from offramp.errors import UsageError
-from offramp.remote.status import JobState
+from offramp.cli.options import Command, json_option, server_options
+from offramp.errors import ExportFailed, UsageError
+from offramp.remote.status import JobState, JobStatus
 from offramp.snapshot.format.description import Factory, Transformers
 from offramp.snapshot.options import GENERATE
 from offramp.upload.submission import pushing
@@ -35,103 +35,169 @@ _COMPANION = re.compile(
 _EXISTING = click.Path(exists=True, path_type=Path)
 
 
+def _checkpoint_options(command: Command) -> Command:
+    options = (
+        click.option(
+            "--step", type=int, help="The default is the checkpoint's own, if it has one."
+        ),
+        click.option("--name", default="", help="A label for the job."),
+        click.option(
+            "--architecture",
+            metavar="NAME",
+            help="A factory (package.module:function), or a Transformers class. A Transformers "
+            "folder names its own. A server must allow the factory.",
+        ),
+        click.option(
+            "--arguments", metavar="JSON", help="For the factory; or the Transformers config."
+        ),
+        click.option(
+            "--input",
+            "inputs",
+            multiple=True,
+            metavar="SPEC",
+            help="An input to make up, its dynamic axes named: 'x=float32[batch=2,3,224,224]'.",
+        ),
+        click.option(
+            "--example", type=_EXISTING, help="A safetensors or .pt file of real inputs by name."
+        ),
+        click.option("--dynamic-axes", metavar="JSON", help="As in submit(), or just: batch"),
+        click.option(
+            "--format", "formats", multiple=True, metavar="NAME", help="As in submit(), or: none"
+        ),
+        click.option(
+            "--file", "files", multiple=True, type=_EXISTING, help="Publish it with the model."
+        ),
+        click.option("--method", default="forward", help="The method to export."),
+        click.option("--opset", type=int),
+        click.option(
+            "--key", help="Where the weights are: `ema`, or a submodule such as `state_dict.net`."
+        ),
+        click.option("--ignore-objects", is_flag=True, help="Pass over pickled objects, unloaded."),
+        click.option(
+            "--keep-prefix", is_flag=True, help="Keep `model.` in the keys, and all beside it."
+        ),
+        json_option,
+    )
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
 @click.command()
 @click.argument("file", type=_EXISTING)
 @click.option("--run", required=True, help="The run that the job belongs to.")
-@click.option("--step", type=int, help="The default is the checkpoint's own, if it has one.")
-@click.option("--name", default="", help="A label for the job.")
-@click.option(
-    "--architecture",
-    metavar="NAME",
-    help="A factory that the server allows (package.module:function), or a Transformers class. A "
-    "Transformers folder names its own.",
-)
-@click.option("--arguments", metavar="JSON", help="For the factory; or the Transformers config.")
-@click.option(
-    "--input",
-    "inputs",
-    multiple=True,
-    metavar="SPEC",
-    help="An input to make up, with its dynamic axes named: 'x=float32[batch=2,3,224,224]'.",
-)
-@click.option("--example", type=_EXISTING, help="A safetensors or .pt file of real inputs by name.")
-@click.option("--dynamic-axes", metavar="JSON", help="As in submit(), or just: batch")
-@click.option("--format", "formats", multiple=True, metavar="NAME", help="As in submit(), or: none")
-@click.option("--file", "files", multiple=True, type=_EXISTING, help="Publish it with the model.")
-@click.option("--method", default="forward", help="The method to export.")
-@click.option("--opset", type=int)
-@click.option(
-    "--key", help="Where the weights are: `ema`, or a submodule such as `state_dict.net`."
-)
-@click.option("--ignore-objects", is_flag=True, help="Pass over pickled objects, unloaded.")
-@click.option("--keep-prefix", is_flag=True, help="Keep `model.` in the keys, and all beside it.")
+@_checkpoint_options
 @click.option("--wait/--no-wait", default=True, help="Wait for the export, or only the upload.")
-@json_option
 @server_options
 def push(file: Path, **flags: Any) -> None:
     """Export a checkpoint: a torch.save or safetensors file, a Lightning .ckpt, a Transformers or
     diffusers folder, an index of shards, or a torch.distributed.checkpoint folder. No code is sent,
     and none is loaded.
     """
-    from offramp.checkpoints import reading
     from offramp.client import Client
     from offramp.exporter import Exporter
-    from offramp.snapshot.weights.replacement import listed
 
     where = {key: flags[key] for key in ("address", "token", "spool_dir")}
     exporter = Exporter(run=flags["run"], rank=0, **where)
-    formats = (
-        tuple(name for name in flags["formats"] if name != "none") if flags["formats"] else None
-    )
-    args, kwargs, axes = _example(flags["inputs"], flags["example"])
-    if flags["dynamic_axes"]:
-        axes = _dynamic_axes(flags["dynamic_axes"])
-
-    checkpoint = reading.read(file, key=flags["key"], ignore_objects=flags["ignore_objects"])
-    architecture = _architecture(flags["architecture"], flags["arguments"], checkpoint.architecture)
-    if formats != () and architecture is None:
-        raise UsageError("Name the model with --architecture, or store weights with --format none.")
-    if formats != () and not (args or kwargs or GENERATE in (formats or ())):
-        raise UsageError("Give an example with --example, or --input 'x=float32[batch=2,3,32,32]'.")
-    keep_prefix = flags["keep_prefix"] or checkpoint.architecture is not None
-
+    checkpoint = _Checkpoint(file, flags)
     next(Client(**where).statuses(flags["run"]), None)  # An absent server is an error here.
 
-    def submit(state: dict[str, Any]) -> Job:
+    def submit(options: dict[str, Any]) -> Job:
         with exporter, pushing():
-            return exporter.submit(
-                None,
-                args,
-                kwargs,
-                step=checkpoint.step if flags["step"] is None else flags["step"],
-                name=flags["name"],
-                formats=formats,
-                dynamic_axes=axes,
-                state_dict=reading.canonical(state, keep_prefix=keep_prefix),
-                architecture=architecture,
-                method=flags["method"],
-                opset=flags["opset"],
-                files=[
-                    _beside(file) if checkpoint.architecture and formats != () else {},
-                    *flags["files"],
-                ],
-            )
+            return exporter.submit(None, **options)
 
-    state, losses = checkpoint.state_dict, list[str]()
-    if architecture is not None and not keep_prefix:
-        state, losses = reading.without_losses(state)
-    if losses:
-        click.echo(display.plain(f"Leaving out {listed(losses)}, as no part of `model`."), err=True)
-    job = submit(state)
-    if flags["wait"] and _lacked(job, losses):
-        click.echo("The architecture has those too. Pushing all the weights.", err=True)
+    job = submit(checkpoint.options())
+    is_sent = job.status().state is not JobState.PENDING
+    if flags["wait"] and is_sent and checkpoint.losses and checkpoint.lacked(job.wait()):
         job.delete()
-        job = submit(checkpoint.state_dict)
+        job = submit(checkpoint.options(whole=True))
     status = job.status()
     if flags["wait"] and status.state is not JobState.PENDING:
         finish(job, None, as_json=flags["as_json"])
     display.show(status, as_json=flags["as_json"])
     sys.exit(1 if status.state in (JobState.PENDING, JobState.FAILED) else 0)
+
+
+@click.command("export")
+@click.argument("file", metavar="CHECKPOINT", type=_EXISTING)
+@click.argument("folder", type=click.Path(file_okay=False, path_type=Path))
+@_checkpoint_options
+def export_here(file: Path, folder: Path, **flags: Any) -> None:
+    """Export a checkpoint into FOLDER, with no server. It takes what `offramp push` does. A factory
+    may lie in the working folder.
+    """
+    from offramp.local import export
+
+    def run(options: dict[str, Any]) -> JobStatus:
+        try:
+            return export(None, folder=folder, **options)
+        except ExportFailed as failed:
+            return failed.status
+
+    checkpoint = _Checkpoint(file, flags)
+    sys.path.append(str(Path.cwd()))
+    status = run(checkpoint.options())
+    if checkpoint.lacked(status):
+        status = run(checkpoint.options(whole=True))
+    display.show(status, as_json=flags["as_json"])
+    sys.exit(0 if status.state is JobState.SUCCEEDED else 1)
+
+
+class _Checkpoint:
+    """A file and the flags, as the arguments of an export."""
+
+    def __init__(self, file: Path, flags: Mapping[str, Any]) -> None:
+        from offramp.checkpoints import reading
+
+        formats = tuple(n for n in flags["formats"] if n != "none") if flags["formats"] else None
+        args, kwargs, axes = _example(flags["inputs"], flags["example"])
+        if flags["dynamic_axes"]:
+            axes = _dynamic_axes(flags["dynamic_axes"])
+        found = reading.read(file, key=flags["key"], ignore_objects=flags["ignore_objects"])
+        architecture = _architecture(flags["architecture"], flags["arguments"], found.architecture)
+        if formats != () and architecture is None:
+            raise UsageError(
+                "Name the model with --architecture, or store weights with --format none."
+            )
+        if formats != () and not (args or kwargs or GENERATE in (formats or ())):
+            raise UsageError(
+                "Give an example with --example, or --input 'x=float32[batch=2,3,32,32]'."
+            )
+        self._keep_prefix = flags["keep_prefix"] or found.architecture is not None
+        self._whole = self._state = found.state_dict
+        self.losses: Sequence[str] = ()
+        """The keys that are left out at first."""
+        if architecture is not None and not self._keep_prefix:
+            self._state, self.losses = reading.without_losses(found.state_dict)
+        beside = _beside(file) if found.architecture and formats != () else {}
+        self._options = {
+            "args": args,
+            "kwargs": kwargs,
+            "step": found.step if flags["step"] is None else flags["step"],
+            "formats": formats,
+            "dynamic_axes": axes,
+            "architecture": architecture,
+            "files": [beside, *flags["files"]],
+            **{key: flags[key] for key in ("name", "method", "opset")},
+        }
+
+    def options(self, *, whole: bool = False) -> dict[str, Any]:
+        from offramp.checkpoints.reading import canonical
+        from offramp.snapshot.weights.replacement import listed
+
+        if whole:
+            click.echo("The architecture has those too. Taking all the weights.", err=True)
+        elif self.losses:
+            note = f"Leaving out {listed(self.losses)}, as no part of `model`."
+            click.echo(display.plain(note), err=True)
+        state = canonical(self._whole if whole else self._state, keep_prefix=self._keep_prefix)
+        return self._options | {"state_dict": state}
+
+    def lacked(self, status: JobStatus) -> bool:
+        """Whether the job failed for want of the `losses`. Only it knows the architecture."""
+        error = status.error
+        is_mismatch = error is not None and error.code == "weights_mismatch"
+        return is_mismatch and any(key in str(error) for key in self.losses)
 
 
 def _beside(checkpoint: Path) -> dict[str, bytes]:
@@ -144,16 +210,6 @@ def _beside(checkpoint: Path) -> dict[str, bytes]:
         return for_other_readers({path.name: path.read_bytes() for path in found})
     except (OSError, ValueError) as error:
         raise UsageError(f"The tokenizer's files in {folder} cannot be read: {error}.") from None
-
-
-def _lacked(job: Job, keys: Sequence[str]) -> bool:
-    """Whether the job failed for want of these weights. Only the worker knows the architecture."""
-    if not keys or job.status().state is JobState.PENDING:
-        return False
-    error = job.wait().error
-    return bool(
-        error and error.code == "weights_mismatch" and any(k in error.message for k in keys)
-    )
 
 
 def _architecture(

@@ -11,9 +11,9 @@ import click
 from offramp.cli.options import with_client
 from offramp.client import Client
 from offramp.errors import ArtifactNotFound, JobNotFound
-from offramp.remote import manifest
 from offramp.remote.status import JobStatus
 from offramp.report.page import page
+from offramp_export import manifest
 
 _MOST_MANIFESTS = 100
 

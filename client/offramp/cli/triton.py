@@ -10,8 +10,8 @@ from pathlib import Path
 from offramp.config import names
 from offramp.errors import ArtifactNotFound, OfframpError, UsageError
 from offramp.job import Job
-from offramp.remote import manifest
 from offramp.remote.status import JobStatus
+from offramp_export import manifest
 
 _TYPES = {
     "bool": "BOOL",

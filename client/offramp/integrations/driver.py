@@ -64,9 +64,9 @@ class _Exporter(Exporter):
 
     def ended(self) -> Iterator[JobStatus]:
         """The outcomes that the uploader has told of since the last call."""
-        session = self._local.session
-        while session and session.handoff.ended:
-            yield session.handoff.ended.popleft()
+        self._hear()
+        while self._local.ended:
+            yield self._local.ended.popleft()
 
     def _why_not_improved(self, metrics: Mapping[str, float]) -> None:
         """The driver applies `only_improved` itself, since a periodic save has no metric."""
@@ -106,6 +106,8 @@ class Driver:
         **options: Any,
     ) -> None:
         own = {key: options.pop(key) for key in options.keys() & _EXPORTER_OPTIONS}
+        if not run_example:  # Whoever forbids that run does without the proof that it gives.
+            own.setdefault("require_proof", False)
         self.exporter = _Exporter(address, **own)
         self.monitor: str | None = own.get("monitor")
         self.mode: str = own.get("mode", "min")

@@ -116,9 +116,6 @@ class Source:
         if self._has_result or (self._is_sharded and not sharding.is_unit(type(model))):
             return
         self._run_example(model)
-        for module in model.modules() if self._is_sharded else ():
-            if hasattr(type(module), "reshard"):  # The root would keep its gathered weights.
-                module.reshard()  # type: ignore[operator]
 
     def _before_call(self, module: nn.Module, call: Call) -> After | None:
         is_validation = self.is_validating and not wrappers.inner_module(module).training
@@ -127,6 +124,8 @@ class Source:
         if not self._records or not (is_validation or self._observer.sees_training):
             return None
         if is_validation and not self._has_validated:  # Its calls outrank those of training.
+            for earlier in self._called:
+                self._samples_of(earlier).clear()
             self._called.clear()
             self._has_validated, self._observer.sees_training = True, False
         self._called[module] = None

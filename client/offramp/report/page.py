@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from offramp.remote.manifest import Manifest
 from offramp.remote.status import JobStatus, RunStatus
 from offramp.report import sections
 from offramp.report.markup import Markup, render, tag
+from offramp_export.manifest import Manifest
 
 _HEAD = Markup(
     '<meta charset="utf-8"><meta name="viewport" content="width=device-width">'

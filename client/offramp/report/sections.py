@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from importlib import resources
 from typing import Protocol, TypeVar
 
-from offramp.remote.manifest import Manifest
 from offramp.remote.status import STAGES, JobState, JobStatus, RunStatus
 from offramp.report.chart import Point, line_chart
 from offramp.report.markup import Content, Markup, tag
+from offramp_export.manifest import Manifest
 
 _MOST_CHARTS = 4
 _SMALLEST_SHARE = 1e-6

@@ -19,6 +19,12 @@ from typing import Any, Literal
 Origin = Literal["user", "library", "runtime"]
 
 _RUNTIME_PACKAGES = ("torch", "offramp", "offramp_export", "offramp_service")
+# Found without importing torch, which a worker's own process never does.
+_RUNTIME_FOLDERS = [
+    folder
+    for spec in filter(None, map(find_spec, _RUNTIME_PACKAGES))
+    for folder in spec.submodule_search_locations or ()
+]
 _ALWAYS_LIBRARIES = frozenset({*_RUNTIME_PACKAGES, "numpy", *sys.builtin_module_names})
 _STANDARD_LIBRARY = (sysconfig.get_path("stdlib"), sysconfig.get_path("platstdlib"))
 _GENERATED = ("<frozen ", "<eval_with_key")
@@ -29,7 +35,7 @@ _known: dict[str, tuple[object, bool]] = {}
 def origin(path: str) -> Origin:
     """Whose code a file holds. The runtime is Python itself, torch and Offramp."""
     file = PurePath(path)
-    if path.startswith(_GENERATED) or any(map(file.is_relative_to, _runtime_folders())):
+    if path.startswith(_GENERATED) or any(map(file.is_relative_to, _RUNTIME_FOLDERS)):
         return "runtime"
     if {"site-packages", "dist-packages"}.intersection(file.parts):
         return "library"
@@ -120,10 +126,3 @@ def _is_user_module(name: str, module: object) -> bool:
     if folders := list(namespace.get("__path__") or ()):
         return any(map(is_user_file, folders))
     return is_user_module(package) if rest else package not in sys.stdlib_module_names
-
-
-@functools.cache
-def _runtime_folders() -> list[str]:
-    """Found without importing torch, which a worker's own process never does."""
-    specs = filter(None, map(find_spec, _RUNTIME_PACKAGES))
-    return [folder for spec in specs for folder in spec.submodule_search_locations or ()]

@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import platform
-import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import torch
-from torch import nn
 
 from offramp._version import __version__
 from offramp.snapshot import packages
 from offramp.snapshot.capture import Capturer
+from offramp.snapshot.capture.settings import Settings
 from offramp.snapshot.format import samples, tree
-from offramp.snapshot.format.assemble import Region, assemble
+from offramp.snapshot.format.assemble import assemble
 from offramp.snapshot.format.description import (
     CODE,
     DESCRIPTION,
@@ -29,6 +27,7 @@ from offramp.snapshot.format.description import (
     Description,
     Extent,
     Factory,
+    Lineage,
     Transformers,
     published_file,
 )
@@ -45,6 +44,8 @@ from offramp.snapshot.weights.inventory import Inventory
 _FROZEN = "weights-frozen.safetensors"
 _PAGE = 4096
 
+LineageFor = Callable[[Settings], Lineage | None]
+
 
 @dataclass(frozen=True)
 class Request:
@@ -55,14 +56,12 @@ class Request:
     options: Options = field(default_factory=Options)
     recorded: Sequence[RecordedCall] = ()
     samples_are_stale: bool = False
+    unrecorded: str = ""
     files: Mapping[str, bytes] = field(default_factory=dict)
 
     def for_other_ranks(self) -> Request:
         """Rank 0 describes the model, and the others send only what it cannot know."""
         return Request(options=self.options, samples_are_stale=self.samples_are_stale)
-
-    def requiring_proof(self) -> Request:
-        return replace(self, options=msgspec.structs.replace(self.options, require_proof=True))
 
 
 @dataclass(frozen=True)
@@ -99,7 +98,9 @@ class Plan:
         blobs: Mapping[str, bytes],
         *,
         source_files: tuple[str, ...],
+        lineage: Lineage | None,
     ) -> None:
+        self.witness = lineage.witness if lineage else ""
         self._others = {name: TensorFile(header_for(t), t) for name, t in tensors.items() if t}
         self.tensor_files = weights.files | self._others
         self.source_files = source_files
@@ -147,7 +148,11 @@ def list_weights(inventory: Inventory | None, state_dict: Mapping[str, Any] | No
 
 
 def plan(
-    request: Request, inventory: Inventory | None, weights: WeightFiles, capturer: Capturer
+    request: Request,
+    inventory: Inventory | None,
+    weights: WeightFiles,
+    capturer: Capturer,
+    lineage_for: LineageFor | None = None,
 ) -> Plan:
     """Capture the architecture, if there is one, and lay out the files. No tensor is copied."""
     architecture, options, held = request.architecture, request.options, weights.weights
@@ -158,13 +163,14 @@ def plan(
     blobs = {published_file(index): data for index, data in enumerate(request.files.values())}
     replaced: dict[str, str] = {}
     source_files: tuple[str, ...] = ()
-    input_tree, needed = None, _named_packages(architecture)
+    input_tree, lineage, needed = None, None, _named_packages(architecture)
 
     if isinstance(architecture, Captured):
         assert inventory is not None
         capture = capturer.capture(inventory, held, inputs, options.method)
         extras, source_files, blobs[CODE] = capture.extras, capture.source_files, capture.code
         versions |= capture.versions
+        lineage = lineage_for(capture.settings) if lineage_for else None
         needed, replaced = packages.providing(capture.libraries), capture.replaced
     elif architecture is not None:
 
@@ -176,7 +182,8 @@ def plan(
         input_tree = tree.encode(inputs.to_fields(), "", store)
 
     blobs[DESCRIPTION] = Description(
-        format=FORMAT_VERSION,
+        # An older server can take what needs nothing new.
+        format=FORMAT_VERSION if lineage or request.recorded else 1,
         architecture=architecture,
         options=options,
         inputs=input_tree,
@@ -189,9 +196,11 @@ def plan(
         files=tuple(request.files),
         samples=tuple(call.sample for call in request.recorded),
         samples_are_stale=request.samples_are_stale,
+        unrecorded=request.unrecorded,
+        lineage=lineage,
     ).encode()
     others = {EXTRAS: extras, **dict(samples.files(request.recorded))}
-    return Plan(weights, others, blobs, source_files=source_files)
+    return Plan(weights, others, blobs, source_files=source_files, lineage=lineage)
 
 
 def _named_packages(architecture: Architecture | None) -> dict[str, str]:
@@ -205,22 +214,24 @@ def _named_packages(architecture: Architecture | None) -> dict[str, str]:
 
 def save(
     folder: Path,
-    model: nn.Module,
-    inputs: Inputs,
-    options: Options,
-    recorded: Sequence[RecordedCall] = (),
+    request: Request,
+    inventory: Inventory | None,
+    weights: Weights,
+    lineage: Lineage | None = None,
 ) -> Description:
-    """Write a model into `folder` as a worker would find it there, with no server between."""
-    inventory = Inventory.of(model)
-    request = Request(Captured(), inputs, options, recorded)
-    weights = WeightFiles(collecting.of_model(inventory))
-    planned = plan(request, inventory, weights, Capturer())
+    """Write a snapshot into `folder` as a worker would find it there, with no server between."""
+    files = WeightFiles(weights)
+    planned = plan(request, inventory, files, Capturer(), lambda _: lineage)
     memory = memoryview(bytearray(planned.size))
     planned.write(memory)
-    for key, target in weights.targets(memory).items():
-        target.copy_(weights.weights.tensors[key].detach())
-    with tempfile.TemporaryFile(dir=folder) as file:
-        file.write(memory)
-        file.flush()
-        part = {name: Region(file.fileno(), e.start, e.size) for name, e in planned.extents.items()}
-        return assemble([part], folder)
+    for key, target in files.targets(memory).items():
+        target.copy_(weights.tensors[key].detach())
+    return assemble([{n: _InMemory(e.of(memory)) for n, e in planned.extents.items()}], folder)
+
+
+class _InMemory:
+    def __init__(self, memory: memoryview) -> None:
+        self._memory, self.size = memory, len(memory)
+
+    def read(self, offset: int, length: int) -> memoryview:
+        return self._memory[offset : offset + length]

@@ -39,6 +39,7 @@ class ConversionOptions(TypedDict, total=False):
     check_inputs: Iterable[Any]
     expected_outputs: Any
     merge_lora: bool
+    require_proof: bool | None
     accept_branches: Iterable[str]
     files: Any
     outputs: Iterable[str] | None
@@ -136,6 +137,7 @@ def parse_options(given: ExportOptions) -> Options:
         "atol": _tolerance("atol", given.get("atol")),
         "rtol": _tolerance("rtol", given.get("rtol")),
         "merge_lora": given.get("merge_lora", False),
+        "require_proof": given.get("require_proof") or False,
         "accept_branches": _lines(given.get("accept_branches")),
     }
     try:

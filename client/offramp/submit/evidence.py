@@ -2,25 +2,121 @@
 
 from __future__ import annotations
 
-import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
 
-from offramp.snapshot.take import Request
+from offramp.snapshot import prompts
+from offramp.snapshot.capture.settings import Settings
+from offramp.snapshot.format.description import Lineage
+from offramp.snapshot.format.inputs import Call
+from offramp.snapshot.options import GENERATE
+from offramp.snapshot.take import Request, list_weights
+from offramp.snapshot.weights.checksum import Checksums
+from offramp.snapshot.weights.collecting import Weights
 from offramp.snapshot.weights.inventory import Inventory
+from offramp.snapshot.weights.wrappers import inner_module
+from offramp.submit import recording
 from offramp.submit.example import run_example
 from offramp.submit.watching import Samples
+from offramp.submit.witness import Witness
+
+_GENERATING = {GENERATE, "onnx-fp16", "onnx-int8"}
+_SHARDED = (
+    "one rank cannot run a sharded model. Add `exporter.watch(model)` on every rank, and submit "
+    "right after a validation"
+)
 
 
-def added(
-    request: Request, inventory: Inventory, samples: Samples | None, *, runs_here: bool
-) -> Request:
-    """With `runs_here`, the example is first run on the live model."""
-    inputs, method = request.inputs, request.options.method
-    written = (inputs.args, inputs.kwargs) if inputs.args or inputs.kwargs else None
-    if samples is None or samples.method != method:
-        samples = Samples(method)
-    if runs_here and inputs.expected_outputs is None:
-        # If it fails here, it fails on the worker too, which explains it better.
-        run_example(inventory.model, samples, written, alone=True)
-    calls, are_stale = samples.for_snapshot(inventory, has_example=written is not None)
-    samples.of_example = None  # The next snapshot may have another example.
-    return dataclasses.replace(request, recorded=calls, samples_are_stale=are_stale)
+@dataclass(frozen=True)
+class Evidence:
+    """For one snapshot."""
+
+    request: Request
+    inventory: Inventory
+    """With the snapshot's weights as its `earlier` ones, where they are not the model's."""
+    weights: Weights
+    samples: Samples
+    state_dict: Mapping[str, Any] | None
+
+    @staticmethod
+    def of(
+        request: Request,
+        inventory: Inventory,
+        weights: Weights,
+        samples: Samples | None,
+        state_dict: Mapping[str, Any] | None,
+    ) -> Evidence:
+        if samples is None or samples.method != request.options.method:
+            samples = Samples(request.options.method)
+        if state_dict is not None:
+            keys = ((key, weights.keys.get(id(own))) for key, own in inventory.state.items())
+            given = {key: weights.tensors[stored] for key, stored in keys if stored}
+            inventory = replace(inventory, earlier=given)
+        return Evidence(request, inventory, weights, samples, state_dict)
+
+    def again(self, inventory: Inventory) -> Evidence:
+        """For a model that has run since, which may have changed how it holds its weights."""
+        weights = list_weights(inventory, self.state_dict)
+        return Evidence.of(self.request, inventory, weights, self.samples, self.state_dict)
+
+    @property
+    def variant(self) -> str:
+        """Other options, or another flag in a written example, need a proof of their own."""
+        return repr((self.request.options, self._written and recording.forms_of(self._written)))
+
+    @property
+    def _why_not_run(self) -> str:
+        inventory = self.inventory
+        return (
+            _SHARDED if inventory.has_shards and (inventory.earlier or inventory.is_sharded) else ""
+        )
+
+    @property
+    def _written(self) -> Call | None:
+        inputs = self.request.inputs
+        return (inputs.args, inputs.kwargs) if inputs.args or inputs.kwargs else None
+
+    def run_example(self) -> str:
+        """Returns why there is no result, if there is none."""
+        if self._why_not_run or self.request.inputs.expected_outputs is not None:
+            return self._why_not_run
+        model, made_up = self.inventory.model, None
+        if self._written is None and set(self.request.options.formats or ["onnx"]) <= _GENERATING:
+            found = prompts.pretrained(inner_module(model))
+            made_up = ((), prompts.made_up_call(found)) if found and found.can_generate() else None
+        weights = self.inventory.earlier
+        return run_example(
+            model, self.samples, self._written, alone=True, weights=weights, made_up=made_up
+        )
+
+    def added(self) -> Request:
+        calls, are_stale = self.samples.for_snapshot(self.inventory, self._written)
+        unrecorded = "" if self._written else self.samples.problem
+        return replace(
+            self.request, recorded=calls, samples_are_stale=are_stale, unrecorded=unrecorded
+        )
+
+    def lineage(self, witness: Witness, job: str, settings: Settings) -> Lineage:
+        options, written = self.request.options, self._written
+        is_expected = self.request.inputs.expected_outputs is not None
+        proving = self.samples.proving(written, any_shape=bool(options.dynamic_axes))
+
+        def are_current() -> bool:
+            now = Checksums.of(self.inventory).values()
+            attributes = recording.attributes_of(self.inventory)
+            return any(
+                each.checksums is not None
+                and each.checksums.values() == now
+                and not any(map(settings.reach.needs, each.changed(attributes)))
+                for each in proving
+            )
+
+        return witness.lineage(
+            job,
+            settings,
+            is_watched=bool(self.samples),
+            has_outputs=is_expected or bool(proving),
+            are_current=lambda: is_expected or are_current(),
+            why_not_run=self._why_not_run,
+        )

@@ -4,79 +4,177 @@ from __future__ import annotations
 
 import operator
 import random
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import replace
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map
 
+from offramp.snapshot import labels
 from offramp.snapshot.format.inputs import Call
+from offramp.snapshot.format.samples import RecordedCall
 from offramp.snapshot.nesting import map_tensors
 from offramp.snapshot.weights import wrappers
+from offramp.snapshot.weights.inventory import Inventory
 from offramp.submit.calls import unobserved
-from offramp.submit.recording import Recorder
+from offramp.submit.recording import Recorder, Recording
 from offramp.submit.watching import Samples
 
+_LARGEST_BUFFER = 2**24
+"""A larger one is a frozen weight, and is not copied."""
 
-def run_example(model: nn.Module, samples: Samples, written: Call | None, *, alone: bool) -> str:
+
+def run_example(
+    model: nn.Module,
+    samples: Samples,
+    written: Call | None,
+    *,
+    alone: bool,
+    weights: Mapping[str, Tensor] | None = None,
+    made_up: Call | None = None,
+) -> str:
     """Give `samples` the result for the written example, or else for the recorded one.
 
     With `alone`, other ranks are not making this call, so it must not enter a collective.
-    Returns why there is no result, if there is none.
+    `weights` stand in for the model's own, by key. Returns why there is no result, if so.
     """
-    call = written or samples.example()
+    call = written or samples.example() or made_up
     samples.of_example = None
     if call is None:
         return "no call has been recorded"
     inner = wrappers.inner_module(model)
-    method = operator.attrgetter(samples.method)(inner)
-    if samples.method == "forward":
-        method = inner if alone else model  # DDP's own `forward` broadcasts buffers.
-    device = next((parameter.device for parameter in inner.parameters()), torch.device("cpu"))
     try:
-        with _undisturbed(inner, device), ExitStack() as guards:
+        with _undisturbed(Inventory.of(model), weights or {}), ExitStack() as guards:
             if alone and dist.is_available() and dist.is_initialized():
-                guards.enter_context(_NoCollectives())  # type: ignore[no-untyped-call]
-            recorder = Recorder(
-                model, ((), {}) if written else call, samples.max_bytes, samples.max_bytes
-            )
-            args, kwargs = map_tensors(call, lambda tensor: tensor.to(device, copy=True))
-            # Watches must not take this call for one of the user's.
-            with unobserved():
-                result = method(*args, **kwargs)
-            samples.keep_result(recorder.finish(samples.method, result))
+                guards.enter_context(_no_collectives())
+            # DDP's own `forward` broadcasts buffers.
+            root = inner if alone else model
+            result = _record(root, samples, call, is_written=written is not None, widens=alone)
+            if result.is_only_loss:
+                call = labels.removed(inner, samples.method, call, result.sample.labels)
+                result = _record(root, samples, call, is_written=False, widens=alone)
     except Exception as error:
-        return f"running it raised {error!r}"
+        return f"running the example raised {error!r}"
+    finally:
+        for module in model.modules():
+            if hasattr(type(module), "reshard"):  # FSDP's root would keep its gathered weights.
+                module.reshard()  # type: ignore[operator]
+    inventory = replace(Inventory.of(model), earlier=weights or {})
+    samples.keep_result(Recording.of(result, inventory), is_example=call is samples.example())
     return ""
 
 
+def _record(
+    model: nn.Module, samples: Samples, call: Call, *, is_written: bool, widens: bool
+) -> RecordedCall:
+    method: Any = model
+    if samples.method != "forward":
+        method = operator.attrgetter(samples.method)(wrappers.inner_module(model))
+    device = next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
+
+    def record(in_float32: bool) -> RecordedCall:
+        recorder = Recorder(
+            model, ((), {}) if is_written else call, samples.max_bytes, samples.max_bytes
+        )
+        # Watches must not take this call for one of the user's.
+        with unobserved(), _Float32() if in_float32 else nullcontext():  # type: ignore[no-untyped-call]
+            args, kwargs = map_tensors(call, lambda tensor: tensor.to(device, copy=True))
+            result = method(*args, **kwargs)
+        return recorder.recorded(samples.method, result, samples.labels, in_float32=in_float32)
+
+    if widens and any(parameter.dtype == torch.bfloat16 for parameter in model.parameters()):
+        with suppress(Exception):  # Some kernels, such as flash attention, take no float32.
+            return record(in_float32=True)
+    return record(in_float32=False)
+
+
+class _Float32(TorchDispatchMode):
+    """Computes in float32, as the files will. In bfloat16 rounding can hide any difference."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def widened(value: Any) -> Any:
+            if isinstance(value, Tensor):
+                return value.float() if value.dtype == torch.bfloat16 else value
+            return torch.float32 if value is torch.bfloat16 else value
+
+        if func.is_view:  # A weight is widened only where it is computed with.
+            return func(*args, **(kwargs or {}))
+        return func(*tree_map(widened, args), **tree_map(widened, kwargs or {}))
+
+
 @contextmanager
-def _undisturbed(model: nn.Module, device: torch.device) -> Iterator[None]:
+def _undisturbed(inventory: Inventory, weights: Mapping[str, Tensor]) -> Iterator[None]:
+    model = wrappers.inner_module(inventory.model)
     modes = [(module, module.training) for module in model.modules()]
     generators = random.getstate(), np.random.get_state()
-    devices = [device] if device.type == "cuda" else []
+    devices = {parameter.device for parameter in model.parameters() if parameter.is_cuda}
+    with ExitStack() as stack:
+        stack.callback(random.setstate, generators[0])
+        stack.callback(np.random.set_state, generators[1])
+        stack.enter_context(torch.random.fork_rng(devices))
+        stack.enter_context(torch.no_grad())
+        stack.enter_context(
+            torch.compiler.set_stance("force_eager")
+        )  # Or it would be compiled for.
+        for prefix, module in inventory.modules.items():
+            for holder in (module._parameters, module._buffers):
+                for name, own in holder.items() if weights else ():
+                    if own is not None and (other := weights.get(prefix + name, own)) is not own:
+                        stack.callback(holder.__setitem__, name, own)  # type: ignore[arg-type]
+                        holder[name] = other.to("cpu" if own.is_meta else own.device)  # type: ignore[assignment]
+            if module._buffers:
+                stack.enter_context(_buffers_kept(module))
+        stack.callback(_set_modes, modes)
+        if any(was_training for _, was_training in modes):
+            model.eval()
+        yield
+
+
+def _set_modes(modes: list[tuple[nn.Module, bool]]) -> None:
+    for module, was_training in modes:  # Parents come first, and `train` sets all below them.
+        if module.training != was_training:
+            module.train(was_training)
+
+
+@contextmanager
+def _buffers_kept(module: nn.Module) -> Iterator[None]:
+    buffers, attributes = dict(module._buffers.items()), dict(vars(module))
+    plain = (t for t in buffers.values() if type(t) is Tensor and t.layout is torch.strided)
+    copies = [(tensor, tensor.clone()) for tensor in plain if tensor.numel() <= _LARGEST_BUFFER]
     try:
-        with (
-            torch.random.fork_rng(devices),
-            torch.no_grad(),
-            torch.compiler.set_stance("force_eager"),  # Or a new shape would be compiled for.
-        ):
-            if any(was_training for _, was_training in modes):
-                model.eval()
-            yield
+        yield
     finally:
-        random.setstate(generators[0])
-        np.random.set_state(generators[1])
-        for module, was_training in modes:  # Parents come first, and `train` sets all below them.
-            if module.training != was_training:
-                module.train(was_training)
+        if any(module._buffers[name] is not tensor for name, tensor in buffers.items()):
+            vars(module).update(attributes)  # A cache's length must go back with the cache.
+            for name, tensor in buffers.items():
+                module._buffers[name] = tensor
+        for tensor, copy in copies:
+            if tensor.shape != copy.shape:
+                tensor.data = copy
+            elif not tensor.is_meta and not torch.equal(tensor, copy):
+                tensor.data.copy_(copy)
+
+
+@contextmanager
+def _no_collectives() -> Iterator[None]:
+    refusal = RuntimeError("The model makes a process group, and only one rank runs it.")
+    with (
+        mock.patch.object(dist.distributed_c10d, "_new_group_with_tag", side_effect=refusal),
+        _NoCollectives(),  # type: ignore[no-untyped-call]
+    ):
+        yield
 
 
 class _NoCollectives(TorchDispatchMode):
+    supports_higher_order_operators = True
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if "c10d" in func.namespace:
             raise RuntimeError(f"The model makes a collective ({func}), and only one rank runs it.")

@@ -1,4 +1,4 @@
-"""The files that `files=` publishes beside a model. Each is read once, and again if it changes."""
+"""The files that `files=` publishes beside a model. Each is read again if it may have changed."""
 
 from __future__ import annotations
 
@@ -10,13 +10,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from offramp.errors import UsageError
 from offramp.snapshot.format.description import MAX_FILES, MAX_FILES_BYTES
+from offramp.snapshot.origin import package_of
+from offramp.snapshot.weights.inventory import Inventory
 from offramp.transport import paths
 
 Contents = dict[str, bytes]
 """By name within the bundle. A source that is one file has it under the empty name."""
 
+_CONTAINERS = (list, tuple, dict)
 _SETTINGS = (str, int, float, bool, type(None))
 
 
@@ -32,7 +37,8 @@ class Files:
     def __init__(self) -> None:
         self._readings: dict[Hashable, _Reading] = {}
 
-    def collect(self, given: Any) -> Contents:
+    def collect(self, given: Any, options: Mapping[str, Any]) -> Contents:
+        """`options` are the others of the same `submit`."""
         found: list[tuple[str, bytes]] = []
         earlier, self._readings = self._readings, {}
         for place, source in _entries(given):
@@ -40,6 +46,8 @@ class Files:
                 contents = {"": bytes(source)}
             else:
                 key = Path(source) if _is_path(source) else id(source)
+                if isinstance(source, nn.Module):
+                    _check_module(source, options)
                 reading = earlier.get(key)
                 if reading is None or reading.has_changed():
                     reading = _read_path(source) if _is_path(source) else _save(source)
@@ -68,9 +76,8 @@ def _entries(given: Any) -> list[tuple[str, Any]]:
         return [(os.fspath(place).removesuffix("/"), source) for place, source in given.items()]
     if not isinstance(given, Iterable):
         return [("", given)]
-    is_nested = (list, tuple, dict)
     return [
-        e for item in given for e in (_entries(item) if type(item) in is_nested else [("", item)])
+        e for item in given for e in (_entries(item) if type(item) in _CONTAINERS else [("", item)])
     ]
 
 
@@ -125,18 +132,45 @@ def _save(source: Any) -> _Reading:
         source.save_pretrained(folder)
         contents = for_other_readers(_read(Path(folder), _listing(Path(folder))[0]))
     settings = _settings(source)
-    return _Reading(source, contents, lambda: _settings(source) != settings)
+    return _Reading(source, contents, lambda: None in settings or _settings(source) != settings)
 
 
-def _settings(source: Any) -> list[Any]:
-    """What shows cheaply that a tokenizer or a processor has changed, as by a new token."""
-    found: list[Any] = [len(source) if isinstance(source, Sized) else None]
+def _check_module(module: nn.Module, options: Mapping[str, Any]) -> None:
+    kind = type(module).__name__
+    if Inventory.of(module).has_shards:
+        raise UsageError(f"`files` has a sharded {kind}, which one rank cannot save. Leave it out.")
+    if options.get("state_dict") is not None:
+        raise UsageError(
+            f"`files` has a {kind}, which would save its own weights and not those of "
+            "`state_dict`. Leave it out: every export has weights.safetensors."
+        )
+
+
+def _settings(source: Any, *, is_opaque: bool = False) -> list[Any]:
+    """What shows cheaply that an object has changed. It holds None if a change might not show.
+
+    A tokenizer keeps its vocabulary out of sight, but that changes only with its size.
+    """
+    if isinstance(source, nn.Module):
+        return [None]
+    is_opaque |= any(package_of(cls) == "transformers" for cls in type(source).__mro__)
+    is_opaque &= not hasattr(source, "model_type")  # A config is all in sight, however nested.
+    found: list[Any] = [len(source) if isinstance(source, Sized) else 0]
     for name, value in getattr(source, "__dict__", {}).items():
         if hasattr(value, "save_pretrained") and value is not source:
-            found += _settings(value)
-        elif type(value) in _SETTINGS or (type(value) in (list, tuple, dict) and len(value) < 100):
+            found += _settings(value, is_opaque=is_opaque)
+        elif _is_plain(value) or (is_opaque and type(value) in _CONTAINERS and len(value) < 100):
             found += [] if name.startswith("deprecation") else [(name, repr(value))]
-    return found
+        elif not is_opaque:
+            found.append(None)
+    return found if hasattr(source, "__dict__") else [None]
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) not in _CONTAINERS:
+        return type(value) in _SETTINGS
+    items = (*value, *value.values()) if type(value) is dict else value
+    return len(value) < 100 and all(map(_is_plain, items))
 
 
 def for_other_readers(contents: Contents) -> Contents:

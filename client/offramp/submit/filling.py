@@ -43,7 +43,10 @@ class Filler:
             buffer = handoff.borrow_spare(loan, files.size)
             copies = buffer and self._start(buffer, files, overlaps)
             plan = make()
-            submission = msgspec.structs.replace(submission, files=plan.extents)
+            is_witness = plan.witness == submission.job_id
+            submission = msgspec.structs.replace(
+                submission, files=plan.extents, is_witness=is_witness
+            )
             if not (buffer and copies) or buffer.capacity < plan.size:
                 buffer = handoff.borrow(loan, submission)
                 copies = self._start(buffer, files, overlaps)

@@ -6,31 +6,36 @@ import dataclasses
 import enum
 import itertools
 import math
-from collections.abc import Collection, Hashable
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
 import msgspec
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from offramp.snapshot import accelerators
+from offramp.snapshot import accelerators, labels
 from offramp.snapshot.format.description import Sample, SampleOutput
 from offramp.snapshot.format.inputs import Call
-from offramp.snapshot.format.samples import RecordedCall, batch_size, thinned
-from offramp.snapshot.nesting import children, dotted, leaves, map_tensors, rebuilt
+from offramp.snapshot.format.samples import (
+    TF32_BITS,
+    RecordedCall,
+    batch_size,
+    mantissa_bits,
+    thinned,
+)
+from offramp.snapshot.nesting import Steps, children, dotted, leaves, map_tensors, rebuilt
 from offramp.snapshot.rebuild.absent import left_behind
 from offramp.snapshot.weights.checksum import Checksums
 from offramp.snapshot.weights.collecting import is_dense
 from offramp.snapshot.weights.inventory import Inventory
 from offramp.snapshot.weights.wrappers import inner_module
-from offramp.submit.labels import without_labels
 
 _MOST_OUTPUT_ELEMENTS = 2**17
 _NUMBERS = (type(None), bool, int, float)
 _FLAGS = (*_NUMBERS, str, torch.dtype)
 _FLAG_TYPES = frozenset(_FLAGS)
-_TF32_BITS = 10
 _TEXT = left_behind(
     "text or an object inside a recorded batch, which stays on the training node. If the model "
     "needs it, pass an example to submit()"
@@ -41,11 +46,24 @@ class Unrecordable(Exception):
     """Its text completes the sentence "A call was not recorded because ..."."""
 
 
+Shapes = tuple[tuple[Steps, torch.Size], ...]
+Attributes = dict[tuple[str, str], Any]
+"""The flags and numbers on a model's modules, such as a temperature."""
+
+
 @dataclass(frozen=True, eq=False)
 class Recording:
     recorded: RecordedCall
     checksums: Checksums | None = None
-    attributes: dict[tuple[str, str], Any] = dataclasses.field(default_factory=dict)
+    attributes: Attributes = dataclasses.field(default_factory=dict)
+    """But for those that the call itself changed."""
+
+    @staticmethod
+    def of(recorded: RecordedCall, now: Inventory, before: Attributes | None = None) -> Recording:
+        if not recorded.outputs:
+            return Recording(recorded)
+        steady = dict(attributes_of(now).items() & (before or {}).items())
+        return Recording(recorded, Checksums.of(now), steady)
 
     @property
     def nbytes(self) -> int:
@@ -54,14 +72,17 @@ class Recording:
     def inputs_only(self) -> Recording:
         return Recording(self.recorded.inputs_only())
 
-    def for_snapshot(self, attributes: dict[tuple[str, str], Any]) -> RecordedCall:
-        """`attributes` are the model's as they are now."""
+    def changed(self, attributes: Attributes) -> tuple[str, ...]:
+        """The names of those that the model had at the call, and has other values for now."""
+        return tuple(
+            sorted({name for (_, name), _ in self.attributes.items() - attributes.items()})
+        )
+
+    def for_snapshot(self, attributes: Attributes) -> RecordedCall:
         if self.checksums is None:
             return self.recorded
-        changed = {name for (_, name), _ in self.attributes.items() ^ attributes.items()}
-        sample = msgspec.structs.replace(
-            self.recorded.sample, changed_attributes=tuple(sorted(changed))
-        )
+        changed = self.changed(attributes)
+        sample = msgspec.structs.replace(self.recorded.sample, changed_attributes=changed)
         return dataclasses.replace(self.recorded, sample=sample, checksums=self.checksums.table())
 
 
@@ -86,13 +107,14 @@ class Recorder:
         self._output_bytes = min(self._room, aim_bytes)
         self._call: Call = map_tensors(call, self._copy)
 
-    def finish(self, method: str, result: Any, labels: Collection[str] = ()) -> Recording:
-        call, result = without_labels(inner_module(self._model), method, self._call, result, labels)
-        sample = Sample(is_shortened=self._rows < self._batch, had_labels=call is not self._call)
-        inventory = Inventory.of(self._model)
-        found = self._outputs(result)
-        if not found or any(module.training for module in inventory.modules.values()):
-            return Recording(RecordedCall(call, sample))
+    def recorded(
+        self, method: str, result: Any, label_names: Collection[str], *, in_float32: bool = False
+    ) -> RecordedCall:
+        call, model = self._call, inner_module(self._model)
+        names = labels.suspected(model, method, call, result, label_names) if any(call) else ()
+        sample = Sample(is_shortened=self._rows < self._batch, labels=names)
+        if not (found := self._outputs(result)):
+            return RecordedCall(call, sample)
         most = min(_MOST_OUTPUT_ELEMENTS, self._output_bytes // 8 // len(found))
         described = tuple(
             SampleOutput(path, tuple(output.shape), _stride(output, most))
@@ -100,11 +122,10 @@ class Recorder:
         )
         outputs = [thinned(found[each.path], each.stride).clone() for each in described]
         if sum(output.nbytes for output in outputs) > self._room:
-            return Recording(RecordedCall(call, sample))
-        bits = _mantissa_bits(inventory, outputs, self._autocast)
+            return RecordedCall(call, sample)
+        bits = _mantissa_bits(Inventory.of(self._model), outputs, self._autocast, in_float32)
         sample = msgspec.structs.replace(sample, outputs=described, mantissa_bits=bits)
-        recorded = RecordedCall(call, sample, outputs)
-        return Recording(recorded, Checksums.of(inventory), attributes_of(inventory))
+        return RecordedCall(call, sample, outputs)
 
     def _copy(self, tensor: Tensor) -> Tensor:
         # Under autocast, half precision may come from an earlier layer. The worker has none.
@@ -112,26 +133,34 @@ class Recorder:
         return tensor.detach().to(dtype, copy=True)
 
     def _outputs(self, result: Any) -> dict[str, Tensor]:
-        found = {dotted(steps): leaf.detach() for steps, leaf in leaves(result) if _is_plain(leaf)}
+        found = {
+            dotted(steps): leaf.detach() if _is_plain(leaf) else torch.tensor(leaf, device="cpu")
+            for steps, leaf in leaves(result)
+            if _is_plain(leaf) or type(leaf) in (bool, int, float)
+        }
         if self._rows == self._batch:
             return found
         return {path: t[: self._rows] for path, t in found.items() if t.shape[:1] == (self._batch,)}
 
 
-def kind_of(call: Call) -> Hashable:
-    """Equal for calls that one artifact can take, if its axes are dynamic."""
-    return tuple(
-        (steps, (leaf.dtype, leaf.dim()) if isinstance(leaf, Tensor) else repr(leaf))
-        for steps, leaf in leaves(call)
-    )
+def forms_of(call: Call) -> dict[Steps, Any]:
+    """By its place, all of each argument but a tensor's sizes and values, and a batch's text."""
+    forms: dict[Steps, Any] = {(): (len(call[0]), *sorted(call[1]))}
+    for steps, leaf in leaves(call):
+        if isinstance(leaf, Tensor):
+            forms[steps] = leaf.dtype, leaf.dim()
+        elif isinstance(leaf, (*_NUMBERS, np.number)):
+            forms[steps] = repr(leaf) if leaf is None or type(leaf) is bool else float(leaf)
+        elif len(steps) == 2:
+            forms[steps] = repr(leaf) if isinstance(leaf, (*_FLAGS, enum.Enum)) else type(leaf)
+    return forms
 
 
-def shapes_of(call: Call) -> Hashable:
+def shapes_of(call: Call) -> Shapes:
     return tuple((steps, leaf.shape) for steps, leaf in leaves(call) if isinstance(leaf, Tensor))
 
 
-def attributes_of(inventory: Inventory) -> dict[tuple[str, str], Any]:
-    """The flags and numbers on the model's modules, such as a temperature."""
+def attributes_of(inventory: Inventory) -> Attributes:
     return {
         (prefix, name): value
         for prefix, module in inventory.modules.items()
@@ -147,7 +176,10 @@ def check_recordable(call: Call) -> None:
     if not all(map(_is_plain, tensors)):
         raise Unrecordable("one of its tensors is sparse, sharded or of a special class")
     for value in (*call[0], *call[1].values()):
-        if not isinstance(value, (Tensor, *_FLAGS, enum.Enum)) and children(value) is None:
+        if (
+            not isinstance(value, (Tensor, *_FLAGS, enum.Enum, np.generic))
+            and children(value) is None
+        ):
             raise Unrecordable(f"one of its arguments is a {type(value).__name__}")
 
 
@@ -161,11 +193,11 @@ def _without_text(argument: Any) -> Any:
     """An argument that is a string is a flag. Text inside a batch is data: captions, file names."""
     inside = children(argument)
     if inside is None:
-        return argument
+        return argument.item() if isinstance(argument, np.generic) else argument
 
     def kept(node: Any) -> Any:
         found = [leaf for _, leaf in leaves(node)]
-        if found and not any(isinstance(leaf, (Tensor, *_NUMBERS)) for leaf in found):
+        if found and not any(isinstance(leaf, (Tensor, *_NUMBERS, np.number)) for leaf in found):
             return _TEXT
         return _without_text(node)
 
@@ -182,23 +214,15 @@ def _autocast_dtypes(tensors: list[Tensor]) -> set[torch.dtype]:
     return {torch.get_autocast_dtype(kind) for kind in kinds if torch.is_autocast_enabled(kind)}
 
 
-def _mantissa_bits(inventory: Inventory, outputs: list[Tensor], autocast: set[torch.dtype]) -> int:
+def _mantissa_bits(
+    inventory: Inventory, outputs: list[Tensor], autocast: set[torch.dtype], in_float32: bool
+) -> int:
     tensors = (*outputs, *(v for v in inventory.state.values() if hasattr(v, "dtype")))
-    dtypes = {
-        torch.float32,
-        *autocast,
-        *inventory.shards.compute_dtypes,
-        *(t.dtype for t in tensors),
-    }
+    dtypes = {tensor.dtype for tensor in tensors} - ({torch.bfloat16} if in_float32 else set())
+    dtypes |= {*autocast, *inventory.shards.compute_dtypes}
     # Accelerate's autocast is inside `forward`, and converts the outputs back to float32.
     if any("_original_forward" in vars(module) for module in inventory.modules.values()):
         dtypes.add(torch.bfloat16)
-    epsilon = max(
-        torch.finfo(dtype).eps
-        for dtype in dtypes
-        if isinstance(dtype, torch.dtype) and dtype.is_floating_point and dtype.itemsize > 1
-    )
     classes = set(map(type, inventory.modules.values()))
-    bits = min([round(-math.log2(epsilon)), *accelerators.mantissa_bits(classes)])
-    # A GPU convolves float32 as TF32 by default.
-    return bits if all(output.is_cpu for output in outputs) else min(bits, _TF32_BITS)
+    bits = min([mantissa_bits(dtypes), *accelerators.mantissa_bits(classes)])
+    return bits if all(output.is_cpu for output in outputs) else min(bits, TF32_BITS)

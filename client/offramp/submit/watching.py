@@ -23,6 +23,10 @@ log = logging.getLogger("offramp")
 
 DEFAULT_COUNT = 4
 DEFAULT_BYTES = 64 * 2**20
+_MOST_FURTHER = 12
+
+Key = tuple[frozenset[Hashable], recording.Shapes]
+"""What a call shows of its arguments, and its tensors' shapes."""
 
 
 class Samples:
@@ -31,6 +35,9 @@ class Samples:
     A round is a stretch of calls with the same weights, such as one validation. Each shape is
     recorded when it first comes in a round, while there is room. So are the round's calls number
     2, 4, 8 and so on, since a swap of weights through `.data` cannot be seen to begin a new round.
+
+    A call that shows something new is always recorded, and stays while no other shows that: a
+    tensor that the others lack, another flag or text, or a second value for a number.
     """
 
     def __init__(self, method: str) -> None:
@@ -40,11 +47,12 @@ class Samples:
         self.problem = ""
         """Why the latest call that should have been recorded was not."""
         self.of_example: Recording | None = None
-        """The trainer's result for the example that the user wrote."""
+        """The result of running an example that is not among the recorded calls."""
         self.watch: weakref.ref[Watch] | None = None
-        self._kept: dict[tuple[Hashable, Hashable], Recording] = {}
-        self._fresh: set[tuple[Hashable, Hashable]] = set()
-        self._example: tuple[Hashable, Hashable] | None = None
+        self._kept: dict[Key, Recording] = {}
+        self._fresh: set[Key] = set()
+        self._example: Key | None = None
+        self._first_numbers: dict[Hashable, float] = {}
         self._calls = 0
 
     def __bool__(self) -> bool:
@@ -53,24 +61,35 @@ class Samples:
     def end_round(self) -> None:
         self._calls = 0
 
+    def clear(self) -> None:
+        self._kept, self._first_numbers, self.problem = {}, {}, ""
+        self.end_round()
+
     def offer(self, model: nn.Module, call: Call) -> After | None:
         """Begin to record a call that is about to be made, if it is wanted. This never raises."""
         try:
             recording.check_recordable(call)
-            key = recording.kind_of(call), recording.shapes_of(call)
+            key = self._key(call)
             if not self._make_room(key):
                 return None
             others = sum(kept.nbytes for other, kept in self._kept.items() if other != key)
             recorder = Recorder(
                 model, call, self.max_bytes - others, self.max_bytes // self.count // 2
             )
+            before = recording.attributes_of(Inventory.of(model))
         except Exception as error:
             self._note(error)
             return None
 
         def finish(result: Any) -> None:
             try:
-                self._kept[key] = recorder.finish(self.method, result, self.labels)
+                recorded, now = (
+                    recorder.recorded(self.method, result, self.labels),
+                    Inventory.of(model),
+                )
+                if any(module.training for module in now.modules.values()):
+                    recorded = recorded.inputs_only()
+                self._kept[key] = Recording.of(recorded, now, before)
                 self._fresh.add(key)
             except Exception as error:
                 self._note(error)
@@ -78,21 +97,31 @@ class Samples:
         return finish
 
     def example(self) -> Call | None:
-        """Its shapes stay the same from one snapshot to the next, so that the graph is reused."""
-        fresh = [key for key in self._kept if key in self._fresh] or list(self._kept)
-        if self._example not in self._kept or self._example[0] not in {kind for kind, _ in fresh}:
-            self._example = next(iter(fresh), None)
+        """One with the most inputs. It stays the same if it can, so that the graph is reused."""
+        fullest = self._fullest()
+        if self._example not in fullest:
+            self._example = next((key for key in fullest if key in self._fresh), None)
+            self._example = self._example or next(iter(fullest), None)
         return None if self._example is None else self._kept[self._example].recorded.call
 
-    def keep_result(self, result: Recording) -> None:
-        """Take a result that was computed for `example()`, or for the user's own example."""
-        if not any(result.recorded.call):
-            self.of_example = result
-        elif self._example is not None:
+    def keep_result(self, result: Recording, *, is_example: bool) -> None:
+        """Take a result that was computed for `example()`, or else for another call."""
+        if is_example and self._example is not None:
             self._kept[self._example] = result
+        else:
+            self.of_example = result
+
+    def proving(self, written: Call | None, *, any_shape: bool) -> list[Recording]:
+        """Those with outputs that the files can be compared with, if the weights are the same."""
+        keys = self._fullest()
+        if written is not None:
+            wanted = sorted(shape for _, shape in recording.shapes_of(written))
+            keys = [key for key in self._kept if _has(key, wanted, any_shape=any_shape)]
+        found = filter(None, (self.of_example, *(self._kept[key] for key in keys)))
+        return [each for each in found if each.checksums and not each.recorded.is_only_loss]
 
     def for_snapshot(
-        self, inventory: Inventory, *, has_example: bool
+        self, inventory: Inventory, written: Call | None
     ) -> tuple[list[RecordedCall], bool]:
         """The calls to send, the example first, and whether all their outputs are known stale.
 
@@ -100,11 +129,10 @@ class Samples:
         not read them twice. It has no rank's shards, so for those that is done here.
         """
         self.end_round()
-        kept = [self.of_example] if has_example and self.of_example else []
-        if self.example() is not None:
-            assert self._example is not None
-            keys = sorted(self._kept, key=lambda key: key != self._example)
-            kept += [self._kept[key] for key in keys if has_example or key[0] == self._example[0]]
+        self.example()
+        kept = [self._kept[key] for key in sorted(self._kept, key=lambda key: key != self._example)]
+        if self.of_example and (written or any(self.of_example.recorded.call)):
+            kept.append(self.of_example)
         attributes = recording.attributes_of(inventory) if kept else {}
         calls = [each.for_snapshot(attributes) for each in kept]
         if not (any(each.checksums for each in kept) and inventory.has_shards):
@@ -117,7 +145,20 @@ class Samples:
         ]
         return calls, not any(holds)
 
-    def _make_room(self, key: tuple[Hashable, Hashable]) -> bool:
+    def _fullest(self) -> list[Key]:
+        counts = {key: len(kept.recorded.tensors) for key, kept in self._kept.items()}
+        return [key for key, count in counts.items() if count == max(counts.values())]
+
+    def _key(self, call: Call) -> Key:
+        def trait(place: Hashable, form: Any) -> Hashable:
+            if type(form) is float:  # Two values show that a number varies.
+                return place, form == self._first_numbers.setdefault(place, form)
+            return place, form
+
+        forms = recording.forms_of(call).items()
+        return frozenset(trait(*each) for each in forms), recording.shapes_of(call)
+
+    def _make_room(self, key: Key) -> bool:
         """Whether to record the round's next call, which has this key."""
         if self._calls == 0:
             self._fresh.clear()
@@ -128,9 +169,20 @@ class Samples:
             return is_due or key not in self._fresh
         if len(self._kept) < self.count:
             return True
-        spare = [other for other in self._kept if other != self._example] or list(self._kept)
+
+        def shows_more(candidate: Key) -> bool:
+            others = (other[0] for other in (*self._kept, key) if other != candidate)
+            return not candidate[0] <= frozenset().union(*others)
+
+        is_new, spare = shows_more(key), [other for other in self._kept if not shows_more(other)]
+        if is_new and not spare and len(self._kept) < self.count + _MOST_FURTHER:
+            return True
+        if is_new and not spare:
+            self.problem = f"its flags and texts take more than {len(self._kept)} forms"
+            spare = [other for other in self._kept if other not in self._fresh]
+        spare = [other for other in spare if other != self._example] or spare
         stale = [other for other in spare if other not in self._fresh]
-        if not (stale or is_due):
+        if not (stale or (spare and (is_due or is_new))):
             return False
         victim = stale[0] if stale else spare[-1]
         del self._kept[victim]
@@ -140,6 +192,11 @@ class Samples:
     def _note(self, error: Exception) -> None:
         self.problem = str(error) if isinstance(error, Unrecordable) else f"that raised {error!r}"
         log.debug("Offramp: a call was not recorded, because %s.", self.problem)
+
+
+def _has(key: Key, shapes: list[torch.Size], *, any_shape: bool) -> bool:
+    own = sorted(shape for _, shape in key[1])
+    return sorted(map(len, own)) == sorted(map(len, shapes)) if any_shape else own == shapes
 
 
 class Watch:

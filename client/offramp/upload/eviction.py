@@ -46,17 +46,22 @@ class _Series:
     def __init__(self, keep_best: int) -> None:
         self.by_age = SortedKeys()
         self.by_loss = SortedKeys()
+        self.witnesses = SortedKeys()
         self._keep_best = keep_best
 
     def best(self) -> list[str]:
         return list(itertools.islice(self.by_loss, self._keep_best))
 
     def protected(self) -> set[str]:
-        return {*self.best(), self.by_age[-1]} if self.by_age else set()
+        return {*self.witness(), *self.best(), self.by_age[-1]} if self.by_age else set()
+
+    def witness(self) -> list[str]:
+        """The one on which the newest relies for its proof."""
+        return [self.witnesses[-1]] if self.witnesses else []
 
 
 class Expendable:
-    """Of the snapshots added to it, all but each run's newest and its `keep_best` best."""
+    """Of the snapshots added to it, all but each run's newest, best and newest witness."""
 
     def __init__(self) -> None:
         self.keys = SortedKeys()
@@ -70,13 +75,15 @@ class Expendable:
         unsure = series.protected() | {key}
         self._order[key] = not is_spare_copy, submission.taken_ns
         series.by_age.put(key, submission.taken_ns)
+        if submission.is_witness:
+            series.witnesses.put(key, submission.taken_ns)
         if (loss := policy.loss(submission.metrics)) is not None:
             series.by_loss.put(key, loss, submission.taken_ns)
         self._decide(unsure, series)
 
     def remove(self, submission: Submission) -> None:
         key, series = submission.key, self._series[_series_of(submission)]
-        for keys in (series.by_age, series.by_loss, self.keys):
+        for keys in (series.by_age, series.by_loss, series.witnesses, self.keys):
             keys.discard(key)
         del self._order[key]
         self._decide(series.protected(), series)
@@ -91,7 +98,7 @@ class Expendable:
         Args:
             incoming: It competes with the others, though it has not been added.
             but: Keys to pass over.
-            or_runner_up: Failing any other, one that only a `keep_best` above 1 protects.
+            or_runner_up: Failing any other, one that is neither a run's best nor its newest.
         """
         self.add(incoming)
         keys = itertools.chain(self.keys, self._runners_up() if or_runner_up else ())
@@ -100,14 +107,15 @@ class Expendable:
         return first
 
     def protected(self) -> Iterator[str]:
-        """The others: each run's best, and then its newest."""
+        """The others: each run's witness, its best, and then its newest."""
         for series in self._series.values():
-            yield from (*series.best(), series.by_age[-1])
+            yield from (*series.witness(), *series.best(), series.by_age[-1])
 
     def _runners_up(self) -> Iterator[str]:
         """The worst of each run first."""
         for series in self._series.values():
-            yield from (key for key in reversed(series.best()[1:]) if key != series.by_age[-1])
+            first = {*series.best()[:1], series.by_age[-1]}
+            yield from (k for k in (*reversed(series.best()), *series.witness()) if k not in first)
 
     def _decide(self, keys: set[str], series: _Series) -> None:
         protected = series.protected()

@@ -64,6 +64,8 @@ class Submission(Struct, frozen=True):
     boot: str = ""
     uptime_ns: int = 0
     """When it was taken, by the clock that began with `boot` and that nobody can set."""
+    is_witness: bool = False
+    """Whether later jobs may need this one for their proof."""
 
     def age(self) -> float:
         """The seconds since it was taken, even if the node's clock has been set meanwhile."""

@@ -14,6 +14,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
 from unittest import mock
@@ -23,18 +24,30 @@ import torch
 from msgspec import Struct
 from torch import nn
 
+import offramp.snapshot
+import offramp_export
 from offramp.snapshot.capture.bytecode import mentions
 from offramp.snapshot.capture.reach import Reach
 from offramp.snapshot.options import Axis, Options
 from offramp.snapshot.origin import origin, version_of
 from offramp_export.cache.digest import Digest, Undigestable
 from offramp_export.cache.weight_reads import WeightReads
-from offramp_export.journal import Journal
-from offramp_export.model.prepare import named_tensors
 from offramp_export.model.signature import BoundCall, Signature, declare
-from offramp_export.reference.health import Slot
+from offramp_export.model.state import Variable
+from offramp_export.model.tensors import named_tensors
+from offramp_export.progress import log
 from offramp_export.reference.reference import Reference
 from offramp_export.refusal import Refusal, summary
+
+
+def _source_digest() -> str:
+    packages = (Path(str(each.__file__)).parent for each in (offramp_export, offramp.snapshot))
+    files = sorted(file for package in packages for file in package.rglob("*.py"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+
+
+CONVERTER = _source_digest()
+"""Identifies the code that makes a graph, so that a fix to it reaches the runs that have one."""
 
 
 class FoundAxes(Struct, frozen=True):
@@ -46,10 +59,9 @@ class FoundAxes(Struct, frozen=True):
     warnings: tuple[str, ...]
 
     @staticmethod
-    def of(
-        code: str, signature: Signature, axes: dict[str, dict[int, Axis]], warnings: Sequence[str]
-    ) -> FoundAxes:
-        return FoundAxes(code, {s.name: s.shape for s in signature.inputs}, axes, tuple(warnings))
+    def of(coverage: Coverage, signature: Signature, axes: Any, notes: Sequence[str]) -> FoundAxes:
+        shapes = {spec.name: spec.shape for spec in signature.inputs}
+        return FoundAxes(coverage.code_digest(), shapes, axes, tuple(notes))
 
     def fits(self, call: BoundCall) -> bool:
         ranks = {name: tensor.dim() for name, tensor in call.tensors().items()}
@@ -121,19 +133,19 @@ class Coverage:
             if origin(code.co_filename) == "user" and code.co_name != "<module>"
         }
 
-    def ignore(self, slots: Iterable[Slot]) -> None:
+    def ignore(self, variables: Iterable[Variable]) -> None:
         """Leave out variables that change with every call, to no effect."""
-        self._ignored |= {(id(slot.holder), slot.key) for slot in slots}
+        self._ignored |= {(id(each.holder), each.key) for each in variables}
 
     def names(self, attribute: str) -> bool:
         """Whether the code that ran may read an attribute of this name."""
         return self._reach().needs(attribute)
 
     def code_digest(self) -> str:
-        """Of the model's classes and the user's code alone, without any of their settings."""
+        """Of the converter, the model's classes and the user's code, without settings."""
         classes = sorted({type(module).__qualname__ for module in self._model.modules()})
         code = sorted(code.co_code.hex() for code in self.user_code)
-        return hashlib.sha256(repr((classes, code)).encode()).hexdigest()
+        return hashlib.sha256(repr((CONVERTER, classes, code)).encode()).hexdigest()
 
     def digest(self, context: Any) -> str:
         """`context` is what else the graph depends on."""
@@ -174,16 +186,17 @@ def graph_key(
     options: Options,
     context: Any,
     axes: FoundAxes | None,
-    journal: Journal,
 ) -> GraphKey | None:
     """None turns reuse off, and the log says why."""
     # What only validation goes by is left out: it applies to the probes of each job.
     shaping = msgspec.structs.replace(options, atol=None, rtol=None, require_proof=False)
     interface = reference.signature, reference.example.sizes, reference.output_paths, shaping
     try:
-        digest = coverage.digest((context, repr(interface), reference.flat.call.constants()))
+        digest = coverage.digest(
+            (CONVERTER, context, repr(interface), reference.flat.call.constants())
+        )
     except Exception as error:  # It walks the user's objects, which can do anything when read.
         reason = str(error) if isinstance(error, Undigestable) else f"that raised {summary(error)}"
-        journal.log(f"Graphs are not reused for this model, since {reason}.")
+        log(f"Graphs are not reused for this model, since {reason}.")
         return None
     return GraphKey(digest, frozenset(coverage.weight_reads.used), axes)

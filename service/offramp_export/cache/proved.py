@@ -12,8 +12,8 @@ from msgspec import Struct
 from torch import nn
 
 from offramp.snapshot.options import Axis
-from offramp_export.model.prepare import named_tensors
-from offramp_export.reference.reference import Reference, Sighting
+from offramp_export.model.tensors import named_tensors
+from offramp_export.reference.reference import ProbeSummary, Reference
 
 SHARES = 5
 """A prime, so that models which alternate within one run still get every share."""
@@ -24,7 +24,7 @@ _NEGLIGIBLE = 1e-4
 
 class Proved(Struct, frozen=True):
     job: str
-    sightings: list[Sighting]
+    probes: list[ProbeSummary]
     behind_branches: list[dict[str, int]]
     """Sizes at which other Python code runs than the key has seen. Every job probes them."""
     axes: dict[str, Axis]
@@ -37,7 +37,7 @@ class Proved(Struct, frozen=True):
         behind_branches = [dict(probe.sizes) for probe in beyond if probe]
         return Proved(
             job,
-            reference.size_sightings(),
+            reference.size_summaries(),
             behind_branches,
             dict(reference.signature.axes),
             list(reference.caveats),
@@ -56,8 +56,8 @@ class Proved(Struct, frozen=True):
 
     def apply(self, reference: Reference, turn: int | None) -> None:
         """Take over the findings, and probe this turn's share of the sizes. None probes all."""
-        reference.take_over(self.sightings, self.axes, self.caveats)
-        sizes = [each.sizes for each in self.sightings if reference.signature.allows(each.sizes)]
+        reference.take_over(self.probes, self.axes, self.caveats)
+        sizes = [each.sizes for each in self.probes if reference.signature.allows(each.sizes)]
         share = sizes if turn is None else sizes[turn % SHARES :: SHARES]
         for each in (*self.behind_branches, *share):
             reference.first_accepted([each])

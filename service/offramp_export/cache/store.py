@@ -6,6 +6,7 @@ import hashlib
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 import torch
@@ -15,57 +16,58 @@ from torch import nn
 from offramp_export.cache.digest import bytes_of
 from offramp_export.cache.key import FoundAxes
 from offramp_export.cache.proved import Proved
-from offramp_export.journal import Journal
-from offramp_export.model.prepare import named_tensors
+from offramp_export.manifest import RejectedRoute
+from offramp_export.model.tensors import named_tensors
+from offramp_export.progress import log
 from offramp_export.workspace import graph_files
-
-FORMAT_VERSION = 2
 
 
 class History(Struct, frozen=True):
     """What the job that converted the graph found out."""
 
     route: str
-    rejected_routes: list[dict[str, str]] = []
+    rejected_routes: list[RejectedRoute] = []
     constants: dict[str, str] = {}
     """The digests of the model's tensors that the graph may hold by value, and not as inputs."""
     axes: FoundAxes | None = None
     proved: Proved | None = None
     latency_ms: float | None = None
-    lengths: list[int] = []
-    """For a graph that generates, the lengths at which its assumptions end."""
     refusal: str = ""
     """If there is no graph, why none can be made."""
 
 
 class _Record(Struct, frozen=True):
-    format: int
     sha256: str
     history: History
 
 
-def store(journal: Journal, key: str, graph: bytes, history: History) -> None:
-    graph_file, record_file = (journal.workspace.new_graph / name for name in graph_files(key))
-    graph_file.write_bytes(graph)
-    record = _Record(FORMAT_VERSION, hashlib.sha256(graph).hexdigest(), history)
+class CachedGraph(NamedTuple):
+    key: str
+    graph: bytes
+    history: History
+
+
+def save(folder: Path, cached: CachedGraph) -> None:
+    graph_file, record_file = (folder / name for name in graph_files(cached.key))
+    graph_file.write_bytes(cached.graph)
+    record = _Record(hashlib.sha256(cached.graph).hexdigest(), cached.history)
     record_file.write_bytes(msgspec.json.encode(record))
-    journal.graph_keys.append(key)
 
 
-def load(journal: Journal, key: str, module: nn.Module) -> tuple[bytes, History] | None:
-    """A graph that is missing, damaged or of another version only costs a conversion."""
-    graph_file, record_file = (journal.workspace.graphs / name for name in graph_files(key))
+def load(folder: Path, key: str, module: nn.Module) -> CachedGraph | None:
+    """A graph that is missing or damaged only costs a conversion."""
+    graph_file, record_file = (folder / name for name in graph_files(key))
     try:
         record = msgspec.json.decode(record_file.read_bytes(), type=_Record)
         graph = graph_file.read_bytes()
     except (OSError, msgspec.DecodeError):
         return None
-    if (record.format, record.sha256) != (FORMAT_VERSION, hashlib.sha256(graph).hexdigest()):
+    if record.sha256 != hashlib.sha256(graph).hexdigest():
         return None
     if (held := record.history.constants) != _digests(module, held):
-        journal.log("The run's graph holds tensors by value that have changed.")
+        log("The run's graph holds tensors by value that have changed.")
         return None
-    return graph, record.history
+    return CachedGraph(key, graph, record.history)
 
 
 def held_by_value(

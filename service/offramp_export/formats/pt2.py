@@ -16,8 +16,9 @@ from offramp_export.cache.digest import bytes_of
 from offramp_export.formats.base import Route
 from offramp_export.formats.reusable import Reusable, Skeleton
 from offramp_export.internals import drop_assumptions
-from offramp_export.model.flat import PREFIX, as_tuple, plain
+from offramp_export.model.flat import PREFIX
 from offramp_export.reference.artifact import Runner
+from offramp_export.runtimes.pytorch import open_program
 
 _WEIGHTS = "data/weights/"
 _BY_THE_WRITER = ("archive_format", "archive_version", "byteorder", ".data/")
@@ -71,5 +72,4 @@ class Pt2(Reusable):
                 archive.write_bytes(record, data)
 
     def load(self, path: Path) -> Runner:
-        module = torch.export.load(path).module()
-        return lambda inputs: as_tuple(module(*map(plain, inputs)))
+        return open_program(path)

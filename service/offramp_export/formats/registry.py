@@ -12,8 +12,10 @@ from offramp_export.formats.base import Format
 from offramp_export.formats.generate.variants import VARIANTS
 from offramp_export.refusal import Refusal, summary
 
+Formats = dict[str, type[Format]]
 
-def wanted(names: Collection[str]) -> dict[str, type[Format]]:
+
+def wanted(names: Collection[str]) -> Formats:
     """Beside `onnx-generate`, a variant is of its graphs, and of `model.onnx` if that is named."""
     found = {name: _load(name) for name in names}
     for name in VARIANTS.keys() & found.keys() if GENERATE in found else ():
@@ -23,9 +25,9 @@ def wanted(names: Collection[str]) -> dict[str, type[Format]]:
     return found
 
 
-def in_order(kinds: dict[str, type[Format]]) -> dict[str, type[Format]]:
+def in_order(kinds: Formats) -> Formats:
     """With those that they are made from, each before the ones that need it."""
-    ordered: dict[str, type[Format]] = {}
+    ordered: Formats = {}
 
     def add(name: str, kind: type[Format]) -> None:
         if kind.needs:

@@ -6,21 +6,22 @@ from abc import abstractmethod
 from collections.abc import Collection, Mapping
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from msgspec.structs import replace
-from torch import Tensor
+from torch import Tensor, nn
 
-from offramp_export.cache import store as cache
+from offramp_export.cache import store
 from offramp_export.cache.proved import Proved
+from offramp_export.cache.store import CachedGraph, History
 from offramp_export.formats.base import Format, Route
-from offramp_export.formats.timing import glance_ms
-from offramp_export.model.prepare import named_tensors
+from offramp_export.manifest import CheckedEarlier, FormatEntry, RejectedRoute
+from offramp_export.model.tensors import named_tensors
+from offramp_export.progress import log
 from offramp_export.reference.artifact import Runner
 from offramp_export.refusal import Refusal
 
 REUSE = "reuse"
-
 _WHATEVER_THE_WEIGHTS = ("conversion_failed", "size_dependent_branch", "value_dependent_branch")
 
 
@@ -46,76 +47,87 @@ class Reusable(Format):
         """Write a skeleton's file with this model's weights."""
 
     @property
+    def model(self) -> nn.Module:
+        """The module by whose names the graph knows its weights."""
+        return self.conversion.flat.model
+
+    @property
     def tensors(self) -> dict[str, Tensor]:
-        return named_tensors(self.conversion.flat.model)
+        return named_tensors(self.model)
+
+    @property
+    def settings(self) -> str:
+        """What the graph depends on besides the example's call."""
+        return ""
+
+    @property
+    def _key(self) -> str | None:
+        key = self.conversion.key
+        return key.of(self.name + self.settings) if key else None
 
     @cached_property
-    def _earlier(self) -> tuple[bytes, cache.History] | None:
-        key, model = self.conversion.key, self.conversion.flat.model
-        return cache.load(self.conversion.journal, key.of(self.name), model) if key else None
+    def earlier(self) -> CachedGraph | None:
+        key = self._key
+        return store.load(self.conversion.request.graphs, key, self.model) if key else None
 
     def routes(self) -> Mapping[str, Route]:
-        if self._earlier is None or self._earlier[1].refusal:
+        if self.earlier is None or self.earlier.history.refusal:
             return self.conversions()
-        return {REUSE: partial(self.bind, self._earlier[0]), **self.conversions()}
+        return {REUSE: partial(self.bind, self.earlier.graph), **self.conversions()}
 
     def add_probes(self, route: str) -> None:
         if route != REUSE:
             super().add_probes(route)
             return
-        assert self._earlier is not None
-        journal, proved = self.conversion.journal, self._earlier[1].proved
+        proved = self.earlier and self.earlier.history.proved
         assert proved is not None
         if grown := proved.outgrown_by(self.conversion.flat.model):
             self._has_lapsed = True
-            journal.log(f"{self.name}: {grown!r} has grown, so every size is probed again.")
-        proved.apply(self.conversion.reference, None if grown else journal.turn)
+            log(f"{self.name}: {grown!r} has grown, so every size is probed again.")
+        turn = None if grown else self.conversion.request.config.turn
+        proved.apply(self.conversion.reference, turn)
 
-    def passed(self, entry: dict[str, Any], run: Runner) -> None:
-        journal, key = self.conversion.journal, self.conversion.key
-        entry["reused"] = entry["route"] == REUSE
-        if self._earlier and entry["reused"]:
-            self._reused(*self._earlier, entry)
-        elif key and (skeleton := self.skeleton()):
-            journal.reused.append(False)
-            rejected = [lost for lost in entry["rejected_routes"] if lost["route"] != REUSE]
-            # A compiled graph has both sides of each branch, whatever the example used.
-            among = None if entry["route"] == "script" else key.used
-            constants = cache.held_by_value(skeleton.sources, self.conversion.flat.model, among)
-            history = cache.History(entry["route"], rejected, constants, key.axes)
-            entry["latency_ms"] = glance_ms(self.workload(run))
-            self._keep(skeleton.graph, replace(history, latency_ms=entry["latency_ms"]))
-
-    def _reused(self, graph: bytes, history: cache.History, entry: dict[str, Any]) -> None:
+    def describe(self, entry: FormatEntry, run: Runner) -> FormatEntry:
+        if self.earlier is None or entry.route != REUSE:
+            return replace(entry, reused=False)
+        history = self.earlier.history
         assert history.proved is not None
-        self.conversion.journal.reused.append(True)
-        entry.update(route=history.route, rejected_routes=history.rejected_routes)
-        entry["latency_ms"] = history.latency_ms
         here = {probe.name for probe in self.conversion.reference.probes}
-        if others := [each.name for each in history.proved.sightings if each.name not in here]:
-            entry["checked_earlier"] = {"job_id": history.proved.job, "probes": others}
-        if self._has_lapsed:
-            self._keep(graph, history)
+        others = [each.name for each in history.proved.probes if each.name not in here]
+        return replace(
+            entry,
+            reused=True,
+            route=history.route,
+            rejected_routes=history.rejected_routes,
+            latency_ms=history.latency_ms,
+            checked_earlier=CheckedEarlier(history.proved.job, others) if others else None,
+        )
 
-    def _keep(self, graph: bytes, history: cache.History) -> None:
-        journal, key = self.conversion.journal, self.conversion.key
-        proved = Proved.of(self.conversion.reference, journal.labels.get("offramp.job", ""))
-        if history.proved:  # Only a conversion finds the branches.
-            proved = replace(proved, behind_branches=history.proved.behind_branches)
-        if key:
-            cache.store(journal, key.of(self.name), graph, replace(history, proved=proved))
+    def graph_to_keep(self, entry: FormatEntry) -> CachedGraph | None:
+        conversion, name = self.conversion, self._key
+        if not (conversion.key and name) or (entry.reused and not self._has_lapsed):
+            return None
+        proved = Proved.of(conversion.reference, conversion.request.config.job)
+        if self.earlier and self.earlier.history.proved and entry.reused:
+            # Only a conversion finds the branches.
+            proved = replace(proved, behind_branches=self.earlier.history.proved.behind_branches)
+            return self.earlier._replace(history=replace(self.earlier.history, proved=proved))
+        if (skeleton := self.skeleton()) is None:
+            return None
+        # A compiled graph has both sides of each branch, whatever the example used.
+        knows_use = entry.route != "script" and self.model is conversion.flat.model
+        among = conversion.key.used if knows_use else None
+        history = History(
+            entry.route or "",
+            [each for each in entry.rejected_routes or () if each.route != REUSE],
+            store.held_by_value(skeleton.sources, self.model, among),
+            conversion.key.axes,
+            proved,
+            entry.latency_ms,
+        )
+        return CachedGraph(name, skeleton.graph, history)
 
-    def deliver_unless_hopeless(self) -> None:
-        """For a format that may be left out. A run finds out only once that it has no route."""
-        journal, key = self.conversion.journal, self.conversion.key
-        if self._earlier and (history := self._earlier[1]).refusal:
-            journal.details["formats"][self.name] = {"rejected_routes": history.rejected_routes}
-            raise Refusal("conversion_failed", history.refusal)
-        try:
-            self.deliver()
-        except Refusal as refusal:
-            if key and refusal.code in _WHATEVER_THE_WEIGHTS:
-                rejected = journal.details["formats"][self.name]["rejected_routes"]
-                history = cache.History("", rejected, refusal=refusal.message)
-                cache.store(journal, key.of(self.name), b"", history)
-            raise
+    def refusal_to_keep(self, refusal: Refusal, routes: list[RejectedRoute]) -> CachedGraph | None:
+        if (name := self._key) is None or refusal.code not in _WHATEVER_THE_WEIGHTS:
+            return None
+        return CachedGraph(name, b"", History("", routes, refusal=refusal.message))

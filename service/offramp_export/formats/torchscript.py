@@ -15,9 +15,8 @@ from offramp.snapshot.weights.census import identity
 from offramp.snapshot.weights.collecting import is_dense
 from offramp_export.formats.base import Route
 from offramp_export.formats.reusable import Reusable, Skeleton
-from offramp_export.model.flat import as_tuple, plain
-from offramp_export.model.signature import Tensors
 from offramp_export.reference.artifact import Runner
+from offramp_export.runtimes.pytorch import open_torchscript
 from offramp_export.trace.caches import caches_used
 from offramp_export.trace.scripted import around_trace, compiled
 
@@ -69,14 +68,7 @@ class TorchScript(Reusable):
         torch.jit.save(module, path)
 
     def load(self, path: Path) -> Runner:
-        module = torch.jit.load(path)
-
-        def run(inputs: Tensors) -> Tensors:
-            # Otherwise the executor profiles and recompiles, at a cost of seconds for no result.
-            with torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
-                return as_tuple(module(*map(plain, inputs)))
-
-        return run
+        return open_torchscript(path)
 
 
 def _slots(module: Any) -> dict[str, Tensor]:

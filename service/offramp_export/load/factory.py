@@ -17,7 +17,7 @@ from offramp_export.load.keys import (
     other_shapes,
     without_prefixes,
 )
-from offramp_export.model.prepare import unwrapped
+from offramp_export.prepare.steps import unwrapped
 from offramp_export.refusal import Refusal, refusal_for
 from offramp_export.workspace import JobConfig
 

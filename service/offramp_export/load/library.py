@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, nn
 
 from offramp.snapshot.format.description import Transformers
-from offramp_export.journal import Journal
 from offramp_export.load.keys import (
     check_fit,
     other_shapes,
@@ -27,8 +26,9 @@ _FOREIGN |= {"backbone", "transformers_weights", "use_kernels", "allow_all_kerne
 
 
 def from_transformers(
-    named: Transformers, weights: Mapping[str, Any], journal: Journal
-) -> nn.Module:
+    named: Transformers, weights: Mapping[str, Any]
+) -> tuple[nn.Module, list[str]]:
+    """The model, and any warnings."""
     config = _cleaned(named.config)
     try:
         library = importlib.import_module("transformers")
@@ -60,10 +60,11 @@ def from_transformers(
     surplus = {key for key in found["unexpected_keys"] if _layer_of(key) in layers}
     reshaped = {key: shapes for key, *shapes in found["mismatched_keys"]}
     check_fit(named.class_name, found["missing_keys"], surplus, reshaped)
-    if unused := sorted(found["unexpected_keys"]):
-        journal.warn(f"{named.class_name} has no use for the weights {some(unused)}.")
+    unused = sorted(found["unexpected_keys"])
     assert isinstance(model, nn.Module)
-    return model
+    return model, [
+        f"{named.class_name} has no use for the weights {some(unused)}."
+    ] if unused else []
 
 
 def _layer_of(key: str) -> str:

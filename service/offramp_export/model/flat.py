@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from offramp.snapshot.nesting import Steps, dotted, leaves
-from offramp_export.model.prepare import Float32ForBfloat16
+from offramp.snapshot.nesting import Steps, dotted, leaves, map_tensors
 from offramp_export.model.signature import BoundCall, Tensors, name_outputs
 from offramp_export.model.state import State
+from offramp_export.model.tensors import Float32ForBfloat16
 from offramp_export.refusal import Refusal
 
 PREFIX = "model."
@@ -25,6 +26,38 @@ _NUMBERS = (
     ((int, torch.SymInt), torch.int64),
     ((float, torch.SymFloat), torch.float32),
 )
+
+
+Outputs = dict[str, Tensor]
+"""By their keys, fields and indices within a result, dotted."""
+
+
+@dataclass(frozen=True)
+class Method:
+    """A model's method, called with its own arguments."""
+
+    model: nn.Module
+    name: str
+    upcast: bool = False
+
+    def results(self, call: Any, around: AbstractContextManager[Any]) -> dict[Steps, Any]:
+        # Calling the module itself runs its hooks.
+        function = self.model if self.name == "forward" else getattr(self.model, self.name)
+        with around, Float32ForBfloat16() if self.upcast else nullcontext():
+            result = function(*call[0], **call[1])
+        return {steps: leaf for steps, leaf in leaves(result) if is_output(leaf)}
+
+    def run(self, call: Any) -> Outputs:
+        """The tensors and numbers that it returns."""
+        found = self.results(map_tensors(call, lambda tensor: copies([tensor])[0]), nullcontext())
+        kept = {s: leaf for s, leaf in found.items() if isinstance(leaf, Tensor | int | float)}
+        tensors = copies(_as_tensor(steps, leaf) for steps, leaf in kept.items())
+        return dict(zip(map(dotted, kept), tensors, strict=True))
+
+    def outputs(self, call: Any) -> Outputs:
+        """The same, and it leaves the model as it was."""
+        with State(self.model):
+            return self.run(call)
 
 
 class FlatModel(nn.Module):
@@ -72,12 +105,13 @@ class FlatModel(nn.Module):
         return {path: _as_tensor(path, found[path]) for path in self.kept or found if path in found}
 
     def _results(self, *tensors: Tensor) -> dict[Steps, Any]:
-        args, kwargs = self.call.with_tensors(tensors, self.positional)
-        # Calling the module itself runs its hooks.
-        function = self.model if self.method == "forward" else getattr(self.model, self.method)
-        with self._watcher(tensors), Float32ForBfloat16() if self.upcast else nullcontext():
-            result = function(*args, **kwargs)
-        return {steps: leaf for steps, leaf in leaves(result) if is_output(leaf)}
+        call = self.call.with_tensors(tensors, self.positional)
+        return Method(self.model, self.method, self.upcast).results(call, self._watcher(tensors))
+
+
+def copies(tensors: Iterable[Tensor]) -> Tensors:
+    """Models may write to their inputs, and may return views of their own buffers."""
+    return tuple(tensor.detach().clone(memory_format=torch.contiguous_format) for tensor in tensors)
 
 
 def is_output(leaf: Any) -> bool:

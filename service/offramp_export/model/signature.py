@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from offramp.snapshot.nesting import Steps, dotted, leaves, map_tensors
 from offramp.snapshot.options import Axis
+from offramp_export.manifest import Port
 from offramp_export.refusal import Refusal
 
 Tensors = tuple[Tensor, ...]
@@ -35,9 +36,8 @@ class TensorSpec:
     def shape_at(self, sizes: Sizes) -> tuple[int, ...]:
         return tuple(sizes[size] if isinstance(size, str) else size for size in self.shape)
 
-    def describe(self) -> dict[str, Any]:
-        dtype = str(self.dtype).removeprefix("torch.")
-        return {"name": self.name, "dtype": dtype, "shape": list(self.shape)}
+    def describe(self) -> Port:
+        return Port(self.name, str(self.dtype).removeprefix("torch."), list(self.shape))
 
 
 @dataclass(frozen=True)
@@ -62,9 +62,14 @@ class Signature:
         return all(within(self.axes[axis], size) for axis, size in sizes.items())
 
 
+def nearest(axis: Axis, size: int) -> int:
+    """The nearest size that the axis takes."""
+    size = max(size, 1 if axis.min is None else axis.min)
+    return size if axis.max is None else min(size, axis.max)
+
+
 def within(axis: Axis, size: int) -> bool:
-    lowest = 1 if axis.min is None else axis.min
-    return lowest <= size and (axis.max is None or size <= axis.max)
+    return nearest(axis, size) == size
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,11 @@
-"""Undoing what a call does to a model, such as enlarging a table or caching a grid."""
+"""Finding and undoing what a call does to a model, such as enlarging a table or caching a grid."""
 
 from __future__ import annotations
 
 import inspect
+import operator
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
@@ -20,6 +22,15 @@ _LONGEST = 1000
 _LARGEST = 2**20
 """A larger tensor is not copied, so a write into it is not undone."""
 _MISSING = object()
+_HOOKS = operator.attrgetter("_forward_pre_hooks", "_forward_hooks")
+
+
+@dataclass(frozen=True)
+class Variable:
+    name: str
+    holder: dict[Any, Any]
+    key: Any
+    is_buffer: bool
 
 
 class State:
@@ -33,6 +44,9 @@ class State:
         self._seen: set[int] = set()
         self._holders: list[tuple[str, Any, Any]] = []
         self._tensors: list[tuple[Tensor, Tensor, Tensor | None]] = []
+        self._hooks: list[tuple[dict[int, Any], dict[int, Any]]] = []
+        self._buffers: set[int] = set()
+        self._writes: dict[int, int] = {}
         with unobserved():
             self._keep_modules(model)
 
@@ -41,6 +55,10 @@ class State:
             prefix = f"{name}." if name else ""
             for holder in (vars(module), module._buffers, module._parameters, module._modules):
                 self._keep(prefix, holder, _DEPTH)
+            # Code that installs a hook at its first call notes that in an attribute. Undoing only
+            # one of the two would have it install the hook twice, or never.
+            self._hooks += [(each, each.copy()) for each in _HOOKS(module)]
+            self._buffers.add(id(module._buffers))
             if is_user_module((cls := type(module)).__module__):
                 self._keep(f"{cls.__name__}.", cls, _DEPTH - 1)
                 forward = inspect.getattr_static(cls, "forward", None)
@@ -67,6 +85,7 @@ class State:
                 self._keep(f"{prefix}{key}.", object.__getattribute__(value, "__dict__"), depth - 1)
 
     def _keep_tensor(self, tensor: Tensor) -> None:
+        self._writes[id(tensor)] = _writes(tensor)
         is_plain = type(tensor) is Tensor and tensor.layout == torch.strided and tensor.is_cpu
         if is_plain and not tensor.is_nested and id(tensor) not in self._seen:
             self._seen.add(id(tensor))
@@ -82,6 +101,30 @@ class State:
             if value is not content.get(key, _MISSING) and _holds_data(value)
         )
 
+    def changes(self) -> list[Variable]:
+        """The numbers, tensors and lists that have other values by now."""
+        copies = {id(tensor): copy for tensor, _, copy in self._tensors}
+        lengths = {id(holder): len(content) for _, holder, content in self._holders}
+
+        def has_changed(before: Any, now: Any) -> bool:
+            if type(now) in (int, float):
+                return type(before) not in (int, float) or (before is not now and before != now)
+            if type(now) is list:
+                return lengths.get(id(before), len(now)) != len(now)
+            if not isinstance(now, Tensor) or now.layout != torch.strided or now.is_meta:
+                return False
+            if (copy := copies.get(id(before))) is None and before is now:
+                return _writes(now) != self._writes.get(id(now))
+            return not _is_equal(before if copy is None else copy, now)
+
+        return [
+            Variable(f"{prefix}{key}", holder, key, id(holder) in self._buffers)
+            for prefix, holder, content in self._holders
+            if isinstance(holder, dict)
+            for key, now in _content(holder).items()
+            if has_changed(content.get(key), now)
+        ]
+
     def __enter__(self) -> Self:
         return self
 
@@ -92,12 +135,26 @@ class State:
                 now.get(k, _MISSING) is not v for k, v in content.items()
             ):
                 _put_back(holder, content, now)
+        for hooks, before in self._hooks:
+            if hooks.keys() != before.keys():
+                hooks.clear()
+                hooks.update(before)
         with unobserved():
             for tensor, data, copy in self._tensors:
                 if not tensor.is_set_to(data):
                     tensor.data = data
                 if copy is not None and not torch.equal(data, copy) and not _is_expanded(data):
                     data.copy_(copy)
+
+
+def _writes(tensor: Tensor) -> int:
+    return 0 if nn.parameter.is_lazy(tensor) or tensor.is_inference() else tensor._version
+
+
+def _is_equal(before: Any, now: Tensor) -> bool:
+    if not isinstance(before, Tensor) or (before.shape, before.dtype) != (now.shape, now.dtype):
+        return False
+    return torch.equal(before, now) or bool(((before == now) | (before != before)).all())
 
 
 def _is_helper(kind: type) -> bool:

@@ -1,1 +1,1 @@
-"""`dynamic_axes="auto"`: finds the axes on which a model takes other sizes, and names them."""
+"""Decides what the files take: a part's inputs from its calls, and the axes to try."""

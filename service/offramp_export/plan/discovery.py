@@ -6,12 +6,11 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import combinations
 
-from offramp_export.model.flat import as_tuple
+from offramp_export.model.flat import as_tuple, copies
 from offramp_export.model.signature import Tensors, TensorSpec
 from offramp_export.model.state import State
 from offramp_export.reference import values
 from offramp_export.reference.eager import FirstCall
-from offramp_export.reference.reference import copies
 from offramp_export.reference.values import Kind
 
 Place = tuple[int, int]

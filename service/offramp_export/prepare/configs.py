@@ -3,23 +3,40 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from torch import nn
 
-from offramp.snapshot.format.description import FILES
-from offramp_export.journal import Journal
-from offramp_export.model.generator import pretrained
+from offramp.snapshot.prompts import pretrained
 from offramp_export.refusal import summary
 
 _OF_THE_TRAINER = ("_name_or_path", "quantization_config", "distributed_config", "tp_size")
 
 
-def configs_of(model: nn.Module, journal: Journal) -> dict[str, dict[str, Any]]:
-    """By file name. Call it before the model is prepared, which turns its cache off."""
+@dataclass(frozen=True)
+class Configs:
+    files: Mapping[str, dict[str, Any]] = field(default_factory=dict)
+    warnings: tuple[str, ...] = ()
+
+    def write(self, folder: Path, graphs: Collection[str], taken: Collection[str]) -> list[str]:
+        """The names of those written. One that the user gave has precedence."""
+        # transformers.js fetches a graph's weights only if the config says that they lie apart.
+        apart = [name for name in graphs if name.endswith(".onnx_data")]
+        listed = {name.removeprefix("onnx/").removesuffix("_data"): True for name in apart}
+        files = {name: config for name, config in self.files.items() if name not in taken}
+        for name, config in files.items():
+            if name == "config.json" and listed:
+                config = config | {"transformers.js_config": {"use_external_data_format": listed}}
+            (folder / name).write_text(json.dumps(config, indent=2) + "\n")
+        return list(files)
+
+
+def of(model: nn.Module) -> Configs:
     if (found := pretrained(model)) is None:
-        return {}
+        return Configs()
     try:
         config = json.loads(found.config.to_json_string())
         files = {"config.json": {k: v for k, v in config.items() if k not in _OF_THE_TRAINER}}
@@ -27,20 +44,6 @@ def configs_of(model: nn.Module, journal: Journal) -> dict[str, dict[str, Any]]:
         if found.can_generate():
             files["generation_config.json"] = json.loads(found.generation_config.to_json_string())
     except Exception as error:
-        journal.warn(f"The model's config was left out: saving it raised {summary(error)}.")
-        return {}
-    return files
-
-
-def publish(configs: Mapping[str, dict[str, Any]], journal: Journal) -> None:
-    """Call it once the graphs are among the artifacts. A file that the user gave has precedence."""
-    workspace = journal.workspace
-    # transformers.js fetches a graph's weights only if the config says that they lie apart.
-    apart = [name for name in journal.artifacts if name.endswith(".onnx_data")]
-    listed = {name.removeprefix("onnx/").removesuffix("_data"): True for name in apart}
-    for name, config in configs.items():
-        if name == "config.json" and listed:
-            config = config | {"transformers.js_config": {"use_external_data_format": listed}}
-        if not (workspace.snapshot / FILES / name).exists():
-            (workspace.output / name).write_text(json.dumps(config, indent=2) + "\n")
-            journal.artifacts.append(name)
+        warning = f"The model's config was left out: saving it raised {summary(error)}."
+        return Configs(warnings=(warning,))
+    return Configs(files)

@@ -67,8 +67,6 @@ def validate_artifact(
             raise mismatch(run, reference, probes, probe, verdict)
         if verdict.differences and not verdict.problem:
             verdicts[probe] = verdict
-    for check in () if average and reference.accepts else reference.checks:
-        check(run, average)
     caveats = [*_ties(verdicts), *([] if average else _nan_rule(run, reference))]
     for description, inputs in _forbidden(reference) if checks_axes else ():
         try:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -74,6 +76,11 @@ class Tolerance:
                     f"{expected[at].item():.7g} (allowed error: {limit:.2g})"
                 )
         return Difference(largest, worst, detail)
+
+    def is_close(self, expected: Mapping[Any, Tensor], actual: Mapping[Any, Tensor]) -> bool:
+        """Whether both have the same outputs, and each passes."""
+        is_alike = expected.keys() == actual.keys()
+        return is_alike and all(self.compare(t, actual[key]).passes for key, t in expected.items())
 
 
 @dataclass(frozen=True)

@@ -16,10 +16,11 @@ import torch
 from torch import Tensor
 
 from offramp_export.internals import OperatorMode
+from offramp_export.model.flat import copies
 from offramp_export.model.signature import Tensors
 from offramp_export.reference.compare import Tolerance, lost_nan
 from offramp_export.reference.observe import tensors_in
-from offramp_export.reference.reference import Probe, Reference, copies
+from offramp_export.reference.reference import Probe, Reference
 from offramp_export.reference.sizes import LARGE
 from offramp_export.reference.verdict import Runner
 from offramp_export.refusal import place

@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-import inspect
 import pickle
 import random
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from offramp.errors import RebuildError
-from offramp.snapshot.origin import origin
-from offramp_export.model.prepare import named_tensors
 from offramp_export.model.signature import Tensors
+from offramp_export.model.tensors import named_tensors
 from offramp_export.reference.observe import address
 from offramp_export.refusal import Refusal, frames_of, refusal_for, some, summary
 
@@ -49,7 +45,8 @@ def explaining_failures(method: str, occasion: str) -> Iterator[None]:
         raise refusal_for(error, "forward_failed", subject) from error
 
 
-def check_weights(model: nn.Module, read: set[int], warn: Callable[[str], None]) -> None:
+def check_weights(model: nn.Module, read: set[int]) -> list[str]:
+    """Raises if one that the example read is not finite. Returns a warning of any others."""
     broken = {name: t for name, t in named_tensors(model).items() if _is_broken(name, t)}
     if used := [name for name, tensor in broken.items() if address(tensor) in read]:
         raise Refusal(
@@ -57,8 +54,9 @@ def check_weights(model: nn.Module, read: set[int], warn: Callable[[str], None])
             f"NaN or infinity in {some(used)}: weights must be finite. Training has diverged, or "
             "a batch overflowed: export an earlier step.",
         )
-    if unused := [name for name, tensor in broken.items() if isinstance(tensor, nn.Parameter)]:
-        warn(f"There is NaN or infinity in {some(unused)}, which the example did not use.")
+    unused = [name for name, tensor in broken.items() if isinstance(tensor, nn.Parameter)]
+    warning = f"There is NaN or infinity in {some(unused)}, which the example did not use."
+    return [warning] if unused else []
 
 
 def _is_broken(name: str, tensor: Tensor) -> bool:
@@ -97,73 +95,11 @@ def random_states() -> dict[str, bytes]:
     }
 
 
-@dataclass(frozen=True)
-class Slot:
-    """A variable in which a model could keep state."""
-
-    holder: dict[str, Any]
-    key: str
-    value: Any
-    is_buffer: bool = False
-
-
-def read_state(model: nn.Module) -> dict[str, Slot]:
-    """A copy of the model's buffers and numbers, and of the numbers among its code's globals."""
-    slots = {}
-    namespaces = {}
-    for prefix, module in model.named_modules():
-        dot = f"{prefix}." if prefix else ""
-        for key, buffer in module._buffers.items():
-            if buffer is not None and not nn.parameter.is_lazy(buffer):
-                slots[dot + key] = Slot({}, key, buffer.clone(), is_buffer=True)
-        for key, parameter in module._parameters.items():
-            if parameter is not None:
-                slots[dot + key] = Slot({}, key, ("writes", parameter._version))
-        slots.update(_plain_slots(dot, vars(module)))
-        forward = inspect.getattr_static(type(module), "forward", None)
-        if (code := getattr(forward, "__code__", None)) and origin(code.co_filename) == "user":
-            namespaces[code.co_filename] = forward.__globals__
-    for namespace in namespaces.values():
-        slots.update(_plain_slots(f"{namespace.get('__name__')}.", namespace))
-    return slots
-
-
-def _plain_slots(prefix: str, holder: dict[str, Any]) -> Iterator[tuple[str, Slot]]:
-    for key, value in holder.items():
-        if type(value) in (int, float):
-            yield prefix + key, Slot(holder, key, value)
-        elif type(value) is Tensor:
-            yield prefix + key, Slot(holder, key, value.clone())
-        elif type(value) is list:
-            yield prefix + key, Slot(holder, key, ("length", len(value)))
-
-
-def changes(before: dict[str, Slot], after: dict[str, Slot]) -> dict[str, Slot]:
-    return {
-        name: slot
-        for name, slot in after.items()
-        if name not in before or not _same(before[name].value, slot.value)
-    }
-
-
-def _same(first: Any, second: Any) -> bool:
-    if isinstance(first, Tensor) != isinstance(second, Tensor):
-        return False
-    if not isinstance(first, Tensor):
-        return first is second or bool(first == second)
-    if first.layout != torch.strided or first.is_meta:
-        return True
-    if (first.shape, first.dtype) != (second.shape, second.dtype):
-        return False
-    return torch.equal(first, second) or bool(((first == second) | (first != first)).all())
-
-
 def stateful(method: str, names: Sequence[str]) -> Refusal:
-    what = some(names) if names else "something outside the model's own attributes"
     return Refusal(
         "stateful",
-        f"{method}() is stateful: in eval mode it mutates {what}, so a result can depend on the "
-        f"calls before it. {_NO_STATE}update it only `if self.training`.",
+        f"{method}() is stateful: in eval mode it mutates {some(names)}, so a result can depend "
+        f"on the calls before it. {_NO_STATE}update it only `if self.training`.",
     )
 
 

@@ -51,11 +51,12 @@ def mismatch(
                 f"{reference.flat.method}() has control flow that depends on the size of "
                 f"{boundary.axis!r}{boundary.where}, and the exported branch ends at size "
                 f"{boundary.inside}. {text}{_offer(cures)}",
+                inputs=[probe.inputs],
             )
     cures = [*fixing, *(["compute that step another way"] if culprit else [])]
     if verdict.output is not None:
         cures += _loosening(reference, [probe, *probes], passes)
-    return Refusal("mismatch", text + _offer(cures))
+    return Refusal("mismatch", text + _offer(cures), inputs=[probe.inputs])
 
 
 def _offer(cures: list[str]) -> str:

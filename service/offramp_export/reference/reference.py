@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -14,22 +14,20 @@ from torch import Tensor
 
 from offramp.snapshot.nesting import Steps
 from offramp.snapshot.options import Axis
-from offramp_export.journal import Journal
-from offramp_export.model.flat import FlatModel, as_tuple
+from offramp_export.model.flat import FlatModel, as_tuple, copies
 from offramp_export.model.signature import Signature, Sizes, Tensors, TensorSpec, narrowed
 from offramp_export.model.state import State
+from offramp_export.progress import log
 from offramp_export.reference import values
-from offramp_export.reference.compare import AverageTolerance, Tolerance
+from offramp_export.reference.compare import Tolerance
 from offramp_export.reference.observe import Observation
 from offramp_export.reference.rounding import rounding_slack
 from offramp_export.reference.sizes import Boundary, SizePlanner
 from offramp_export.reference.values import Kind, Template, Variation
 from offramp_export.refusal import Refusal, some, summary
 
+_FIND_SOMETHING = "Give an input for which the model finds something, in check_inputs."
 _LOUDER = (10, -1, -10, 100, -100, 1000, -1000)
-
-Check = Callable[[Callable[[Tensors], Tensors], AverageTolerance | None], None]
-"""Takes an artifact's runner and any tolerance of its format, and raises a refusal if it fails."""
 
 
 @dataclass(eq=False)
@@ -46,11 +44,13 @@ class Probe:
     replaced: tuple[str, ...] = ()
     """The attributes in which the model put other tensors, at other sizes than the base's."""
 
-    def sighting(self) -> Sighting:
-        return Sighting(self.name, dict(self.sizes), [tuple(each.shape) for each in self.outputs])
+    def summary(self) -> ProbeSummary:
+        return ProbeSummary(
+            self.name, dict(self.sizes), [tuple(each.shape) for each in self.outputs]
+        )
 
 
-class Sighting(Struct, frozen=True):
+class ProbeSummary(Struct, frozen=True):
     """What a later job needs to know of a probe."""
 
     name: str
@@ -59,12 +59,9 @@ class Sighting(Struct, frozen=True):
     """Of the outputs."""
 
 
-def copies(tensors: Iterable[Tensor]) -> Tensors:
-    """Models may write to their inputs, and may return views of their own buffers."""
-    return tuple(tensor.detach().clone(memory_format=torch.contiguous_format) for tensor in tensors)
-
-
 class Reference:
+    """For one choice of axes. Probes are added as routes need them, and each runs only once."""
+
     def __init__(
         self,
         flat: FlatModel,
@@ -73,8 +70,11 @@ class Reference:
         templates: Sequence[Template],
         outputs: Mapping[str, Steps],
         tolerance: Tolerance,
-        journal: Journal,
+        accepts: Callable[[dict[str, Tensor], dict[str, Tensor]], Any] | None,
+        samples: Sequence[Tensors],
+        check_state: Callable[[Reference], None],
     ) -> None:
+        """`check_state` raises if the probes so far have changed what the model answers."""
         self.flat = flat
         # A model may reduce its inputs at once, but making and copying them is work too.
         planner = replace(planner, work=planner.work + _elements(example.inputs))
@@ -86,23 +86,19 @@ class Reference:
         self.output_paths = tuple(outputs.values())
         self.tolerance = tolerance
         self.probes = [example]
-        self.checks: list[Check] = []
-        """What an artifact must pass besides the probes."""
-        self.samples: Sequence[Tensors] = ()
+        self.samples = samples
         """The trainer's recorded inputs, whole."""
-        self.accepts: Callable[[dict[str, Tensor], dict[str, Tensor]], Any] | None = None
+        self.accepts = accepts
         """The user's test of a reduced file's outputs, beside those in float32."""
         self.boundaries: list[Boundary] = []
         """Of those that a failing probe lies past, the first is the likeliest cause."""
         self.caveats: list[str] = []
         """The warnings that hold for every file made from this model's traces."""
-        self.check_state: Callable[[], None] = lambda: None
-        """Raises a refusal if the probes so far have changed what the model answers."""
-        self._earlier: list[Sighting] | None = None
+        self._check_state = check_state
+        self._earlier: list[ProbeSummary] | None = None
         self._has_probed_sizes = False
         self._harmless: list[Boundary] = []
         self._templates = templates
-        self._journal = journal
         self._by_size: dict[tuple[int, ...], Probe | None] = {
             tuple(example.sizes.values()): example
         }
@@ -149,7 +145,13 @@ class Reference:
         self._fill_empty_outputs()
         if self._never_filled():
             self.probe_sizes()
-            self._report_empty_outputs()
+        if len(self._never_filled()) == len(self.output_names):
+            raise Refusal(
+                "bad_outputs",
+                "Every output is empty for the example and for all probes, so nothing can be "
+                f"compared. {_FIND_SOMETHING}",
+            )
+        self._check_state(self)  # State such as a running maximum shows only after other inputs.
 
     def probe_sizes(self) -> None:
         """Add the routine probes of the axes, which every new graph must pass."""
@@ -159,18 +161,18 @@ class Reference:
             for choice in self.planner.choices(self.base.sizes):
                 self.first_accepted(choice)
             if len(self.probes) > before:
-                self.check_state()
+                self._check_state(self)
 
-    def size_sightings(self) -> list[Sighting]:
+    def size_summaries(self) -> list[ProbeSummary]:
         """Of the probes that are there for their sizes."""
         probes = filter(None, self._by_size.values())
-        return [probe.sighting() for probe in probes if probe not in (self.example, self.base)]
+        return [probe.summary() for probe in probes if probe not in (self.example, self.base)]
 
     def take_over(
-        self, sightings: Sequence[Sighting], axes: Mapping[str, Axis], caveats: Sequence[str]
+        self, summaries: Sequence[ProbeSummary], axes: Mapping[str, Axis], caveats: Sequence[str]
     ) -> None:
         """Go by what an earlier job found of the same graph."""
-        self._earlier = [*(self._earlier or ()), *sightings]
+        self._earlier = [*(self._earlier or ()), *summaries]
         for name, axis in axes.items():
             self._narrow(name, axis.min, axis.max)
         for caveat in caveats:
@@ -179,7 +181,6 @@ class Reference:
     def warn(self, caveat: str) -> None:
         if caveat not in self.caveats:
             self.caveats.append(caveat)
-            self._journal.warn(caveat)
 
     def _filled(self, probe: Probe) -> set[str]:
         outputs = zip(self.output_names, probe.outputs, strict=False)
@@ -203,19 +204,21 @@ class Reference:
                 probe.in_range, self._fresh = True, variation
                 return
 
-    def _report_empty_outputs(self) -> None:
-        empty = self._never_filled()
-        cure = "Give an input for which the model finds something, in check_inputs."
-        if len(empty) == len(self.output_names):
-            raise Refusal(
-                "bad_outputs",
-                "Every output is empty for the example and for all probes, so nothing can be "
-                f"compared. {cure}",
-            )
-        if empty:
-            self._journal.warn(
+    def warnings(self) -> Iterator[str]:
+        """What holds for every file that has passed these probes."""
+        yield from self.caveats
+        if empty := self._never_filled():
+            yield (
                 f"The example and all probes leave {some(empty)} empty, so the artifacts' values "
-                f"there are unchecked. {cure}"
+                f"there are unchecked. {_FIND_SOMETHING}"
+            )
+        for name in self.unchecked_axes():
+            axis, size = self.signature.axes[name], self.example.sizes[name]
+            is_fixed = axis.min == axis.max == size
+            yield (
+                f"The axis {name!r} is unchecked: PyTorch accepted no size but {size}, and the "
+                f"artifacts {'take that size only' if is_fixed else 'may be wrong at others'}. "
+                "Give another size in check_inputs, or leave the axis fixed."
             )
 
     def first_accepted(self, choice: Iterable[Sizes]) -> Probe | None:
@@ -243,10 +246,10 @@ class Reference:
             outputs, replaced = self._run(inputs)
         except Exception as error:
             if variation is not values.unchanged:  # That is a second try, and says nothing new.
-                self._journal.log(f"PyTorch rejects the probe '{name}': {summary(error)}")
+                log(f"PyTorch rejects the probe '{name}': {summary(error)}")
             return None
         if not any(output.numel() and _has_finite(output) for output in outputs):
-            self._journal.log(f"PyTorch gives no finite value for the probe '{name}'.")
+            log(f"PyTorch gives no finite value for the probe '{name}'.")
             return None
         self.probes.append(Probe(name, copies(inputs), outputs, sizes, replaced=replaced))
         return self.probes[-1]
@@ -326,7 +329,7 @@ class Reference:
 
     def unchecked_axes(self) -> list[str]:
         """Those of which PyTorch has accepted one size only, though others were tried."""
-        seen = self._sightings()
+        seen = self._summaries()
         return [
             axis
             for axis, size in self.example.sizes.items()
@@ -334,8 +337,8 @@ class Reference:
             if all(each.sizes[axis] == size for each in seen)
         ]
 
-    def _sightings(self) -> list[Sighting]:
-        return [*(probe.sighting() for probe in self.probes), *(self._earlier or ())]
+    def _summaries(self) -> list[ProbeSummary]:
+        return [*(probe.summary() for probe in self.probes), *(self._earlier or ())]
 
     def for_tracing(self) -> Probe:
         """The example, with no dynamic axis of size 1: exporters take that for a broadcast.
@@ -359,7 +362,7 @@ class Reference:
 
     def outputs(self) -> list[TensorSpec]:
         """The outputs' shapes, as they were seen to follow the axes."""
-        probes = [p for p in self._sightings() if len(p.shapes) == len(self.output_names)]
+        probes = [p for p in self._summaries() if len(p.shapes) == len(self.output_names)]
         specs = []
         for index, name in enumerate(self.output_names):
             example = self.example.outputs[index]

@@ -1,15 +1,18 @@
-"""Telling a wrong artifact from an output that rounding alone moves far.
+"""Telling a wrong result from an output that rounding alone moves far.
 
-Two correct runtimes sum in different orders. A saturated softmax or a near tie under an argmax
-turns that last bit into a visible difference. To measure this, the eager model is run again with
-the results of its inexact operators moved by a few units in the last place.
+Two correct runtimes sum in different orders, and a trainer may compute in a lower precision. A
+saturated softmax or a near tie under an argmax turns that into a visible difference. A fixed
+tolerance would have to suit the worst model, and then hide real faults in all others. So the model
+is run again with its operators disturbed as rounding would, to see how far it moves.
 """
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -34,18 +37,48 @@ _SAMPLING = re.compile(r"upsample_(bi|tri)?(linear|cubic)|grid_sampler")
 """They round a coordinate, which moves the sample by more, the more pixels there are."""
 _SUMS = frozenset({"sum", "mean", "cumsum"})
 _ORDERING = frozenset({"sort", "topk"})
+_SELECTING = re.compile(r"nonzero|masked_select|unique|nms|_local_scalar_dense")
+_PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "convolution", "mkldnn_rnn_layer")
+_SUMMATION_BITS = 20
+"""Another processor sums in another order, which costs float32 about three bits."""
 _ULPS = 8
 _MARGIN = 4
 _SEEDS = (1, 2)
 
 
-class _Jitter(OperatorMode):
-    def __init__(self, seed: int, sign: int) -> None:
+class Rounding(OperatorMode):
+    """Moves inexact operators in the last place, or else products by a lower precision's error."""
+
+    def __init__(self, seed: int, sign: int = 1, mantissa_bits: int | None = None) -> None:
         super().__init__()
+        self.selects = False
+        """Whether values have decided the size of a result."""
         self._generator = torch.Generator().manual_seed(seed)
         self._sign = sign
+        self._step = mantissa_bits and 2.0 ** -min(mantissa_bits, _SUMMATION_BITS)
 
     def run(self, name: str, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        is_mask = name == "index" and any(t.dtype == torch.bool for t in tensors_in(args[1]))
+        self.selects |= is_mask or _SELECTING.search(name) is not None
+        if self._step is None:
+            return self._in_last_place(name, operator, args, kwargs)
+        is_product = name in _PRODUCTS or "scaled_dot_product" in name
+        # An outer product makes a table of angles, which models keep in float32 on purpose.
+        if not is_product or (name in ("mm", "bmm") and args[0].shape[-1] == 1):
+            return operator(*args, **kwargs)
+        result = operator(*map(self._rounded, args), **kwargs)
+        is_tuple = isinstance(result, tuple)
+        return tuple(map(self._rounded, result)) if is_tuple else self._rounded(result)
+
+    def _rounded(self, value: Any) -> Any:
+        if not (isinstance(value, Tensor) and value.is_floating_point()) or value.is_sparse:
+            return value
+        error = torch.rand(value.shape, generator=self._generator).sub_(0.5).mul_(self._step or 0)
+        limits = torch.finfo(value.dtype)  # Masks hold the lowest number, which must stay finite.
+        rounded = torch.empty_like(value).copy_(value * error.add_(1))
+        return torch.where(value.isfinite(), rounded.clamp_(limits.min, limits.max), value)
+
+    def _in_last_place(self, name: str, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if name in _ORDERING and args[0].is_floating_point() and not kwargs.get("stable"):
             # Elements that are nearly equal may change places.
             keys = args[0] + self._noise(args[0]) * (scale_of(args[0]) or 1)
@@ -87,7 +120,7 @@ def rounding_slack(run: Callable[[], Tensors], outputs: Tensors) -> list[Tensor]
     moved = [torch.zeros_like(deviation(output, output)) for output in outputs]
     for seed in _SEEDS:
         for sign in (1, -1):  # One of two opposite pushes flips any near tie.
-            with _Jitter(seed, sign):
+            with Rounding(seed, sign):
                 again = run()
             for most, output, other in zip(moved, outputs, again, strict=True):
                 torch.maximum(most, deviation(output, other).to(most.dtype), out=most)
@@ -100,3 +133,19 @@ def rounding_slack(run: Callable[[], Tensors], outputs: Tensors) -> list[Tensor]
         typical = min(scale_of(most), 1e-2 * scale_of(output))
         slack.append(_MARGIN * (most + typical))
     return slack
+
+
+@contextmanager
+def noting_autocast(note: Callable[[], object]) -> Iterator[None]:
+    """Call `note` if the model asks for autocast itself, which the worker does not follow."""
+    construct: Any = torch.autocast.__init__
+
+    def noted(
+        block: Any, device_type: str, dtype: Any = None, enabled: bool = True, *a: Any, **k: Any
+    ) -> None:
+        if enabled and dtype is not torch.float32:
+            note()
+        construct(block, device_type, dtype, enabled, *a, **k)
+
+    with mock.patch.object(torch.autocast, "__init__", noted):
+        yield

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
@@ -59,14 +59,18 @@ def classify(name: str, example: Tensor, table_size: int | None) -> Template:
     return Template(Kind.INDEX, example, (low, high))
 
 
-def resized(template: Template, spec: TensorSpec, before: Sizes, after: Sizes) -> Template:
-    """Stretch an input to other sizes. Order survives, and so does the layout of padding."""
-    tensor = template.tensor
-    for dim, size in enumerate(spec.shape_at(after)):
+def stretched(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    for dim, size in enumerate(shape):
         if size != tensor.shape[dim]:
             tensor = tensor.index_select(
                 dim, torch.arange(size) * tensor.shape[dim] // max(size, 1)
             )
+    return tensor
+
+
+def resized(template: Template, spec: TensorSpec, before: Sizes, after: Sizes) -> Template:
+    """Stretch an input to other sizes. Order survives, and so does the layout of padding."""
+    tensor = stretched(template.tensor, spec.shape_at(after))
     low, high = template.levels
     if template.kind is Kind.POSITION:
         tensor = (torch.arange(tensor.shape[-1]) + int(low)).to(tensor.dtype).expand_as(tensor)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
+from offramp_export.model.flat import copies
 from offramp_export.model.signature import Tensors
 from offramp_export.reference.compare import (
     AverageTolerance,
@@ -17,7 +18,7 @@ from offramp_export.reference.compare import (
     lost_nan,
     scale_of,
 )
-from offramp_export.reference.reference import Probe, Reference, copies
+from offramp_export.reference.reference import Probe, Reference
 from offramp_export.reference.ties import StableTies
 from offramp_export.reference.values import ZEROS
 from offramp_export.refusal import Refusal, refusal_for, summary

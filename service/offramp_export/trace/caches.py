@@ -7,9 +7,9 @@ from contextlib import contextmanager
 
 import torch
 
-from offramp_export.model.flat import as_tuple
+from offramp_export.model.flat import as_tuple, copies
 from offramp_export.model.state import State
-from offramp_export.reference.reference import Probe, Reference, copies
+from offramp_export.reference.reference import Probe, Reference
 from offramp_export.trace.experiments import matches, trace
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
@@ -16,14 +17,15 @@ from offramp.snapshot.options import Options
 from offramp.snapshot.origin import origin
 from offramp_export.cache.key import GraphKey
 from offramp_export.internals.guards import Assumption
-from offramp_export.journal import Journal
-from offramp_export.model.flat import FlatModel, plain
+from offramp_export.model.flat import FlatModel, copies, plain
 from offramp_export.model.signature import Signature, Sizes, Tensors
 from offramp_export.model.state import State
+from offramp_export.progress import Progress
 from offramp_export.reference.boundaries import find_boundaries
-from offramp_export.reference.reference import Probe, Reference, copies
+from offramp_export.reference.reference import Probe, Reference
 from offramp_export.reference.sizes import Boundary
 from offramp_export.refusal import Refusal
+from offramp_export.request import Request
 from offramp_export.trace.caches import holds_on_probes, probe_to_trace
 from offramp_export.trace.decisions import Decisions
 from offramp_export.trace.experiments import Trace, matches, trace
@@ -39,10 +41,12 @@ class Conversion:
     """Gives the formats their graphs, and sees to it that none loses a decision of Python's."""
 
     reference: Reference
-    options: Options
     key: GraphKey | None
     """Equal for two jobs whose graphs can differ only in their weights."""
-    journal: Journal
+    request: Request
+    folder: Path
+    """Where the formats write."""
+    progress: Progress
     _probed_boundaries: bool = False
     _sites: set[Any] = field(default_factory=set)
     """Where Python reads tensors, on the paths whose sizes are accounted for."""
@@ -51,9 +55,14 @@ class Conversion:
     _frozen_elsewhere: list[Read] = field(default_factory=list)
     """Branches on values that the model takes only at other sizes than the traced."""
 
-    def __post_init__(self) -> None:
-        if self.options.accept_branches:
-            self.journal.details["accepted_branches"] = list(self.options.accept_branches)
+    @property
+    def options(self) -> Options:
+        return self.request.options
+
+    @property
+    def labels(self) -> dict[str, str]:
+        """For the metadata of the files that have any."""
+        return self.request.config.labels
 
     @property
     def flat(self) -> FlatModel:
@@ -255,7 +264,7 @@ class Conversion:
 
     def _probe_past(self, assumptions: Sequence[Assumption], at: Probe, pinned: Sizes) -> None:
         if assumptions:
-            with self.journal.interlude("validate"):
+            with self.progress.interlude("validate"):
                 self.reference.cover(find_boundaries(assumptions, self.signature, at.sizes, pinned))
 
     def _is_accepted(self, read: Read) -> bool:

@@ -12,8 +12,8 @@ from typing import Any
 
 from offramp.snapshot.origin import origin
 from offramp_export.internals.guards import Assumption, Search
-from offramp_export.model.prepare import named_tensors
 from offramp_export.model.signature import Sizes
+from offramp_export.model.tensors import named_tensors
 from offramp_export.reference.reference import Probe, Reference
 from offramp_export.trace.experiments import Experiments, Trace, condition_of
 from offramp_export.trace.formulas import Formula, Formulas

@@ -17,10 +17,10 @@ import torch
 
 from offramp.snapshot.origin import origin
 from offramp_export.internals import tracing_denied
-from offramp_export.model.flat import as_tuple
+from offramp_export.model.flat import as_tuple, copies
 from offramp_export.model.signature import Tensors
 from offramp_export.model.state import State
-from offramp_export.reference.reference import Probe, Reference, copies
+from offramp_export.reference.reference import Probe, Reference
 from offramp_export.trace.recorder import Answerer, Recorder, truthful
 from offramp_export.trace.source import Condition, condition_at
 from offramp_export.trace.tape import Count, Read, Tape

@@ -10,10 +10,9 @@ from typing import Any
 import torch
 
 from offramp.snapshot.nesting import Field, Steps, leaves
-from offramp_export.model.flat import FlatModel
+from offramp_export.model.flat import FlatModel, copies
 from offramp_export.model.signature import Signature
 from offramp_export.model.state import State
-from offramp_export.reference.reference import copies
 
 
 class _Variable(str):

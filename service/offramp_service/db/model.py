@@ -9,7 +9,7 @@ from typing import Literal
 from msgspec import Struct
 
 from offramp.snapshot.format.description import CODE
-from offramp_export.workspace import Failure, Proof
+from offramp_export.manifest import Failure, Proof
 
 LATEST = "latest"
 BEST = "best"
@@ -109,6 +109,8 @@ class Job(Struct, frozen=True, omit_defaults=True, kw_only=True):
     timings: dict[str, float] = {}
     graph_reused: bool = False
     proof: Proof | None = None
+    proved_by: str | None = None
+    """The job in which the worker's model matched the trainer's. Even a failed job may have one."""
     uploaded_bytes: int = 0
     queue_time: float | None = None
     start_time: float | None = None
@@ -128,6 +130,8 @@ class Job(Struct, frozen=True, omit_defaults=True, kw_only=True):
     """The pool of workers in whose queue the ticket is. None is the queue that all share."""
     awaits_pool: bool = False
     """It was sent to that pool while that had no worker."""
+    awaits: str | None = None
+    """The job that has to run before it, for its proof."""
     worker: str | None = None
     attempts: int = 0
     losses: tuple[str, ...] = ()
@@ -169,5 +173,6 @@ class Result(Struct, frozen=True):
     timings: dict[str, float] = {}
     graph_reused: bool = False
     proof: Proof | None = None
+    proved_by: str | None = None
     artifacts: dict[str, Digest] = {}
     log: str = ""

@@ -13,9 +13,8 @@ from torch import nn
 
 from offramp.snapshot.format.inputs import Inputs
 from offramp.snapshot.options import Options
-from offramp_export.api import export_model
 from offramp_export.job import reported
-from offramp_export.trainer import Trainer
+from offramp_export.request import Request
 from offramp_export.workspace import Workspace
 
 _OPTIONAL = ("transformers.modeling_utils", "transformers.generation.utils", "peft")
@@ -43,8 +42,9 @@ def warm_up_own_libraries() -> None:
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         workspace = Workspace(Path(folder))
         workspace.create()
-        report = reported(
-            workspace, lambda log: export_model(model, inputs, options, log, Trainer())
+        request = Request(
+            model, inputs, options, workspace.scratch, workspace.graphs, workspace.new_graph
         )
+        report = reported(workspace, lambda: request)
     if report.failure:
         raise RuntimeError(f"The libraries cannot export a trivial model: {report.failure.message}")

@@ -8,7 +8,7 @@ from typing import Any
 import sqlalchemy as sa
 from msgspec.structs import replace
 
-from offramp_export.workspace import Failure
+from offramp_export.manifest import Failure
 from offramp_service.base import metrics
 from offramp_service.base.errors import WrongState
 from offramp_service.base.logs import log
@@ -67,6 +67,12 @@ def pass_on(tx: Transaction, job: Job, route: Route) -> Job:
         attempts=job.attempts - 1,
         warnings=(waits,) if route.is_absent else (),
     )
+
+
+def put_behind(tx: Transaction, job: Job, witness: str) -> Job:
+    """Let the job on which this one's proof depends go first. That counts as no attempt."""
+    untouched = replace(job, state=State.QUEUED, draft=None)
+    return enqueue(tx, untouched, awaits=witness, attempts=job.attempts - 1)
 
 
 def retry(tx: Transaction, job: Job) -> Job:
@@ -169,6 +175,7 @@ class Lifecycle:
             timings=job.timings | result.timings,
             graph_reused=result.graph_reused,
             proof=result.proof,
+            proved_by=result.proved_by,
         )
         if job.state is State.SUCCEEDED and not job.spec.dry_run:
             for earlier in _successes_with_snapshots(tx, job):

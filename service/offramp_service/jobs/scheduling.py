@@ -34,6 +34,9 @@ def trade(tx: Transaction, holder: Job) -> Job:
     if holder.series is None:
         return holder
     chosen = _most_urgent(tx, holder)
+    witness = records.find(tx, chosen.awaits) if chosen.awaits else None
+    if witness and (witness.state, witness.pool) == (State.QUEUED, holder.pool):
+        chosen = witness
     if chosen.id == holder.id:
         return holder
     records.update(tx, holder, ticket=chosen.ticket)

@@ -8,7 +8,7 @@ from itertools import groupby
 
 import msgspec
 
-from offramp_export.workspace import Failure
+from offramp_export.manifest import Failure
 from offramp_service.base.errors import Conflict, Forbidden, WrongState
 from offramp_service.blobs import announcements, chunks, snapshots
 from offramp_service.db import records

@@ -11,7 +11,8 @@ from pathlib import Path
 
 import msgspec
 
-from offramp_export.workspace import STAGES, Failure, Report, Workspace, graph_files
+from offramp_export.manifest import Failure
+from offramp_export.workspace import STAGES, Report, Workspace, graph_files
 
 MAX_REPORT_BYTES = 4 * 2**20
 MAX_TEXT = 16_000

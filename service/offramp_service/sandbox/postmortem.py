@@ -8,7 +8,8 @@ import signal
 import msgspec
 
 from offramp.snapshot.origin import is_user_file
-from offramp_export.workspace import Failure, Workspace
+from offramp_export.manifest import Failure
+from offramp_export.workspace import Workspace
 from offramp_service.sandbox import output, usage
 from offramp_service.sandbox.limits import Limits
 from offramp_service.sandbox.messages import Exited

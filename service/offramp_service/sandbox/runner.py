@@ -17,10 +17,10 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-import msgspec
 import platformdirs
 
-from offramp_export.workspace import STAGES, Failure, Report, Workspace
+from offramp_export.manifest import Failure
+from offramp_export.workspace import STAGES, Report, Workspace
 from offramp_service.sandbox import (
     environment,
     kernel,
@@ -154,9 +154,7 @@ class Sandbox:
             failure = postmortem.explain(ended, self._limits, workspace)
             if not os.path.lexists(workspace.interim_report):
                 return Report(failure, stage)
-            report = output.read_report(workspace, interim=True)
-            warning = f"The optional formats were left out. {failure.message}"
-            return msgspec.structs.replace(report, warnings=(*report.warnings, warning))
+            return output.read_report(workspace, interim=True).without_optional(failure.message)
         except output.InvalidOutput as error:
             message = f"The job's process {error}. A model must leave the job's own files alone."
             return Report(Failure("invalid_output", message), stage)

@@ -10,9 +10,10 @@ from typing import Any
 from google.protobuf.message import Message
 
 from offramp.errors import IntegrityError
-from offramp.remote import manifest, wire
+from offramp.remote import wire
 from offramp.remote.status import JobStatus, RunStatus
 from offramp.v1 import export_pb2 as pb
+from offramp_export import manifest
 from offramp_service.api import requests, responses, transfers
 from offramp_service.api.gate import Gate, method_of, note_change
 from offramp_service.api.handlers import Handlers

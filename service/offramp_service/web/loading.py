@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from offramp.remote.manifest import Manifest
 from offramp.remote.status import JobStatus
+from offramp_export.manifest import Manifest
 
 _ONNX = ("model.onnx", "model.int8.onnx", "model.fp16.onnx")
 

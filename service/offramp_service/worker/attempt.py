@@ -18,8 +18,9 @@ from msgspec.structs import replace
 from offramp.errors import SnapshotError
 from offramp.snapshot.format.assemble import assemble
 from offramp.snapshot.format.description import FILES, WEIGHTS, Description
-from offramp.transport import paths
-from offramp_export.workspace import DISK_FULL, FULL_BYTES, Failure, JobConfig, Report, Workspace
+from offramp_export import manifest
+from offramp_export.manifest import Failure
+from offramp_export.workspace import DISK_FULL, FULL_BYTES, JobConfig, Report, Workspace
 from offramp_service.backend import Backend
 from offramp_service.base import metrics
 from offramp_service.base.errors import DiskFull, Outage, disk_errors
@@ -27,18 +28,19 @@ from offramp_service.base.scratch import remove_tree
 from offramp_service.base.settings import Settings
 from offramp_service.blobs import chunks, snapshots
 from offramp_service.db import records
-from offramp_service.db.model import Digest, Job, Part, Result
-from offramp_service.jobs import pools
+from offramp_service.db.model import Digest, Job, Part, Result, State
+from offramp_service.jobs import lineage, manifests, pools
 from offramp_service.jobs.reindex.survey import lacking
 from offramp_service.sandbox import Outcome
 from offramp_service.storage.layout import MANIFEST
-from offramp_service.worker import graph_cache, manifest, sources
+from offramp_service.worker import graph_cache, sources
 from offramp_service.worker.claim import Claim, Halted
 from offramp_service.worker.digests import Digests
 from offramp_service.worker.packages.environments import Provision
 from offramp_service.worker.workshop import Workshop
 
 _THREADS = 4
+_POLL_SECONDS = 0.1
 
 
 class Misplaced(Exception):
@@ -46,6 +48,13 @@ class Misplaced(Exception):
 
     def __init__(self, route: pools.Route) -> None:
         self.route = route
+
+
+class Premature(Exception):
+    """The job's proof depends on one that has yet to start. Nothing has been written."""
+
+    def __init__(self, witness: str) -> None:
+        self.witness = witness
 
 
 class Attempt:
@@ -89,14 +98,13 @@ class Attempt:
 
         converts = description.architecture is not None and description.options.formats != ()
         if converts and not self._backend.lifecycle.hopeless(self._job):
-            self._brief()  # Its commit would wait for the weights to reach a disk that both share.
+            self._brief(
+                description
+            )  # Its commit would wait for the weights to reach a disk that both share.
         # The weights do not pass through the job's process, so no crash there can lose them.
         self._publish(self._workspace.snapshot, WEIGHTS)
         outcome = self._convert() if converts else Outcome(Report(), "")
-        report = outcome.report
-        if twice := paths.clash([*report.artifacts, *description.files]):
-            message = f"`files` has {twice!r}, where a format writes too. Give it another name."
-            report = replace(report, failure=Failure("bad_options", message), proof=None)
+        report = outcome.report.beside(description.files)
 
         began = time.monotonic()
         self._claim.keep_going("publish")
@@ -114,6 +122,7 @@ class Attempt:
             warnings=report.warnings,
             graph_reused=report.graph_reused,
             proof=report.proof,
+            proved_by=report.manifest.proved_by,
             artifacts={name: digest.result() for name, digest in self._digests.items()},
             timings={
                 **report.timings,
@@ -159,10 +168,21 @@ class Attempt:
                 raise Halted  # Cancelled and deleted since we claimed it.
             return parts, chunks.locate(tx, (each for part in parts for each in part.digests))
 
-    def _brief(self) -> None:
-        """Give the job's process its settings, and the run's graphs."""
+    def _brief(self, description: Description) -> None:
+        """Give the job's process its settings, and what the run's earlier jobs have left."""
+        while witness := (
+            earlier := self._claim.patiently(partial(self._inherit, description))
+        ).awaited:
+            if witness.state is not State.RUNNING:
+                raise Premature(witness.id)
+            self._claim.halted.wait(_POLL_SECONDS)
+            self._claim.check()
+        job, spec = self._job, self._job.spec
+        labels = manifest.labels(job.id, job.run, spec.step, spec.metrics)
         turn = self._claim.patiently(self._turn)
-        config = JobConfig(self._settings.allowed_factories, manifest.labels(self._job), turn)
+        config = JobConfig(
+            self._settings.allowed_factories, labels, turn, earlier.proved_by, earlier.refuted
+        )
         self._workspace.config.write_bytes(msgspec.json.encode(config))
         self._claim.patiently(partial(graph_cache.fetch, self._backend, self._job, self._workspace))
 
@@ -185,6 +205,10 @@ class Attempt:
         if stage == "validate" and not self._job.spec.dry_run:
             self._hasher.look_ahead(self._workspace)
         return self._claim.keep_going(stage)
+
+    def _inherit(self, description: Description) -> lineage.Inherited:
+        with self._backend.database.read() as tx:
+            return lineage.inherited(tx, self._job, description.lineage)
 
     def _turn(self) -> int:
         with self._backend.database.read() as tx:
@@ -210,7 +234,7 @@ class Attempt:
     def _seal(self, result: Result, description: Description, report: Report) -> Result:
         """Store the manifest. It comes last, so a folder that has one is complete."""
         self._confirm_stored(result.artifacts)
-        data = manifest.encode(self._job, result, description.versions, report.details)
+        data = manifests.describe(self._job, result, description.versions, report.manifest).encode()
         key = f"{self._job.draft}{MANIFEST}"
         self._claim.patiently(partial(self._backend.storage.put, key, data))
         artifacts = result.artifacts | {

@@ -13,7 +13,7 @@ from functools import partial
 
 from structlog.contextvars import bound_contextvars
 
-from offramp_export.workspace import Failure
+from offramp_export.manifest import Failure
 from offramp_service.backend import Backend
 from offramp_service.base.errors import Outage
 from offramp_service.base.logs import log
@@ -26,7 +26,7 @@ from offramp_service.db.model import Job, Result
 from offramp_service.db.signals import ANNOUNCED, QUEUED, queued_for
 from offramp_service.jobs import lifecycle, workers
 from offramp_service.sandbox import SandboxError
-from offramp_service.worker.attempt import Attempt, Misplaced
+from offramp_service.worker.attempt import Attempt, Misplaced, Premature
 from offramp_service.worker.claim import Claim, Halted
 from offramp_service.worker.recovery import Recovery
 from offramp_service.worker.workshop import Workshop
@@ -158,6 +158,10 @@ class Worker:
             return lifecycle.enqueue
         except Misplaced as misplaced:
             return partial(lifecycle.pass_on, route=misplaced.route)
+        except Premature as premature:
+            if job.awaits:  # Its witness is not in this queue, and may take a while.
+                claim.halted.wait(_REST_SECONDS)
+            return partial(lifecycle.put_behind, witness=premature.witness)
         except Outage as outage:
             log.warning("job put off by an outage", reason=str(outage))
             claim.halted.wait(_REST_SECONDS)

@@ -19,10 +19,10 @@ from offramp.snapshot.format.description import WEIGHTS
 from offramp.snapshot.format.inputs import Inputs
 from offramp.snapshot.options import Options
 from offramp.snapshot.rebuild import rebuild
-from offramp.snapshot.take import save
 from offramp.snapshot.weights.census import Census
 from offramp.snapshot.weights.collecting import Weights, of_model
 from offramp.snapshot.weights.inventory import Inventory
+from tests.support.snapshots import save
 
 
 def build():

@@ -47,7 +47,7 @@ def test_a_gpus_attention_is_replaced(apart, tmp_path, kind, settings, kernel, p
     outcome = apart.export(tmp_path, model, IDS)
 
     assert model[0].config._attn_implementation == kernel
-    assert outcome.report.details["replaced"] == {kernel: plain}
+    assert outcome.details["replaced"] == {kernel: plain}
     assert_matches(outcome.open(), language_model(kind, **settings), IDS.flip(1))
 
 
@@ -56,7 +56,7 @@ def test_a_gpus_kernel_for_experts_is_replaced(apart, tmp_path):
     model.config._experts_implementation = "sonicmoe"
     outcome = apart.export(tmp_path, model, IDS)
 
-    assert outcome.report.details["replaced"] == {"sonicmoe": "grouped_mm"}
+    assert outcome.details["replaced"] == {"sonicmoe": "grouped_mm"}
     assert_matches(outcome.open(), language_model("mixtral", num_local_experts=2), IDS.flip(1))
 
 
@@ -131,7 +131,7 @@ def test_apexs_norms_become_torchs(apart, library, tmp_path, name, attributes, p
         norm.__class__ = Derived
     outcome = apart.export(tmp_path, nn.Sequential(norm), torch.randn(2, 6))
 
-    assert outcome.report.details["replaced"] == {f"apex.{name}": plain.__name__}
+    assert outcome.details["replaced"] == {f"apex.{name}": plain.__name__}
     assert_matches(outcome.open(), expected, torch.randn(2, 6))
 
 

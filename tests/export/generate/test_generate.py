@@ -5,8 +5,8 @@ import pytest
 import torch
 import transformers
 
+from offramp.snapshot.prompts import made_up_call
 from offramp_export.formats.generate import steps
-from offramp_export.model.generator import made_up_call
 from tests.export.cases.case import Head
 from tests.export.generate.models import (
     MODELS,

@@ -16,6 +16,7 @@ import torch
 from offramp.errors import CaptureError
 from offramp.snapshot.capture.pickler import ModelPickler
 from offramp.snapshot.capture.reach import Reach
+from offramp.snapshot.capture.settings import Settings
 from offramp.snapshot.capture.shelf import Shelver
 from offramp.snapshot.capture.sources import Sources
 from offramp.snapshot.capture.stand_ins import refuse_what_needs_a_gpu
@@ -36,6 +37,7 @@ class Capture:
     """Of the libraries that the model's code and objects come from."""
     libraries: set[str]
     replaced: dict[str, str]
+    settings: Settings
 
 
 class Capturer:
@@ -85,4 +87,5 @@ class Capturer:
             code.library_versions(),
             code.needed_libraries(),
             pickler.stand_ins.replaced,
+            pickler.all_settings(),
         )

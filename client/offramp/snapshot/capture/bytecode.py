@@ -6,7 +6,6 @@ import dis
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import PurePath
 from types import CodeType
 
 _TENSORS = ("weight", "bias", "grad")
@@ -30,8 +29,6 @@ class Mentions:
     imports: tuple[Import, ...]
     own_attributes: frozenset[str]
     """Those that it reads from `self`."""
-    defaults: frozenset[tuple[str, str]]
-    """The constant arguments of calls like `os.environ.get("NAME", "default")`."""
 
 
 @functools.lru_cache(maxsize=2**14)
@@ -40,7 +37,6 @@ def mentions(code: CodeType) -> Mentions:
     attributes: set[str] = set()
     strings: set[str] = set()
     own: set[str] = set()
-    defaults: set[tuple[str, str]] = set()
     imports = []
     for block in blocks(code):
         steps = [step for step in dis.get_instructions(block) if step.opname != "EXTENDED_ARG"]
@@ -56,8 +52,6 @@ def mentions(code: CodeType) -> Mentions:
             elif step.opname == "IMPORT_NAME":
                 level, wanted = steps[index - 2].argval, steps[index - 1].argval
                 imports.append(Import(step.argval, level, wanted or ()))
-            if step.argval in ("get", "getenv"):
-                defaults.update(_two_strings(steps[index + 1 : index + 4]))
         strings.update(strings_in(block.co_consts))
     return Mentions(
         frozenset(names),
@@ -65,14 +59,7 @@ def mentions(code: CodeType) -> Mentions:
         frozenset(strings),
         tuple(imports),
         frozenset(own),
-        frozenset(defaults),
     )
-
-
-def _two_strings(steps: list[dis.Instruction]) -> Iterator[tuple[str, str]]:
-    match [(step.opname, step.argval) for step in steps if step.opname != "PUSH_NULL"]:
-        case [("LOAD_CONST", str(first)), ("LOAD_CONST", str(second)), *_]:
-            yield first, second
 
 
 def blocks(code: CodeType) -> Iterator[CodeType]:
@@ -84,12 +71,10 @@ def blocks(code: CodeType) -> Iterator[CodeType]:
 
 
 def strings_in(value: object, depth: int = 3) -> Iterator[str]:
-    """The one-line strings in a small container: any may name an attribute or a file."""
+    """The one-line strings in a small container: any may name an attribute."""
     if type(value) is str:
         if len(value) <= _LONGEST and "\n" not in value:
             yield value
-    elif issubclass(type(value), PurePath):
-        yield str(value)
     elif depth and issubclass(type(value), (tuple, list, set, frozenset, dict)):
         assert isinstance(value, tuple | list | set | frozenset | dict)
         if len(value) <= 1000:

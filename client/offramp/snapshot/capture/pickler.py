@@ -19,13 +19,12 @@ from operator import attrgetter
 from typing import Any
 
 import cloudpickle
-import msgspec
 import torch
 from torch import nn
 
 from offramp.errors import CaptureError
 from offramp.snapshot import accelerators, interception
-from offramp.snapshot.capture import patches, selection, surroundings
+from offramp.snapshot.capture import patches, selection, settings
 from offramp.snapshot.capture.code import CodeReducer, Reduced, cell_contents
 from offramp.snapshot.capture.modules import ModuleReducer, is_ordinary, is_training_hook
 from offramp.snapshot.capture.reach import Reach
@@ -80,6 +79,7 @@ class ModelPickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._modules = ModuleReducer(self._selector, self.code, shards, self.stand_ins)
         self.extras: dict[str, torch.Tensor] = {}
         self._shelf: Shelf | None = None
+        self._settings = settings.SettingsRecorder()
 
     def dump_model(self, model: nn.Module, inputs: Inputs, shelver: Shelver) -> bytes:
         """Pickles that share their memo, in the order in which `rebuild` reads them."""
@@ -87,18 +87,19 @@ class ModelPickler(cloudpickle.Pickler):  # type: ignore[misc]
         extra_states = self._weights.extra_states
         self.dump((model, inputs.to_fields(), extra_states, torch.get_default_dtype()))
         reach = self._selector.reach
-        self.dump(patches.patches(self.code.library_classes, reach))
-        self.dump([entry for entry in patches.global_hooks() if not is_training_hook(entry[-1])])
-        self.dump(msgspec.json.encode(surroundings.describe(reach, self.code.texts)))
+        hooks = [entry for entry in patches.global_hooks() if not is_training_hook(entry[-1])]
+        for entries in (patches.patches(self.code.library_classes, reach), hooks):
+            self.dump(entries)
+            self._settings.note(None, (entries,))
         return self._file.getvalue()
 
     def _use_shelf(self, shelver: Shelver) -> None:
         reach, weights, inventory = self._selector.reach, self._weights, self._inventory
 
-        def dump(contents: list[Any]) -> bytes:
+        def dump(contents: list[Any]) -> tuple[bytes, settings.Values]:
             pickler = ModelPickler(reach, self._sources, weights, inventory)
             pickler.dump(contents)
-            return pickler._file.getvalue()
+            return pickler._file.getvalue(), pickler._settings.values
 
         self._shelf = shelver.shelf(inventory, weights, self._selector, dump)
         for cls in self._shelf.classes if self._shelf else ():
@@ -108,7 +109,18 @@ class ModelPickler(cloudpickle.Pickler):  # type: ignore[misc]
     def doubtful(self) -> dict[str, int]:
         return self._selector.doubtful
 
+    def all_settings(self) -> settings.Settings:
+        of_shelf = self._shelf.settings if self._shelf else {}
+        groups = self._settings.values, of_shelf, settings.variables()
+        return settings.Settings(groups, self._selector.reach)
+
     def reducer_override(self, value: Any) -> Any:
+        reduced = self._reduce(value)
+        if type(reduced) is tuple and len(reduced) > 2:
+            self._settings.note(value, reduced[2])
+        return reduced
+
+    def _reduce(self, value: Any) -> Any:
         cls = type(value)
         if cls in _PLAIN:
             return NotImplemented

@@ -42,8 +42,6 @@ class Reach:
         self._everything = False
         self.code: set[Mentions] = set()
         """Of all the user's code that is needed."""
-        self.texts: set[str] = set()
-        """The strings in that code, and in the values that it can reach."""
         self._libraries: set[type] = set()
         self._constructed: set[type] = set()
         self._refused: set[str] = set()
@@ -67,7 +65,6 @@ class Reach:
         if code in self.code:
             return
         self.code.add(code)
-        self.texts |= code.strings
         used = code.globals | code.attributes
         self._names |= code.attributes | code.strings
         self._names |= {part for text in code.strings for part in text.split(".")}
@@ -78,9 +75,7 @@ class Reach:
 
     def read_value(self, value: Any) -> None:
         """Note a value that needed code can reach: it may name an attribute, or be a class."""
-        texts = set(strings_in(value))
-        self._names |= texts
-        self.texts |= texts
+        self._names.update(strings_in(value))
         for cls in _classes_in(value):
             self._constructed.update(cls.__mro__)
 

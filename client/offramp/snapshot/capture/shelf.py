@@ -19,6 +19,7 @@ from offramp.snapshot.capture import modules
 from offramp.snapshot.capture.code import Reduced
 from offramp.snapshot.capture.reach import Reach
 from offramp.snapshot.capture.selection import Reduction, Selector
+from offramp.snapshot.capture.settings import Values
 from offramp.snapshot.rebuild import makers
 from offramp.snapshot.weights import wrappers
 from offramp.snapshot.weights.census import Census, names_in, values_in
@@ -34,6 +35,7 @@ _CONTAINERS = frozenset(k for k, v in vars(nn.Module()).items() if isinstance(v,
 class Shelf:
     pickled: bytes
     """A list of the layers and then their tensors."""
+    settings: Values
     layers: list[int]
     """Their positions in the census."""
     indices: dict[int, int]
@@ -75,7 +77,7 @@ class Shelver:
         inventory: Inventory,
         weights: Weights,
         selector: Selector,
-        dump: Callable[[list[Any]], bytes],
+        dump: Callable[[list[Any]], tuple[bytes, Values]],
     ) -> Shelf | None:
         if (census := inventory.census) is None:
             return None
@@ -90,9 +92,9 @@ class Shelver:
         tensors = {id(tensor): tensor for layer in layers for tensor in _tensors(layer)}
         contents = [*layers, *tensors.values()]
         shelf = Shelf(
+            *dump(contents),
             attributes=_attributes(layers),
             constants=[value for layer in layers for value in _own_values(layer)],
-            pickled=dump(contents),
             layers=[census.positions[id(layer)] for layer in layers],
             indices={id(each): index for index, each in enumerate(contents)},
             classes=tuple(dict.fromkeys(map(type, layers))),

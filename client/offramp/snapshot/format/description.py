@@ -13,7 +13,8 @@ from offramp.snapshot.format.tensorfile import Count, Shape
 from offramp.snapshot.options import Options
 from offramp.transport import paths
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Format 1 has no `lineage`, no `unrecorded` and no `labels` in its samples."""
 
 DESCRIPTION = "snapshot.json"
 WEIGHTS = "weights.safetensors"
@@ -29,6 +30,7 @@ MAX_DESCRIPTION_BYTES = 128 * 2**20
 MAX_FILES = 1000
 MAX_FILES_BYTES = 2**30
 
+_JOB_ID = r"^[\w-]{0,64}$"
 _SAMPLE_FILE = re.compile(r"sample-[A-Za-z0-9_-]{1,64}\.safetensors")
 _PUBLISHED_FILE = re.compile(r"file-[0-9]{1,4}")
 _WEIGHTS_FILE = re.compile(r"weights(-[A-Za-z0-9_-]{1,64})?\.safetensors")
@@ -125,10 +127,24 @@ class Sample(Struct, frozen=True, omit_defaults=True):
     """Of the coarsest dtype that the trainer may have computed in."""
     is_shortened: bool = False
     """Whether these are only the first rows of the batch."""
+    labels: tuple[str, ...] = ()
+    """The arguments that may serve only for a loss."""
     had_labels: bool = False
     """Whether labels were taken out of the call, and so perhaps outputs that need them."""
     changed_attributes: tuple[str, ...] = ()
     """The names of modules' flags and numbers that changed between the call and the snapshot."""
+
+
+class Lineage(Struct, frozen=True, omit_defaults=True):
+    """Where the proof lies, should the snapshot's own samples give none."""
+
+    witness: Annotated[str, Meta(pattern=_JOB_ID)] = ""
+    """An earlier job with this code and these settings, which has the trainer's outputs."""
+    is_confirmed: bool = False
+    """Whether the trainer has heard that it passed. It may since have been deleted."""
+    since: Annotated[tuple[Annotated[str, Meta(pattern=_JOB_ID)], ...], Meta(max_length=64)] = ()
+    """The latest jobs after it that had outputs too, oldest first."""
+    why_none: str = ""
 
 
 class Description(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -158,6 +174,10 @@ class Description(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields
     """One for each of the inputs' `recorded` calls."""
     samples_are_stale: bool = False
     """Whether some rank's shards have changed since the outputs were recorded."""
+    unrecorded: str = ""
+    """Why a call of the watched model could not be recorded, if one could not."""
+    lineage: Lineage | None = None
+    """None if the job needs no proof."""
 
     def encode(self) -> bytes:
         return msgspec.json.encode(self)
@@ -166,10 +186,10 @@ class Description(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields
     def decode(data: bytes) -> Description:
         try:
             version = msgspec.json.decode(data, type=_Versioned).format
-            if version != FORMAT_VERSION:
+            if not 1 <= version <= FORMAT_VERSION:
                 raise SnapshotError(
-                    f"The snapshot has format {version}, and this version of Offramp reads format "
-                    f"{FORMAT_VERSION}. Upgrade the side that is older."
+                    f"The snapshot has format {version}, and this version of Offramp reads up to "
+                    f"format {FORMAT_VERSION}. Upgrade the side that is older."
                 )
             description = msgspec.json.decode(data, type=Description)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:

@@ -8,7 +8,8 @@ the outputs by position, and the checksums of the weights that produced them.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -22,6 +23,8 @@ from offramp.snapshot.format.inputs import Call, Inputs
 from offramp.snapshot.format.tensors import load_tensors
 from offramp.snapshot.nesting import leaves, map_tensors
 
+TF32_BITS = 10
+"""A GPU convolves float32 with a mantissa of this many bits, by default."""
 _CHECKSUMS = "checksums"
 
 
@@ -38,6 +41,12 @@ class RecordedCall:
     @property
     def tensors(self) -> list[Tensor]:
         return [leaf for _, leaf in leaves(self.call) if isinstance(leaf, Tensor)]
+
+    @property
+    def is_only_loss(self) -> bool:
+        """Then it says nothing of what the model gives without its labels."""
+        others = (each for each in self.sample.outputs if each.shape and "loss" not in each.path)
+        return bool(self.sample.labels) and not any(others)
 
     def blank_call(self) -> Call:
         blank: Call = map_tensors(self.call, lambda _: torch.empty(0, device="cpu"))
@@ -62,6 +71,13 @@ class RecordedCall:
 
 def batch_size(tensors: Sequence[Tensor]) -> int:
     return next((len(tensor) for tensor in tensors if tensor.dim()), 0)
+
+
+def mantissa_bits(dtypes: Iterable[object]) -> int:
+    """Of the coarsest that is computed in."""
+    reals = (d for d in dtypes if isinstance(d, torch.dtype) and d.is_floating_point)
+    epsilon = max(torch.finfo(d).eps for d in (torch.float32, *reals) if d.itemsize > 1)
+    return round(-math.log2(epsilon))
 
 
 def thinned(output: Tensor, stride: int) -> Tensor:

@@ -17,14 +17,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import torch
 from torch import nn
 
 from offramp.errors import OfframpError, RebuildError
 from offramp.snapshot.format.description import CODE, EXTRAS, WEIGHTS, Description
 from offramp.snapshot.format.inputs import Inputs
-from offramp.snapshot.format.surroundings import Surroundings
 from offramp.snapshot.format.tensors import load_tensors
 from offramp.snapshot.rebuild import absent, makers, sources
 from offramp.snapshot.rebuild.absent import Absent
@@ -42,7 +40,6 @@ class Rebuilt:
     """What the trainer had put into libraries, and this process now has too: owner, name, value."""
     global_hooks: Sequence[tuple[bool, bool, Any]] = ()
     """Not installed. Each comes after whether it runs before `forward` and takes keywords."""
-    surroundings: Surroundings | None = None
 
 
 def rebuild(folder: Path, description: Description) -> Rebuilt:
@@ -57,10 +54,9 @@ def rebuild(folder: Path, description: Description) -> Rebuilt:
             unpickler = makers.Unpickler(file)
             model, inputs, extra_states, default_dtype = unpickler.load()
             patches = unpickler.load()
-            hooks, surroundings = [], None
+            hooks = []
             with suppress(EOFError):  # The first release wrote no more.
                 hooks = unpickler.load()
-                surroundings = msgspec.json.decode(unpickler.load(), type=Surroundings)
         except OfframpError:
             raise
         except Exception as error:
@@ -77,7 +73,7 @@ def rebuild(folder: Path, description: Description) -> Rebuilt:
         model.get_submodule(prefix.removesuffix(".")).set_extra_state(state)
     torch.set_default_dtype(default_dtype)
     _register_output_recorders(model)
-    return Rebuilt(model, Inputs(**inputs), texts, patches, hooks, surroundings)
+    return Rebuilt(model, Inputs(**inputs), texts, patches, hooks)
 
 
 def _check_python(theirs: str) -> None:

@@ -24,7 +24,9 @@ class Overtaking:
         whole = [each for each in waiting if each.part is None]
         better = [each for each in whole if _loss(each) < self._best.get(each.run, math.inf)]
         newer = [each for each in whole if each.taken_ns > self._newest.get(each.run, -math.inf)]
-        return sorted(better, key=_loss) + sorted(newer, key=lambda each: -each.taken_ns)
+        ahead = sorted(better, key=_loss) + sorted(newer, key=lambda each: -each.taken_ns)
+        # The server must have a witness before any job that relies on it.
+        return [each for each in whole if each.is_witness and ahead] + ahead
 
     def note_sent(self, submission: Submission) -> None:
         run, taken_ns = submission.run, submission.taken_ns

@@ -4,22 +4,30 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Mapping
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from offramp_export.cache import store as cache
+import msgspec
+import torch
+from msgspec.structs import replace
+from torch import nn
+
+from offramp.snapshot import prompts
+from offramp.snapshot.options import GENERATE
 from offramp_export.formats.base import Format, Route
 from offramp_export.formats.generate import trials
 from offramp_export.formats.generate.convert import convert
-from offramp_export.formats.generate.decoding import Decoding, Graphs
 from offramp_export.formats.generate.settings import for_genai
 from offramp_export.formats.generate.steps import Decoder, Step, steps_of
 from offramp_export.formats.onnx.graph import Graph
-from offramp_export.formats.reusable import REUSE
-from offramp_export.model import generator
-from offramp_export.model.prepare import named_tensors
+from offramp_export.formats.reusable import Reusable, Skeleton
+from offramp_export.manifest import FormatEntry, Ports
+from offramp_export.model.signature import Tensors
 from offramp_export.reference.artifact import Findings
+from offramp_export.reference.verdict import judge
+from offramp_export.refusal import Refusal, some
+from offramp_export.runtimes.decoding import CALL_INPUTS, Decoding, Graphs, logits_of_call
 from offramp_export.runtimes.onnxruntime import open_session
 
 _TIMED_TOKENS = 8
@@ -43,41 +51,59 @@ class Folder(Format):
     def load(self, path: Path) -> Any:
         return Graphs(self.steps, [open_session(self.graph_files(step)[0]) for step in self.steps])
 
+    def misfit(self, inputs: Tensors) -> None:
+        """Every axis of the folder is dynamic."""
+
+    def answer(self, run: Any, inputs: Tensors, like: Tensors) -> Tensors:
+        """The folder gives only logits, and those at padded positions mean nothing."""
+        names = (spec.name for spec in self.signature.inputs)
+        logits, is_real = logits_of_call(run, dict(zip(names, inputs, strict=True)))
+        paths = self.conversion.reference.output_paths
+        index = paths.index(("logits",)) if ("logits",) in paths else 0
+        last = slice(-like[index].shape[1], None)  # A call may keep only the last positions.
+        logits = torch.where(is_real[:, last, None], logits[:, last], like[index])
+        return *like[:index], logits, *like[index + 1 :]
+
+    def lacks(self) -> str:
+        others = [spec.name for spec in self.signature.inputs if spec.name not in CALL_INPUTS]
+        return f"{GENERATE} takes no {some(others)}. Ask for 'onnx'." if others else ""
+
     def workload(self, run: Any) -> Callable[[], object]:
         model = self.steps[-1].model
-        source = generator.source(model, 1, 16) if model.config.is_encoder_decoder else {}
-        ids = generator.tokens(model, 1, _TIMED_TOKENS)
+        source = prompts.source(model, 1, 16) if model.config.is_encoder_decoder else {}
+        ids = prompts.tokens(model, 1, _TIMED_TOKENS)
         return lambda: list(map(Decoding(run, 1, source).feed, ids.split(1, 1)))
 
-    def describe(self, entry: dict[str, Any]) -> None:
-        output = self.conversion.journal.workspace.output
-        entry["graphs"] = {
-            self.graph_files(step)[0].relative_to(output).as_posix(): {
-                "inputs": [spec.describe() for spec in step.inputs],
-                "outputs": [spec.describe() for spec in step.outputs],
-            }
+    def describe(self, entry: FormatEntry, run: Any) -> FormatEntry:
+        graphs = {
+            self.graph_files(step)[0].relative_to(self.conversion.folder).as_posix(): Ports(
+                [spec.describe() for spec in step.inputs],
+                [spec.describe() for spec in step.outputs],
+            )
             for step in self.steps
         }
-        entry["file"] = list(entry["graphs"])[-1]
+        return super().describe(replace(entry, graphs=graphs, file=list(graphs)[-1]), run)
 
 
-class Generate(Folder):
+class Generate(Folder, Reusable):
     _graphs: list[tuple[Graph, list[int]]]
     """Each with the lengths at which its assumptions end."""
 
     @cached_property
     def steps(self) -> list[Step]:  # type: ignore[override]
         flat = self.conversion.flat
-        return steps_of(generator.generator(flat.model), flat.upcast)
+        return steps_of(prompts.pretrained(flat.model), flat.upcast)
 
-    @cached_property
-    def _keys(self) -> list[str]:
+    @property
+    def model(self) -> nn.Module:
+        model: nn.Module = self.steps[-1].model
+        return model
+
+    @property
+    def settings(self) -> str:
         """The job's key goes by what an uncached call reads, so the whole config is added."""
-        if (key := self.conversion.key) is None:
-            return []
         config = self.steps[-1].model.config.to_dict()
-        settings = json.dumps(config | {"_name_or_path": ""}, sort_keys=True, default=repr)
-        return [key.of(f"{settings}{step.stem}") for step in self.steps]
+        return json.dumps(config | {"_name_or_path": ""}, sort_keys=True, default=repr)
 
     @property
     def _genai_config(self) -> Path:
@@ -86,39 +112,38 @@ class Generate(Folder):
     def files(self) -> list[Path]:
         return [*super().files(), self._genai_config]
 
-    def routes(self) -> Mapping[str, Route]:
-        journal, model = self.conversion.journal, self.steps[-1].model
-        earlier = [found for key in self._keys if (found := cache.load(journal, key, model))]
-        routes: dict[str, Route] = {"dynamo": self._convert}
-        if len(earlier) < len(self.steps):
-            return routes
-        graphs = [(Graph.decode(graph), history.lengths) for graph, history in earlier]
-        return {REUSE: partial(self._write, graphs), **routes}
+    def conversions(self) -> Mapping[str, Route]:
+        steps, opset = self.steps, self.conversion.options.opset
+        return {"dynamo": lambda path: self._write([convert(s, opset) for s in steps], path)}
 
-    def _convert(self, path: Path) -> None:
-        self._write([convert(step, self.conversion.options.opset) for step in self.steps], path)
+    def skeleton(self) -> Skeleton:
+        graphs = [(graph.encode(), lengths) for graph, lengths in self._graphs]
+        sources = set().union(*(graph.sources for graph, _ in self._graphs))
+        return Skeleton(msgspec.msgpack.encode(graphs), sources)
+
+    def bind(self, graph: bytes, path: Path) -> None:
+        graphs = msgspec.msgpack.decode(graph, type=list[tuple[bytes, list[int]]])
+        self._write([(Graph.decode(each), lengths) for each, lengths in graphs], path)
 
     def _write(self, graphs: list[tuple[Graph, list[int]]], path: Path) -> None:
-        self._graphs, journal = graphs, self.conversion.journal
+        self._graphs = graphs
         path.mkdir(exist_ok=True)
         for step, (graph, _) in zip(self.steps, graphs, strict=True):
-            graph.write(*self.graph_files(step), named_tensors(step.model), journal.labels)
+            graph.write(*self.graph_files(step), self.tensors, self.conversion.labels)
         if isinstance(decoder := self.steps[-1], Decoder) and (config := for_genai(decoder)):
             self._genai_config.write_text(json.dumps(config, indent=2))
 
     def validate(self, run: Any) -> Findings:
-        return trials.validate(run, self.conversion.reference, None, self._graphs[-1][1])
-
-    def passed(self, entry: dict[str, Any], run: Any) -> None:
-        journal, key = self.conversion.journal, self.conversion.key
-        self.describe(entry)
-        entry["reused"], entry["route"] = entry["route"] == REUSE, "dynamo"
-        journal.reused.append(entry["reused"])
-        if key is None or entry["reused"]:
-            return
-        # Each graph binds only its own part of the model.
-        sources = set().union(*(graph.sources for graph, _ in self._graphs))
-        constants = cache.held_by_value(sources, self.steps[-1].model, key.used)
-        for name, (graph, lengths) in zip(self._keys, self._graphs, strict=True):
-            history = cache.History("dynamo", constants=constants, lengths=lengths)
-            cache.store(journal, name, graph.encode(), history)
+        reference, example = self.conversion.reference, self.conversion.reference.example
+        findings = trials.validate(run, reference, None, self._graphs[-1][1])
+        # The trials run the model that was converted, and the example runs all that is around it.
+        verdict = judge(
+            lambda inputs: self.answer(run, inputs, example.outputs),
+            reference,
+            example,
+            reference.tolerance,
+        )
+        if verdict.problem:
+            message = f"On {example.name}, {verdict.problem}. {self.lacks()}"
+            raise Refusal("mismatch", message.strip())
+        return findings

@@ -16,10 +16,11 @@ from offramp_export.formats.onnx.finish import finish
 from offramp_export.formats.onnx.graph import Graph
 from offramp_export.internals import require, symbolic_sizes
 from offramp_export.internals.guards import Assumption, assumptions_of
-from offramp_export.model.prepare import named_tensors
 from offramp_export.model.signature import Signature
 from offramp_export.model.state import State
+from offramp_export.model.tensors import named_tensors
 from offramp_export.refusal import Refusal, frames_of, place, user_lines
+from offramp_export.runtimes.decoding import LENGTH, PAST, TOTAL
 
 _MOST_CHECKED = 2**15
 
@@ -62,17 +63,17 @@ def _tie_axes(step: steps.Step, tensors: Sequence[torch.Tensor]) -> None:
         for axis, size in zip(spec.shape, tensor.shape, strict=True):
             if isinstance(axis, str):
                 require(sizes.setdefault(axis, size) == size)
-    if steps.TOTAL in sizes:
-        require(sizes[steps.TOTAL] == sizes[steps.PAST] + sizes[steps.LENGTH])
+    if TOTAL in sizes:
+        require(sizes[TOTAL] == sizes[PAST] + sizes[LENGTH])
 
 
 def _turns(assumptions: Sequence[Assumption], most: int) -> Iterator[int]:
     def sizes(total: int) -> dict[str, int]:
-        return steps.TRACED | {steps.TOTAL: total, steps.PAST: total - steps.TRACED[steps.LENGTH]}
+        return steps.TRACED | {TOTAL: total, PAST: total - steps.TRACED[LENGTH]}
 
     for assumption in assumptions:
-        if assumption.in_python and assumption.axes & {steps.PAST, steps.TOTAL}:
-            totals = range(steps.TRACED[steps.TOTAL], min(most, 2**18) + 1)
+        if assumption.in_python and assumption.axes & {PAST, TOTAL}:
+            totals = range(steps.TRACED[TOTAL], min(most, 2**18) + 1)
             turn = next((total for total in totals if not assumption.holds(sizes(total))), None)
             if turn and turn > _MOST_CHECKED:
                 raise Refusal(

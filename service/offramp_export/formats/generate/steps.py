@@ -13,15 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from offramp.snapshot import prompts
 from offramp.snapshot.options import GENERATE
-from offramp_export.model import generator
-from offramp_export.model.prepare import Float32ForBfloat16
 from offramp_export.model.signature import Tensors, TensorSpec
+from offramp_export.model.tensors import Float32ForBfloat16
 from offramp_export.refusal import Refusal
+from offramp_export.runtimes.decoding import BATCH, LENGTH, PAST, PAST_SOURCE, SOURCE, TOTAL
 
-BATCH, LENGTH, PAST = "batch_size", "sequence_length", "past_sequence_length"
-TOTAL, SOURCE = "total_sequence_length", "encoder_sequence_length"
-PAST_SOURCE = "past_encoder_sequence_length"
 TRACED = {BATCH: 2, LENGTH: 3, PAST: 5, TOTAL: 8, SOURCE: 11, PAST_SOURCE: 4}
 """No two are equal and none is 1, which an exporter would take for a rule."""
 
@@ -56,7 +54,7 @@ class Decoder(Step):
 
     def __init__(self, model: Any, upcast: bool) -> None:
         super().__init__(model, upcast)
-        result = model(input_ids=generator.tokens(model, 1, 2), use_cache=True)
+        result = model(input_ids=prompts.tokens(model, 1, 2), use_cache=True)
         pairs = pairs_of(model, getattr(result, "past_key_values", None))
         self.inputs = [
             _ids("input_ids", LENGTH),
@@ -78,7 +76,7 @@ class Encoder(Step):
 
     def __init__(self, model: Any, upcast: bool) -> None:
         super().__init__(model, upcast)
-        given = generator.source(model, 1, 2)
+        given = prompts.source(model, 1, 2)
         hidden = model.get_encoder()(**given)[0]
         is_text = "input_ids" in given
         self.inputs = [
@@ -99,7 +97,7 @@ class CrossDecoder(Step):
 
     def __init__(self, model: Any, upcast: bool) -> None:
         super().__init__(model, upcast)
-        given = generator.made_up_call(model)
+        given = prompts.made_up_call(model)
         result = model(**given, use_cache=True)
         cache, hidden = result.past_key_values, result.encoder_last_hidden_state
         own = pairs_of(model, getattr(cache, "self_attention_cache", cache))

@@ -15,17 +15,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from offramp_export.formats.generate.decoding import Decoding, Graphs, positions
+from offramp.snapshot import prompts
 from offramp_export.formats.generate.steps import filled, past_of
-from offramp_export.model import generator
-from offramp_export.model.prepare import Float32ForBfloat16
 from offramp_export.model.state import State
+from offramp_export.model.tensors import Float32ForBfloat16
 from offramp_export.reference.artifact import MORE_PRECISION, Findings
 from offramp_export.reference.compare import AverageTolerance, Difference
 from offramp_export.reference.reference import Reference
 from offramp_export.reference.rounding import rounding_slack
 from offramp_export.reference.verdict import objection
 from offramp_export.refusal import Refusal, summary
+from offramp_export.runtimes.decoding import Decoding, Graphs, positions
 
 _STEPS = 3
 _LONG = 600
@@ -122,8 +122,8 @@ def _trials(
 def _generate(graphs: Graphs, batch: int, pieces: Sequence[int], source: int) -> Result:
     model = graphs.steps[-1].model
     has_encoder = model.config.is_encoder_decoder
-    given = generator.source(model, batch, source) if has_encoder else {}
-    ids = generator.tokens(model, batch, sum(pieces))
+    given = prompts.source(model, batch, source) if has_encoder else {}
+    ids = prompts.tokens(model, batch, sum(pieces))
     mask = torch.ones_like(ids)
     for row in range(0 if has_encoder else batch):
         mask[row, : row * sum(pieces) // batch] = 0
@@ -147,8 +147,8 @@ def _after_long_past(graphs: Graphs, total: int) -> Result:
     Here PyTorch runs with the model's own kind of cache, which drops what has left a window.
     """
     model, decoding = graphs.steps[-1].model, Decoding(graphs, 1, {})
-    decoding.feed(generator.tokens(model, 1, 13))
-    ids = generator.tokens(model, 1, 2 + _STEPS, seed=2)
+    decoding.feed(prompts.tokens(model, 1, 13))
+    ids = prompts.tokens(model, 1, 2 + _STEPS, seed=2)
     repeated = torch.arange(total - ids.shape[1]) % 13
     past = {name: t[:, :, repeated] for name, t in decoding.state.items() if t.dim() == 4}
     decoding.state = past | {"attention_mask": torch.ones_like(repeated)[None]}

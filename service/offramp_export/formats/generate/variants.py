@@ -27,7 +27,7 @@ class _Variant(Folder, reduced.Reduced):
 
     @cached_property
     def _originals(self) -> list[reducing.Original]:
-        scratch = self.conversion.journal.workspace.scratch / GENERATE
+        scratch = self.conversion.request.scratch / GENERATE
         scratch.mkdir(exist_ok=True)
         return [reducing.Original(self.made_from.graph_files(s)[0], scratch) for s in self.steps]
 
@@ -38,14 +38,10 @@ class _Variant(Folder, reduced.Reduced):
         self.check_range(route)
         for step, original in zip(self.steps, self._originals, strict=True):
             model = self.reductions[route](original)
-            reducing.save(model, *self.graph_files(step), self.conversion.journal.labels)
+            reducing.save(model, *self.graph_files(step), self.conversion.labels)
 
     def validate(self, run: Any) -> Findings:
         return trials.validate(run, self.conversion.reference, self.tolerance, ())
-
-    def passed(self, entry: dict[str, Any], run: Any) -> None:
-        self.describe(entry)
-        super().passed(entry, run)
 
 
 class _Float16(_Variant):

@@ -29,8 +29,8 @@ from offramp_export.formats.onnx.translations import DECOMPOSITIONS, TRANSLATION
 from offramp_export.internals import symbolic_sizes
 from offramp_export.internals.speed import linear_in_nodes, translations_listed_once
 from offramp_export.model.flat import PREFIX
-from offramp_export.model.prepare import named_tensors
 from offramp_export.model.signature import Tensors
+from offramp_export.model.tensors import named_tensors
 from offramp_export.reference.observe import address
 from offramp_export.trace.conversion import Conversion
 from offramp_export.trace.scripted import around_trace, compiled

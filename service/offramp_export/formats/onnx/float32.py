@@ -5,15 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import onnx_ir as ir
+from msgspec.structs import replace
 
 from offramp_export.formats.base import Route
 from offramp_export.formats.onnx import convert
 from offramp_export.formats.onnx.finish import finish
 from offramp_export.formats.onnx.graph import Graph
 from offramp_export.formats.reusable import REUSE, Reusable, Skeleton
+from offramp_export.manifest import FormatEntry
 from offramp_export.reference.artifact import Runner
 from offramp_export.runtimes.onnxruntime import open_session
 from offramp_export.trace.conversion import Conversion
@@ -22,6 +23,7 @@ from offramp_export.trace.conversion import Conversion
 class Onnx(Reusable):
     file = "model.onnx"
     _graph: Graph
+    _packs = True
 
     def conversions(self) -> Mapping[str, Route]:
         return {name: partial(self._convert, how) for name, how in convert.ROUTES.items()}
@@ -41,18 +43,19 @@ class Onnx(Reusable):
 
     def _write(self, graph: Graph, path: Path) -> None:
         self._graph = graph
-        graph.write(path, self.files()[1], self.tensors, self.conversion.journal.labels)
+        graph.write(path, self.files()[1], self.tensors, self.conversion.labels)
 
     def load(self, path: Path) -> Runner:
         return open_session(path)
 
     def load_route(self, route: str) -> Runner:
-        return open_session(self.path, packed=self._packs(route))
+        # The job that converted the graph ran it packed. Unpacked, a `.data` is only mapped.
+        self._packs = route != REUSE or not self.files()[1].exists()
+        return self.load_published()
 
-    def _packs(self, route: str) -> bool:
-        """The job that converted the graph ran it packed. Unpacked, a `.data` is only mapped."""
-        return route != REUSE or not self.files()[1].exists()
+    def load_published(self) -> Runner:
+        return open_session(self.path, packed=self._packs)
 
-    def passed(self, entry: dict[str, Any], run: Runner) -> None:
-        entry.update(opset=self._graph.opset, checked_packed=self._packs(entry["route"]))
-        super().passed(entry, run)
+    def describe(self, entry: FormatEntry, run: Runner) -> FormatEntry:
+        entry = replace(entry, opset=self._graph.opset, checked_packed=self._packs)
+        return super().describe(entry, run)

@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+
+from msgspec.structs import replace
 
 from offramp_export.formats.base import Format, Route
 from offramp_export.formats.onnx import reducing
 from offramp_export.formats.onnx.reducing import Original, Reduction
 from offramp_export.formats.timing import latencies_ms
+from offramp_export.manifest import FormatEntry
 from offramp_export.reference.artifact import Runner
 from offramp_export.reference.calibration import split_samples
 from offramp_export.reference.compare import AverageTolerance
@@ -24,25 +26,30 @@ _SLOWER, _NOISE_MS = 1.1, 0.1
 class Reduced(Format):
     """A variant of another format's files, which is measured beside those."""
 
-    def passed(self, entry: dict[str, Any], run: Runner) -> None:
+    def describe(self, entry: FormatEntry, run: Runner) -> FormatEntry:
         assert self.tolerance is not None
         assert self.made_from is not None
-        journal, original = self.conversion.journal, self.made_from.load(self.source)
+        original = self.made_from.load(self.source)
         ours, theirs = latencies_ms([self.workload(run), self.workload(original)])
-        entry.update(
+        entry = replace(
+            entry,
             tolerance=self.tolerance.share,
-            relative_error=entry["tolerance_used"] * self.tolerance.share,
+            relative_error=(entry.tolerance_used or 0) * self.tolerance.share,
             latency_ms=ours,
             float32_latency_ms=theirs,
-            float32_size=journal.details["formats"][self.made_from.name]["size"],
+            float32_size=sum(path.stat().st_size for path in self.made_from.written()),
         )
         if self.conversion.reference.accepts:
-            entry.update(tolerance="accept_reduced", tolerance_used=None)
-        if ours > _SLOWER * theirs + _NOISE_MS:
-            journal.warn(
-                f"{entry['file']} is slower than float32 on the worker's processor: {ours:.3g} ms "
-                f"against {theirs:.3g} ms. Measure it where it will run."
-            )
+            return replace(entry, tolerance="accept_reduced", tolerance_used=None)
+        return entry
+
+    def caveats(self, entry: FormatEntry) -> list[str]:
+        ours, theirs = entry.latency_ms or 0, entry.float32_latency_ms or 0
+        caveat = (
+            f"is slower than float32 on the worker's processor: {ours:.3g} ms against "
+            f"{theirs:.3g} ms. Measure it where it will run."
+        )
+        return [caveat] if ours > _SLOWER * theirs + _NOISE_MS else []
 
     def check_range(self, route: str) -> None:
         """onnxruntime hides an overflow of float16 on a CPU, so PyTorch looks for it."""
@@ -57,14 +64,14 @@ class _OneGraph(Reduced):
 
     @cached_property
     def _original(self) -> Original:
-        return Original(self.source, self.conversion.journal.workspace.scratch)
+        return Original(self.source, self.conversion.request.scratch)
 
     def _routes(self, reductions: Mapping[str, Reduction]) -> dict[str, Route]:
         return {name: partial(self._write, name, how) for name, how in reductions.items()}
 
     def _write(self, route: str, how: Reduction, path: Path) -> None:
         self.check_range(route)
-        reducing.save(how(self._original), path, self.files()[1], self.conversion.journal.labels)
+        reducing.save(how(self._original), path, self.files()[1], self.conversion.labels)
 
     def load(self, path: Path) -> Runner:
         return open_session(path)

@@ -20,7 +20,7 @@ from offramp_export.formats.onnx.translations.nodes import (
     like,
     op,
 )
-from offramp_export.model.prepare import named_tensors
+from offramp_export.model.tensors import named_tensors
 
 
 def make_exportable(model: nn.Module) -> None:

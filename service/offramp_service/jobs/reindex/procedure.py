@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import sqlalchemy as sa
 
-from offramp_export.workspace import Failure
+from offramp_export.manifest import Failure
 from offramp_service.blobs import chunks, garbage, snapshots
 from offramp_service.blobs.reconciliation import Listing
 from offramp_service.db import records, schema

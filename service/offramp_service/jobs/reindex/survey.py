@@ -7,51 +7,19 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from datetime import UTC, datetime, timedelta
-from typing import Annotated, Literal
 
 import msgspec
 
-from offramp_export.workspace import Failure, Proof
-from offramp_service.db.model import Digest, Job, Launch, Policy, Spec, State
+from offramp_export.manifest import Manifest
+from offramp_service.db.model import Digest, Job
+from offramp_service.jobs import manifests
 from offramp_service.runs import pointer_objects
 from offramp_service.runs.pointer_objects import Target
 from offramp_service.storage import Entry, MissingObject, Storage, layout
 
 _THREADS = 8
-_EPOCH = datetime.fromtimestamp(0, UTC)
 _MOST_BYTES = 64 * 2**20
 """No manifest or pointer is as large."""
-
-_Time = Annotated[datetime, msgspec.Meta(tz=True)]
-
-
-class _File(msgspec.Struct):
-    sha256: str
-    size: int
-
-
-class _Manifest(msgspec.Struct):
-    """The fields with defaults came after the first release."""
-
-    format: Literal[1]
-    job_id: str
-    run: str
-    name: str
-    step: int | None
-    metrics: dict[str, float | Literal["NaN", "Infinity", "-Infinity"]]
-    submit_time: _Time
-    error: Failure | None
-    warnings: tuple[str, ...]
-    files: dict[str, _File]
-    timings: dict[str, float]
-    graph_reused: bool
-    proof: Proof | None = None
-    order_time: _Time | None = None
-    policy: Policy = Policy()
-    launch: Launch = Launch()
-    series: str | None = None
-    pushed: bool = False
 
 
 @dataclass
@@ -115,8 +83,9 @@ def _read_export(storage: Storage, prefix: str, stored: Mapping[str, Entry]) -> 
         raise _Incomplete("it has no manifest")
     data = _read(storage, stored[layout.MANIFEST])
     try:
-        manifest = msgspec.json.decode(data, type=_Manifest)
-    except (msgspec.DecodeError, UnicodeError) as error:
+        manifest = msgspec.json.decode(data, type=Manifest)
+        job = manifests.job_of(manifest, stored[layout.MANIFEST].time)
+    except (ValueError, msgspec.DecodeError) as error:
         raise _Incomplete(f"its manifest cannot be read: {error}") from None
     parts = layout.EXPORT_PREFIX.fullmatch(prefix)
     stem = layout.export_stem(manifest.run, manifest.step, manifest.name, manifest.job_id)
@@ -126,47 +95,6 @@ def _read_export(storage: Storage, prefix: str, stored: Mapping[str, Entry]) -> 
     if absent := lacking(stored, files):
         raise _Incomplete(f"it lacks the whole of {', '.join(absent)}")
     files[layout.MANIFEST] = Digest(hashlib.sha256(data).hexdigest(), len(data))
-    job = _describe(manifest, stored[layout.MANIFEST].time)
     return msgspec.structs.replace(
         job, prefix=prefix, artifacts=files, attempts=int(parts["attempt"])
     )
-
-
-def _describe(manifest: _Manifest, written: float) -> Job:
-    stated = _micros(manifest.submit_time)
-    if manifest.order_time:
-        micros = _micros(manifest.order_time)
-    else:  # The trainer's clock is all there is, but no job is newer than its files.
-        micros = min(stated, int(written * 1e6))
-    return Job(
-        id=manifest.job_id,
-        spec=Spec(
-            run=manifest.run,
-            name=manifest.name,
-            step=manifest.step,
-            metrics={name: float(value) for name, value in manifest.metrics.items()},
-            policy=manifest.policy,
-            submit_micros=stated,
-            launch=manifest.launch,
-            pushed=manifest.pushed,
-        ),
-        owner="",
-        submit_micros=micros,
-        create_time=micros / 1e6,
-        finish_time=written,
-        state=State.FAILED if manifest.error else State.SUCCEEDED,
-        stage="",
-        error=manifest.error,
-        warnings=manifest.warnings,
-        timings=manifest.timings,
-        graph_reused=manifest.graph_reused,
-        proof=manifest.proof,
-        arrived=1,
-        holds_snapshot=False,
-        series=manifest.series,
-        adopted=True,
-    )
-
-
-def _micros(time: datetime) -> int:
-    return max(0, (time - _EPOCH) // timedelta(microseconds=1))

@@ -57,7 +57,7 @@ class Provision:
             report,
             failure=failure,
             warnings=(*report.warnings, *self.warnings),
-            details=report.details | {"installed_packages": self.installed},
+            manifest=replace(report.manifest, installed_packages=dict(self.installed)),
         )
 
 

@@ -1,4 +1,4 @@
-"""Finds the Transformers model that is to generate, and makes up a call for it."""
+"""Made-up inputs for a Transformers model that generates, which needs no example."""
 
 from __future__ import annotations
 
@@ -8,9 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from offramp.snapshot.options import GENERATE
-from offramp_export.refusal import Refusal
-
 _FIRST_ORDINARY_TOKEN = 3
 
 
@@ -19,24 +16,6 @@ def pretrained(model: nn.Module) -> Any:
     base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
     inner = model.get_base_model() if hasattr(type(model), "get_base_model") else model  # type: ignore[operator]
     return inner if isinstance(inner, base) else None
-
-
-def generator(model: nn.Module) -> Any:
-    found = pretrained(model)
-    if found is None or not found.can_generate():
-        raise Refusal(
-            "bad_options",
-            f"{GENERATE} needs a Transformers model with a head for generation, such as "
-            f"LlamaForCausalLM, and this is a {type(found or model).__name__}. If it holds one, "
-            "submit that.",
-        )
-    if found.main_input_name not in ("input_ids", "input_features"):
-        raise Refusal("bad_options", f"{GENERATE} cannot take {found.main_input_name!r} as input.")
-    return found
-
-
-def has_lora(model: nn.Module) -> bool:
-    return any("lora_A" in module._modules for module in model.modules())
 
 
 def tokens(model: Any, batch: int, length: int, seed: int = 0) -> Tensor:
@@ -59,7 +38,7 @@ def source(model: Any, batch: int, length: int) -> dict[str, Tensor]:
 
 
 def made_up_call(model: nn.Module) -> dict[str, Tensor]:
-    found = generator(model)
+    found = pretrained(model)
     if found.config.is_encoder_decoder:
         return source(found, 1, 5) | {"decoder_input_ids": tokens(found, 1, 4)}
     return {"input_ids": tokens(found, 2, 5)}

@@ -1,0 +1,203 @@
+"""`offramp.export`: one export on this machine, with no server."""
+
+from __future__ import annotations
+
+import hashlib
+import importlib.util
+import shutil
+import tempfile
+import uuid
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from datetime import UTC, datetime
+from os import PathLike
+from pathlib import Path
+from typing import Any, Unpack
+
+import msgspec
+from torch import nn
+
+from offramp.config import names
+from offramp.errors import ExportFailed, IntegrityError, UsageError
+from offramp.local import process
+from offramp.remote.status import Artifact, JobError, JobState, JobStatus
+from offramp.snapshot import take
+from offramp.snapshot.format.description import (
+    FILES,
+    WEIGHTS,
+    Captured,
+    Description,
+    Factory,
+    Lineage,
+)
+from offramp.snapshot.weights.inventory import Inventory
+from offramp.submit import arguments
+from offramp.submit.arguments import ExportOptions
+from offramp.submit.evidence import Evidence
+from offramp.submit.files import Files
+from offramp.transport import paths
+from offramp_export import manifest
+from offramp_export.manifest import Manifest
+from offramp_export.workspace import JobConfig, Report, Workspace
+
+_RUN = "local"
+_EXTRA = ("onnx", "onnx_ir", "onnxruntime", "onnxscript")
+
+
+def export(
+    model: nn.Module | None,
+    args: Any = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    folder: str | PathLike[str],
+    step: int | None = None,
+    metrics: Mapping[str, Any] | None = None,
+    name: str = "",
+    **options: Unpack[ExportOptions],
+) -> JobStatus:
+    """Export a model into a folder, with the files and the checks that a server would give it.
+
+    It runs the example once, and leaves the model as it was. The conversion runs in a process of
+    its own, and a terminal shows its progress. It needs the extra `export`.
+
+    Args:
+        model: As for `Exporter.submit`.
+        args: As for `Exporter.submit`.
+        kwargs: As for `Exporter.submit`.
+        folder: It is made if need be, and changes only if the export succeeds. The files of an
+            earlier export there are then replaced or removed, and any others stay.
+        step: For the manifest.
+        metrics: For the manifest.
+        name: For the manifest.
+        **options: Any other option of `Exporter.submit` but `local_only`.
+
+    Returns:
+        The outcome, with its `proof`, `warnings` and `artifacts`.
+
+    Raises:
+        ExportFailed: The export failed. The error's `status` has the cause.
+        UsageError: An argument is wrong, or the extra is not installed.
+        CaptureError: The model or the weights cannot be copied as they are.
+    """
+    request = arguments.parse(model, args, kwargs, options)
+    request = replace(request, files=Files().collect(options.get("files"), options))
+    if request.architecture and (lacking := [n for n in _EXTRA if not importlib.util.find_spec(n)]):
+        raise UsageError(
+            f"An export without a server needs the `export` extra, and {lacking[0]} is missing. "
+            'In Offramp\'s folder, run: pip install ".[export]"'
+        )
+    status = JobStatus(
+        uuid.uuid4().hex[:24],
+        _RUN,
+        JobState.RUNNING,
+        name=names.check_label("`name`", name),
+        step=arguments.parse_step(step),
+        metrics=arguments.parse_metrics(metrics),
+        attempts=1,
+        submitted_at=datetime.now(UTC),
+    )
+    target = Path(folder).expanduser().absolute()
+    if target.exists() and not target.is_dir():
+        raise UsageError(f"`folder` names {folder}, which is a file.")
+    # On the folder's own disk, from where the files move without a copy.
+    beside = next(each for each in (target, *target.parents) if each.exists())
+    with tempfile.TemporaryDirectory(prefix=".offramp-", dir=beside) as root:
+        workspace = Workspace(Path(root))
+        workspace.create()
+        description = _snapshot(workspace, model, request, options)
+        report = _convert(workspace, description, status)
+        status = replace(
+            status,
+            warnings=report.warnings,
+            timings=report.timings,
+            started_at=status.submitted_at,
+            finished_at=datetime.now(UTC),
+        )
+        if failure := report.failure:
+            error = JobError(failure.code, failure.message, failure.traceback)
+            raise ExportFailed(
+                replace(status, state=JobState.FAILED, stage=report.stage, error=error)
+            )
+        artifacts = _publish(workspace, description, report, status, target)
+    return replace(
+        status,
+        state=JobState.SUCCEEDED,
+        artifacts=artifacts,
+        proof=report.proof,
+        location=str(target),
+    )
+
+
+def _snapshot(
+    workspace: Workspace, model: nn.Module | None, request: take.Request, options: ExportOptions
+) -> Description:
+    state_dict, lineage = options.get("state_dict"), None
+    inventory = None if model is None else Inventory.of(model)
+    if inventory and state_dict is None and inventory.is_sharded:
+        raise UsageError(
+            "One rank has only a part of a sharded model. Pass whole weights as `state_dict=`, or "
+            "submit it to a server from every rank."
+        )
+    weights = take.list_weights(inventory, state_dict)
+    if inventory and request.architecture and options.get("require_proof") is not False:
+        evidence = Evidence.of(request, inventory, weights, None, state_dict)
+        problem = evidence.run_example()
+        lineage = Lineage(why_none=problem) if isinstance(request.architecture, Captured) else None
+        evidence = evidence.again(Inventory.of(evidence.inventory.model))
+        request, inventory, weights = evidence.added(), evidence.inventory, evidence.weights
+    return take.save(workspace.snapshot, request, inventory, weights, lineage)
+
+
+def _convert(workspace: Workspace, description: Description, status: JobStatus) -> Report:
+    if (architecture := description.architecture) is None:
+        return Report()
+    allowed = (architecture.factory,) if isinstance(architecture, Factory) else ()
+    labels = manifest.labels(status.id, status.run, status.step, status.metrics)
+    workspace.config.write_bytes(msgspec.json.encode(JobConfig(allowed, labels)))
+    return process.run(workspace).beside(description.files)
+
+
+def _publish(
+    workspace: Workspace, description: Description, report: Report, status: JobStatus, target: Path
+) -> dict[str, Artifact]:
+    sources = {WEIGHTS: workspace.snapshot / WEIGHTS}
+    sources |= {name: workspace.output / name for name in report.artifacts}
+    sources |= {name: workspace.snapshot / FILES / name for name in description.files}
+    artifacts = {name: _artifact(path) for name, path in sources.items()}
+    described = msgspec.structs.replace(
+        report.manifest,
+        job_id=status.id,
+        run=status.run,
+        name=status.name,
+        step=status.step,
+        metrics=manifest.metrics(status.metrics),
+        submit_time=status.submitted_at,
+        warnings=report.warnings,
+        files={name: manifest.File(each.sha256, each.size) for name, each in artifacts.items()},
+        timings=report.timings,
+        trainer_versions=description.versions,
+    )
+    sources[manifest.NAME] = workspace.root / manifest.NAME  # It comes last, as in the storage.
+    sources[manifest.NAME].write_bytes(described.encode())
+    artifacts[manifest.NAME] = _artifact(sources[manifest.NAME])
+
+    earlier = Manifest()
+    with suppress(OSError, IntegrityError):
+        earlier = manifest.decode((target / manifest.NAME).read_bytes(), "")
+    for name in sources:
+        if (target / name).is_dir():
+            raise UsageError(
+                f"{target / name} is a folder, and the export has a file of that name."
+            )
+        (target / name).parent.mkdir(parents=True, exist_ok=True)
+    for name in filter(paths.is_name, earlier.files.keys() - sources.keys()):
+        (target / name).unlink(missing_ok=True)
+    for name, path in sources.items():
+        shutil.move(path, target / name)
+    return artifacts
+
+
+def _artifact(path: Path) -> Artifact:
+    with path.open("rb") as file:
+        return Artifact(path.stat().st_size, hashlib.file_digest(file, "sha256").hexdigest())

@@ -1,0 +1,67 @@
+"""What an export is made from."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from offramp.snapshot.format.description import Lineage
+from offramp.snapshot.format.inputs import Inputs
+from offramp.snapshot.format.samples import RecordedCall
+from offramp.snapshot.options import Options
+from offramp.snapshot.origin import version_of
+from offramp.snapshot.packages import release
+from offramp_export.workspace import JobConfig
+
+_NOT_THE_MODELS = ("python", "offramp")
+
+
+@dataclass(frozen=True)
+class Trainer:
+    """What a snapshot tells of the trainer, beyond the model itself."""
+
+    versions: Mapping[str, str] = field(default_factory=dict)
+    recorded: Sequence[RecordedCall] = ()
+    unrecorded: str = ""
+    """Why a call that it should have recorded is missing."""
+    lineage: Lineage | None = None
+    """None if the model needs no proof."""
+    patches: Sequence[tuple[Any, str, Any]] = ()
+    global_hooks: Sequence[tuple[bool, bool, Any]] = ()
+    replaced: Mapping[str, str] = field(default_factory=dict)
+
+    def worker_versions(self) -> dict[str, str]:
+        """Of those of the trainer's libraries that the model has loaded here."""
+        found = {name: version_of(name) for name in self.versions if name not in _NOT_THE_MODELS}
+        return {name: version for name, version in found.items() if version}
+
+    def differing_libraries(self) -> list[str]:
+        """A sentence for each."""
+        return [
+            f"The trainer has {name} {self.versions[name]} and the worker has {ours}."
+            for name, ours in self.worker_versions().items()
+            if release(ours) != release(self.versions[name])
+        ]
+
+
+@dataclass(frozen=True)
+class Request:
+    model: nn.Module
+    """The export changes it. A snapshot's has its weights mapped, and so read on demand."""
+    inputs: Inputs
+    options: Options
+    scratch: Path
+    graphs: Path
+    """The folder of the graphs that the run has so far."""
+    new_graphs: Path
+    """The folder for those that it is to keep."""
+    trainer: Trainer = field(default_factory=Trainer)
+    config: JobConfig = field(default_factory=JobConfig)
+    users_files: Collection[str] = ()
+    """The names of those that are published beside the export's own."""
+    warnings: Sequence[str] = ()
+    """From loading the model."""

@@ -1,0 +1,107 @@
+"""The replay: opens a format's finished files as a user would, and makes every call again.
+
+Nothing else decides a file's `proof`. Each call ends as matched, or as left out with its reason,
+and one that contradicts the files fails the job.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from offramp_export.evidence.outputs import OUTLIERS, Expected
+from offramp_export.formats.base import Format
+from offramp_export.manifest import CallEntry, Proof
+from offramp_export.model.signature import Tensors
+from offramp_export.plan.probing import ProbedCall
+from offramp_export.reference.artifact import MORE_PRECISION
+from offramp_export.reference.reference import Probe
+from offramp_export.reference.verdict import Runner, judge
+from offramp_export.refusal import Refusal, some
+
+
+@dataclass(frozen=True)
+class Replay:
+    proof: Proof
+    calls: list[CallEntry]
+    warnings: list[str]
+
+
+def replay(
+    format: Format, calls: Sequence[ProbedCall], expected: Mapping[str, Sequence[Expected]]
+) -> Replay:
+    """`expected` has the trainer's outputs for these weights, by the name of their call."""
+    # The user's own calls are probes, which need no replay unless the trainer has answered them.
+    calls = [each for each in calls if not each.call.is_written or each.call.name in expected]
+    if not calls:
+        return Replay("rebuild", [], [])
+    run = format.load_published()
+    entries = [_replay(format, run, each, expected.get(each.call.name, ())) for each in calls]
+    shut_out = [
+        each.call.name
+        for each in calls
+        if each.whole and format.misfit(each.whole.inputs) and not each.is_users_choice
+    ]
+    warning = f"The files' shapes shut out {some(shut_out)}. `calls` in the manifest says more."
+    is_proved = any(entry.against == "trainer" for entry in entries)
+    return Replay("trainer" if is_proved else "rebuild", entries, [warning] if shut_out else [])
+
+
+def weakest(proofs: Iterable[Proof | None]) -> Proof:
+    return "trainer" if set(proofs) == {"trainer"} else "rebuild"
+
+
+def _replay(
+    format: Format, run: Runner, probed: ProbedCall, expected: Sequence[Expected]
+) -> CallEntry:
+    call, whole = probed.call, probed.whole
+    if whole is None:
+        return CallEntry(call.name, format.name, "left out", note=call.note)
+    if not (misfit := format.misfit(whole.inputs)):
+        (outputs, is_sensitive), note = _answer(format, run, whole), call.note
+    elif probed.rows:
+        answers = [_answer(format, run, piece) for piece in probed.pieces]
+        outputs = probed.joined([outputs for outputs, _ in answers])
+        is_sensitive = any(is_sensitive for _, is_sensitive in answers)
+        expected = [each.first_rows(probed.rows) for each in expected]
+        note = f"{probed.rows} of its rows, in batches of a size that the files take."
+    else:
+        return CallEntry(
+            call.name, format.name, "left out", note=f"Its shapes do not fit: {misfit}."
+        )
+
+    reference = format.conversion.reference
+    by_path = dict(zip(call.outputs, outputs, strict=True))
+    # A file may be as far from the trainer as the worker's model is, and its own error. Where
+    # rounding or the user's own test has set that error, it has been judged by those.
+    own = format.tolerance.share if format.tolerance else OUTLIERS * reference.tolerance.precision
+    is_excused = is_sensitive or (format.tolerance and reference.accepts)
+    errors = [output.error(by_path) for output in expected]
+    for output, error in zip(expected, errors, strict=True):
+        is_near = error <= output.allowed + own or output.matches(by_path, reference.tolerance)
+        if not (is_near or is_excused):
+            raise _contradiction(format, whole, f"{output.name!r} is off by {error:.2%}")
+    against: Proof = "trainer" if errors else "rebuild"
+    return CallEntry(call.name, format.name, "matched", against, max(errors, default=None), note)
+
+
+def _answer(format: Format, run: Runner, probe: Probe) -> tuple[Tensors, bool]:
+    """The files' outputs, and whether they differ as far as ties or rounding move PyTorch's."""
+    answers: list[Tensors] = []
+
+    def answer(inputs: Tensors) -> Tensors:
+        answers.append(format.answer(run, inputs, probe.outputs))
+        return answers[0]
+
+    reference = format.conversion.reference
+    verdict = judge(answer, reference, probe, format.tolerance or reference.tolerance)
+    if verdict.problem:
+        raise _contradiction(format, probe, verdict.problem)
+    return answers[0], verdict.sensitive
+
+
+def _contradiction(format: Format, probe: Probe, problem: str) -> Refusal:
+    message = f"{format.file} does not repeat {probe.name}: {problem}. {format.lacks()}".strip()
+    if format.tolerance:
+        return Refusal("precision_lost", f"{message} {MORE_PRECISION}")
+    return Refusal("mismatch", message)
