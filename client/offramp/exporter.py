@@ -24,6 +24,7 @@ from offramp.remote.connection import Connection
 from offramp.remote.status import JobError, JobState, JobStatus
 from offramp.snapshot import take
 from offramp.snapshot.capture import Capturer
+from offramp.snapshot.format.description import Captured
 from offramp.snapshot.weights.collecting import Weights
 from offramp.snapshot.weights.inventory import Inventory
 from offramp.snapshot.weights.wrappers import inner_module
@@ -467,7 +468,8 @@ class Exporter:
             plan = self._send(decision, request, inventory, weights)
         else:
             evidence = Evidence.of(request, inventory, weights, samples, state_dict)
-            needs_proof = options["require_proof"] is not False and not decision.local_only
+            is_waived = options["require_proof"] is False or decision.local_only
+            needs_proof = isinstance(request.architecture, Captured) and not is_waived
             plan = self._send_with(evidence, decision, needs_proof=needs_proof)
         if self._policy.monitor and not decision.dry_run and self.improves(decision.metrics):
             self.best_score = decision.metrics[self._policy.monitor]
@@ -481,17 +483,16 @@ class Exporter:
         witness = self._local.witnesses.of(evidence.inventory.model, evidence.variant)
 
         def send(evidence: Evidence) -> take.Plan:
-            lineage = partial(evidence.lineage, witness, submission.job_id) if needs_proof else None
+            lineage = partial(evidence.lineage, witness, submission) if needs_proof else None
             request, inventory = evidence.added(), evidence.inventory
             return self._send(submission, request, inventory, evidence.weights, lineage)
 
         try:
-            if not submission.dry_run:
+            if needs_proof or not submission.dry_run:
                 with suppress(MustRun):
                     return send(evidence)
                 self._wait_for_copy()
-            witness.note_run(evidence.run_example())
-            return send(evidence.again(self._take_stock(evidence.inventory.model)))
+            return send(evidence.with_example_run(self._take_stock))
         finally:
             evidence.samples.of_example = None  # The next snapshot may have another example.
 

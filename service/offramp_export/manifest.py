@@ -149,7 +149,7 @@ class Manifest(Struct, frozen=True):
     calls: list[CallEntry] = []
     trainer_outputs: dict[str, float | None] = {}
     """The error of the worker's model on each call whose outputs the trainer sent."""
-    proved_by: str | None = None
+    proved_by: Annotated[str, msgspec.Meta(max_length=128)] | None = None
     """The job in which the worker's model matched the trainer's, with this code and settings."""
     proof_covers: str | None = None
 

@@ -3,15 +3,18 @@
 import builtins
 import io
 import json
+from pathlib import Path
 
+import numpy
 import onnx
 import pytest
+import safetensors.torch
 import tokenizers
 import torch
 import transformers
 from torch import nn
 
-from offramp import Exporter
+from offramp import Exporter, UsageError
 from tests.client.cli.test_cli import offramp
 from tests.client.models import run_onnx, succeeded, tiny
 from tests.export.generate import models
@@ -144,3 +147,27 @@ def test_push_makes_a_folder_that_generates_from_a_transformers_folder(client, r
     assert client.latest(run_name).status().graph_reused
     assert models.served(folder, given, 5) == models.greedy(model, given, 5)
     assert transformers.AutoTokenizer.from_pretrained(folder).chat_template == TEMPLATE
+
+
+class Table:
+    def __init__(self, values):
+        self.values = values
+
+    def save_pretrained(self, folder):
+        Path(folder, "table.txt").write_text(str([*map(int, self.values)]))
+
+
+def test_what_is_in_files_is_saved_as_it_is_at_each_step(exporter):
+    model = models.tiny("Llama", num_hidden_layers=1)
+    tables = {"a": Table(torch.zeros(3)), "b": Table([0] * 500), "c": Table(numpy.zeros(3))}
+    for step in (1, 2):
+        model.lm_head.weight.data.fill_(step)
+        for table in tables.values():
+            table.values[-1] = step
+        job = succeeded(exporter.submit(model, files=[model, tables], formats=()))
+        saved = safetensors.torch.load(job.read("model.safetensors"))
+        assert saved["lm_head.weight"].unique().tolist() == [step]
+        assert [json.loads(job.read(f"{name}/table.txt"))[-1] for name in tables] == [step] * 3
+
+    with pytest.raises(UsageError, match="its own weights"):
+        exporter.submit(model, files=model, state_dict=model.state_dict(), formats=())

@@ -94,8 +94,9 @@ def test_submit_leaves_the_model_and_the_random_state_alone(exporter):
         return repr((versions, generators, [vars(module) for module in model.modules()]))
 
     before = state()
-    exporter.submit(model, X).cancel()
-    assert (state(), calls) == (before, [])
+    for job in [exporter.submit(model, X) for _ in range(2)]:
+        job.cancel()
+    assert (state() == before, calls) == (True, [1])
 
 
 def test_only_what_trains_is_sent_again(exporter):

@@ -120,7 +120,7 @@ def test_a_model_is_confined_inside_the_container(stack):
     secret = "/var/lib/offramp/made-by-the-test"
     stack.compose("exec", "worker", "touch", secret)
     # The port is that of the worker's own health check.
-    job = export(stack, Prober(secret, port=9464), (torch.ones(2, 4),))
+    job = export(stack, Prober(secret, port=9464), torch.ones(2, 4), require_proof=False)
     assert Prober.findings(job.logs()) == Prober.CONFINED
     assert not any(value in job.logs() for value in stack.secrets.values())
 

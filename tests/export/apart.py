@@ -18,7 +18,7 @@ from offramp.submit.evidence import Evidence
 from offramp.submit.watching import Samples, Watch
 from offramp_export.workspace import Report
 from tests.export.harness import Outcome, new_workspace, options_for
-from tests.support.snapshots import save
+from tests.snapshots import save
 
 
 class Apart:
@@ -50,7 +50,8 @@ class Apart:
         inventory = Inventory.of(model)
         weights = take.list_weights(inventory, None)
         evidence = Evidence.of(request, inventory, weights, samples, None)
-        lineage = Lineage(why_none=evidence.run_example() if samples is None else "")
+        evidence = evidence.with_example_run(Inventory.of) if samples is None else evidence
+        lineage = Lineage(why_none=evidence.problem or "")
         take.save(workspace.snapshot, evidence.added(), inventory, weights, lineage)
         return self.run(workspace)
 

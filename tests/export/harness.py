@@ -12,6 +12,8 @@ import torch
 
 from offramp.snapshot.format.inputs import Inputs
 from offramp.snapshot.options import Axis, Options
+from offramp.snapshot.weights.inventory import Inventory
+from offramp.submit.watching import Samples, Watch
 from offramp_export.job import reported
 from offramp_export.request import Request, Trainer
 from offramp_export.workspace import JobConfig, Report, Workspace
@@ -112,6 +114,15 @@ def export(
         model, inputs, options_for(**options), *folders, Trainer(recorded=recorded), config
     )
     return Outcome(workspace, reported(workspace, lambda: request))
+
+
+def recorded_calls(model, calls):
+    """What `Exporter.watch` keeps of these calls."""
+    samples = Samples("forward")
+    with Watch(model.eval(), samples), torch.no_grad():
+        for args, kwargs in calls:
+            model(*args, **kwargs)
+    return samples.for_snapshot(Inventory.of(model), None)[0]
 
 
 def tensors_of(value):

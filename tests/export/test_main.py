@@ -22,7 +22,7 @@ from pathlib import Path
 import lightning, torch, torchmetrics
 from offramp.snapshot.format.inputs import Inputs
 from offramp.snapshot.options import Options
-from tests.support.snapshots import save
+from tests.snapshots import save
 
 STEP = 0
 

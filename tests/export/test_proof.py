@@ -17,7 +17,7 @@ from offramp.snapshot.format.inputs import Inputs
 from tests.export.harness import assert_matches, new_workspace, options_for
 from tests.export.test_peft import adapted
 from tests.export.well_known import text, tiny
-from tests.support.snapshots import save
+from tests.snapshots import save
 
 pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.spread]
 
@@ -35,8 +35,8 @@ class Net(nn.Module):
         return self.finish(self.body(x))
 
 
-def plain(apart, folder, model, example=X):
-    return apart.export_once_run(folder, model, example, dynamic_axes="batch")
+def plain(apart, folder, model, example=X, **options):
+    return apart.export_once_run(folder, model, example, dynamic_axes="batch", **options)
 
 
 def watched(apart, folder, model, example=X, **options):
@@ -282,3 +282,50 @@ def test_a_temperature_that_changed_after_the_call_is_no_mismatch(apart, tmp_pat
 
     assert outcome.code == "no_proof"
     assert "'temperature' changed" in outcome.message
+
+
+class Noisy(Net):
+    is_mended = False
+
+    def forward(self, x):
+        return self.body(x) + (0 if self.is_mended else torch.randn(3))
+
+
+class Counting(Net):
+    def __init__(self):
+        super().__init__()
+        self.is_mended = False
+        self.register_buffer("seen", torch.zeros(()))
+
+    def forward(self, x):
+        if self.is_mended:
+            return self.body(x)
+        self.seen += 1
+        return self.body(x) * self.seen
+
+
+class Boxed(Net):
+    is_mended = False
+
+    def forward(self, x):
+        return self.body(x) if self.is_mended else (self.body(x), object())
+
+
+@both_ways
+@pytest.mark.parametrize("kind", [Noisy, Counting, Boxed])
+def test_prepare_may_mend_a_model_that_would_be_refused(apart, tmp_path, submit, kind):
+    def mend(model):
+        model.is_mended = True
+
+    assert submit(apart, tmp_path, kind()).code in ("random_output", "stateful", "bad_outputs")
+    outcome = submit(apart, tmp_path, model := kind(), prepare=mend)
+    mend(model)
+    assert_matches(outcome.open(), model, OTHER)
+
+
+@both_ways
+def test_prepare_does_not_hide_a_difference_from_the_trainer(apart, tmp_path, monkeypatch, submit):
+    monkeypatch.setenv("GAIN", "3")
+    model = Net(lambda y: y * float(os.getenv("GAIN", "1")))
+    for prepare in (lambda model: model, lambda model: nn.Sequential(model, nn.Tanh())):
+        assert submit(apart, tmp_path, model, prepare=prepare).code == "trainer_mismatch"

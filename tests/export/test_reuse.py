@@ -5,6 +5,7 @@ import operator
 import shutil
 import sys
 import types
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -12,7 +13,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import offramp_export
 from offramp_export import api as export_module
+from offramp_export.cache import key
 from offramp_export.cache.proved import SHARES
 from offramp_export.formats.onnx import convert, float32, graph
 from tests.export.cases.case import BATCH
@@ -313,3 +316,19 @@ def test_a_damaged_graph_only_costs_a_conversion(tmp_path, build, quick, suffix,
     second = export(tmp_path, build(), X, after=first)
 
     assert (second.code, second.report.graph_reused) == (None, False)
+
+
+def test_a_change_to_the_converter_reaches_the_graphs_and_axes_that_a_run_has(
+    tmp_path, monkeypatch
+):
+    model, x = torch.nn.Linear(4, 2), torch.randn(3, 4)
+    first = export(tmp_path, model, x, dynamic_axes="auto")
+    assert export(tmp_path, model, x, dynamic_axes="auto", after=first).report.graph_reused
+
+    source = tmp_path / "offramp_export"
+    shutil.copytree(Path(offramp_export.__file__).parent, source)
+    monkeypatch.setattr(offramp_export, "__file__", source / "__init__.py")
+    with (source / "formats/onnx/translations/special.py").open("a") as file:
+        file.write("# A fix.")
+    monkeypatch.setattr(key, "CONVERTER", key._source_digest())
+    assert not export(tmp_path, model, x, dynamic_axes="auto", after=first).report.graph_reused

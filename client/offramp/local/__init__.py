@@ -142,9 +142,9 @@ def _snapshot(
     weights = take.list_weights(inventory, state_dict)
     if inventory and request.architecture and options.get("require_proof") is not False:
         evidence = Evidence.of(request, inventory, weights, None, state_dict)
-        problem = evidence.run_example()
-        lineage = Lineage(why_none=problem) if isinstance(request.architecture, Captured) else None
-        evidence = evidence.again(Inventory.of(evidence.inventory.model))
+        evidence = evidence.with_example_run(Inventory.of)
+        if isinstance(request.architecture, Captured):
+            lineage = Lineage(why_none=evidence.problem or "")
         request, inventory, weights = evidence.added(), evidence.inventory, evidence.weights
     return take.save(workspace.snapshot, request, inventory, weights, lineage)
 

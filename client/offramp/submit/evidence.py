@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
+
+from torch import nn
 
 from offramp.snapshot import prompts
 from offramp.snapshot.capture.settings import Settings
@@ -19,9 +21,14 @@ from offramp.snapshot.weights.wrappers import inner_module
 from offramp.submit import recording
 from offramp.submit.example import run_example
 from offramp.submit.watching import Samples
-from offramp.submit.witness import Witness
+from offramp.submit.witness import Offer, Witness
+from offramp.upload.submission import Submission
 
 _GENERATING = {GENERATE, "onnx-fp16", "onnx-int8"}
+_CONSOLIDATED = (
+    "one rank cannot run a sharded model with `state_dict`. Submit an unsharded copy of the model, "
+    "which may be on the meta device, or pass `expected_outputs`"
+)
 _SHARDED = (
     "one rank cannot run a sharded model. Add `exporter.watch(model)` on every rank, and submit "
     "right after a validation"
@@ -38,6 +45,8 @@ class Evidence:
     weights: Weights
     samples: Samples
     state_dict: Mapping[str, Any] | None
+    problem: str | None = None
+    """Once the example has run, why it gave no result, if it gave none."""
 
     @staticmethod
     def of(
@@ -55,10 +64,12 @@ class Evidence:
             inventory = replace(inventory, earlier=given)
         return Evidence(request, inventory, weights, samples, state_dict)
 
-    def again(self, inventory: Inventory) -> Evidence:
-        """For a model that has run since, which may have changed how it holds its weights."""
+    def with_example_run(self, take_stock: Callable[[nn.Module], Inventory]) -> Evidence:
+        """Stock is taken anew, since a first call may change how a model holds its weights."""
+        problem, inventory = self._run_example(), take_stock(self.inventory.model)
         weights = list_weights(inventory, self.state_dict)
-        return Evidence.of(self.request, inventory, weights, self.samples, self.state_dict)
+        again = Evidence.of(self.request, inventory, weights, self.samples, self.state_dict)
+        return replace(again, problem=problem)
 
     @property
     def variant(self) -> str:
@@ -68,17 +79,17 @@ class Evidence:
     @property
     def _why_not_run(self) -> str:
         inventory = self.inventory
-        return (
-            _SHARDED if inventory.has_shards and (inventory.earlier or inventory.is_sharded) else ""
-        )
+        if inventory.has_shards and self.state_dict is not None:
+            return _CONSOLIDATED
+        is_swapped = inventory.has_shards and inventory.earlier
+        return _SHARDED if inventory.is_sharded or is_swapped else ""
 
     @property
     def _written(self) -> Call | None:
         inputs = self.request.inputs
         return (inputs.args, inputs.kwargs) if inputs.args or inputs.kwargs else None
 
-    def run_example(self) -> str:
-        """Returns why there is no result, if there is none."""
+    def _run_example(self) -> str:
         if self._why_not_run or self.request.inputs.expected_outputs is not None:
             return self._why_not_run
         model, made_up = self.inventory.model, None
@@ -97,7 +108,7 @@ class Evidence:
             self.request, recorded=calls, samples_are_stale=are_stale, unrecorded=unrecorded
         )
 
-    def lineage(self, witness: Witness, job: str, settings: Settings) -> Lineage:
+    def lineage(self, witness: Witness, submission: Submission, settings: Settings) -> Lineage:
         options, written = self.request.options, self._written
         is_expected = self.request.inputs.expected_outputs is not None
         proving = self.samples.proving(written, any_shape=bool(options.dynamic_axes))
@@ -112,11 +123,13 @@ class Evidence:
                 for each in proving
             )
 
-        return witness.lineage(
-            job,
+        offer = Offer(
+            submission.job_id,
             settings,
             is_watched=bool(self.samples),
             has_outputs=is_expected or bool(proving),
             are_current=lambda: is_expected or are_current(),
-            why_not_run=self._why_not_run,
+            has_run=self.problem is not None,
+            why_none=self.problem or self._why_not_run,
         )
+        return witness.lineage(offer, insists=submission.dry_run)

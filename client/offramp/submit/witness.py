@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
 from torch import nn
@@ -24,73 +25,77 @@ class MustRun(Exception):
     """The snapshot has to be taken again, after the example has run."""
 
 
+@dataclass(frozen=True)
+class Offer:
+    """What one snapshot could be proved by."""
+
+    job: str
+    settings: Settings
+    is_watched: bool
+    has_outputs: bool
+    are_current: Callable[[], bool]
+    """It reads all the weights, so it is asked only until a witness has passed."""
+    has_run: bool
+    """Whether the example has run since the last capture."""
+    why_none: str
+    """Why the example has given no outputs, or cannot be run."""
+
+
 class Witness:
     """For one model, and one way of submitting it."""
 
     def __init__(self) -> None:
-        self.job = ""
+        self._job = self._why_none = ""
         self._is_confirmed = self._is_watched = False
         self._since: deque[str] = deque(maxlen=_MOST_NAMED)
         self._settings: Settings | None = None
         self._counters: set[Key] = set()
         """What running the model changes, and so is no setting."""
-        self._has_just_run = False
-        self._why_none = ""
         self._trusts_samples = True
 
-    def lineage(
-        self,
-        job: str,
-        settings: Settings,
-        *,
-        is_watched: bool,
-        has_outputs: bool,
-        are_current: Callable[[], bool],
-        why_not_run: str,
-    ) -> Lineage:
-        """`are_current` reads all the weights, so it is asked only until a witness has passed."""
-        changes = settings.changes(self._settings) if self._settings else set()
-        has_run, self._has_just_run, self._settings = self._has_just_run, False, settings
-        self._is_watched = is_watched
-        if has_run:
+    def lineage(self, offer: Offer, *, insists: bool) -> Lineage:
+        """Raises `MustRun` if there is no proof yet, or with `insists` whenever it can run."""
+        changes = offer.settings.changes(self._settings) if self._settings else set()
+        self._settings, self._is_watched = offer.settings, offer.is_watched
+        if offer.has_run:
             self._counters |= changes
-        elif changes - self._counters:
+        elif insists or changes - self._counters:
             self._forget()
             self._since.clear()
+        self._why_none = offer.why_none or self._why_none
+        can_run = not (offer.has_run or self._why_none)
 
-        may_serve = has_outputs and (self._trusts_samples or has_run or bool(why_not_run))
-        if not self._is_confirmed and may_serve and are_current():
-            lineage = Lineage() if self.job else Lineage(job)
-            self.job = self.job or job
-        elif self.job:
-            lineage = Lineage(self.job, self._is_confirmed, tuple(self._since))
-        elif has_run or self._why_none or why_not_run:
-            lineage = Lineage(why_none=self._why_none or why_not_run)
-        else:
+        may_serve = offer.has_outputs and not (can_run and (insists or not self._trusts_samples))
+        if may_serve and not self._is_confirmed and offer.are_current():
+            lineage = Lineage() if self._job else Lineage(offer.job)
+            self._job = self._job or offer.job
+        elif self._job:
+            lineage = Lineage(self._job, self._is_confirmed, tuple(self._since))
+        elif can_run:
             raise MustRun
-        if has_outputs and job != self.job:
-            self._since.append(job)
+        else:
+            lineage = Lineage(why_none=self._why_none)
+        if offer.has_outputs and offer.job != self._job:
+            self._since.append(offer.job)
         return lineage
-
-    def note_run(self, problem: str) -> None:
-        """`problem` says why running the example gave no result, if it gave none."""
-        self._has_just_run, self._why_none = True, problem
 
     def hear(self, status: JobStatus) -> None:
         """Take note of how a job has ended."""
         code = status.error.code if status.error else ""
-        if status.id == self.job and status.state is JobState.SUCCEEDED:
+        if status.id == self._job and status.state is JobState.SUCCEEDED:
             self._is_confirmed = True
         elif status.id in self._since and status.proof == "trainer":
-            self.job, self._is_confirmed = status.id, True
+            self._job, self._is_confirmed = status.id, True
         elif code == "trainer_mismatch" and self._is_watched:
             pass  # The example may well pass where a recorded call did not, so it must not run.
-        elif status.id == self.job or (code == "no_proof" and self.job and not self._is_confirmed):
+        elif status.id == self._job:
             self._trusts_samples &= code != "no_proof"
+            self._forget()
+        elif code == "no_proof" and not self._is_confirmed:
             self._forget()
 
     def _forget(self) -> None:
-        self.job, self._is_confirmed, self._why_none = "", False, ""
+        self._job, self._is_confirmed, self._why_none = "", False, ""
 
 
 class Witnesses:

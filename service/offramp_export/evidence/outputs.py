@@ -11,11 +11,11 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
-from offramp.snapshot.format.samples import RecordedCall, thinned
-from offramp.snapshot.nesting import dotted, leaves
+from offramp.snapshot.format.samples import thinned
 from offramp_export.evidence.batches import treats_rows_alone
 from offramp_export.evidence.calls import Call
 from offramp_export.model.flat import Method, Outputs
+from offramp_export.model.signature import BoundCall, parameters_of
 from offramp_export.model.state import State
 from offramp_export.reference.compare import AverageTolerance, Tolerance
 from offramp_export.reference.rounding import Rounding, noting_autocast
@@ -110,7 +110,7 @@ class Comparison:
         if not any(output.values.isfinite().any() for output in outputs):
             raise Inconclusive("the trainer's outputs are empty or not finite")
         if self.skips_padding:
-            outputs = _without_padding(call.recorded, ours, outputs)
+            outputs = _without_padding(self.method, call, ours, outputs)
 
         def failing() -> list[Expected]:
             return [each for each in outputs if not each.matches(ours, self.tolerance)]
@@ -233,10 +233,10 @@ def _allowing(
 
 
 def _without_padding(
-    recorded: RecordedCall, ours: Outputs, outputs: Sequence[Expected]
+    method: Method, call: Call, ours: Outputs, outputs: Sequence[Expected]
 ) -> list[Expected]:
-    named = ((dotted(steps), leaf) for steps, leaf in leaves(recorded.call))
-    masks = [leaf for name, leaf in named if name.endswith("attention_mask") and leaf is not None]
+    inputs = BoundCall.bind(parameters_of(method.model, method.name), *call.arguments).tensors()
+    masks = [tensor for name, tensor in inputs.items() if name.endswith("attention_mask")]
     excused = {output.path: output for output in outputs}
     for output, mask in itertools.product(outputs, masks):
         if output.shape[:2] == mask.shape and output.error(ours) < math.inf:

@@ -15,9 +15,8 @@ from unittest import mock
 
 from torch import nn
 
-from offramp.snapshot.origin import origin
+from offramp.snapshot.origin import is_user_module, origin
 from offramp.snapshot.rebuild.absent import is_absent
-from offramp_export.evidence.calls import Call
 from offramp_export.refusal import some
 from offramp_export.request import Request, Trainer
 
@@ -69,7 +68,7 @@ class Lookups(ExitStack):
             self.found[f"The model {text} ({where}), which does not travel."] = None
 
 
-def of(request: Request, lookups: Lookups, is_read: Callable[[str], bool], call: Call) -> str:
+def of(request: Request, lookups: Lookups, is_read: Callable[[str], bool]) -> str:
     trainer = request.trainer
     found = [*trainer.differing_libraries(), *list(lookups.found)[:8]]
     if sets := sorted(set(filter(is_read, _sets(request.model)))):
@@ -98,7 +97,7 @@ def _name(owner: Any, name: str, value: Any) -> str:
 
 def _sets(model: nn.Module) -> Iterator[str]:
     """The attributes and globals that are sets of strings. Numbers hash alike in every process."""
-    for module in model.modules():
+    for module in (each for each in model.modules() if is_user_module(type(each).__module__)):
         namespace = getattr(getattr(type(module), "forward", None), "__globals__", {})
         for holder in (vars(module), vars(type(module)), namespace):
             for name, value in holder.items():

@@ -73,7 +73,7 @@ def agree(
         findings = replace(before, expected={})
     if findings.mismatch:
         call, difference = findings.mismatch
-        raise _mismatch(call, difference, suspects.of(request, lookups, comparison.is_read, call))
+        raise _mismatch(call, difference, suspects.of(request, lookups, comparison.is_read))
 
     why_not = _why_not(findings, request)
     warnings = [f"A call of the trainer's proves nothing, since {d}." for d in findings.doubts]

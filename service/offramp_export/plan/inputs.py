@@ -80,8 +80,10 @@ class Interface:
                     return call.planned(tensors, outputs, note, is_filled=bool(filled))
         inputs = self.example.tensors().keys() | bound.tensors().keys()
         values = [name for name in differing if name not in inputs]
+        values = self._telling(bound, values, first) if has_say else values
         if has_say and (values or not lacking):
-            raise self._refusal(call, bound, values or differing)
+            numbers = [name for name in differing if name in inputs]
+            raise self._refusal(call, bound, values or numbers or differing)
         if not has_say and values:
             reason = f"It has another {some(values)} than the example."
             is_chosen = not any(_is_number(_values(bound).get(name)) for name in values)
@@ -108,6 +110,22 @@ class Interface:
     def _outputs(self, bound: BoundCall) -> Outputs:
         call = bound.with_tensors(list(bound.tensors().values()), self.positional)
         return self._method.outputs(call)
+
+    def _telling(self, bound: BoundCall, names: Sequence[str], first: FirstCall) -> list[str]:
+        """The plain arguments that change the call's result when they are as in the example."""
+        ours, held = _values(self.example), dict(bound.named_leaves())
+
+        def tell(*names: str) -> bool:
+            with suppress(Exception):
+                changed = _with_values(bound, {name: ours.get(name) for name in names})
+                outputs = self._outputs(bound), self._outputs(changed)
+                is_close = Tolerance(first.tolerance.precision).is_close(*outputs)
+                return not (is_close and held.keys() >= set(names))
+            return True
+
+        if not tell(*names):
+            return []
+        return [name for name in names if tell(name)] or list(names)
 
     def _with_inputs_of(self, example: BoundCall, other: BoundCall) -> BoundCall:
         """The example, with the tensors that only the other call has."""
@@ -239,7 +257,7 @@ def _varying_numbers(calls: Sequence[BoundCall]) -> dict[str, Tensor]:
     return numbers
 
 
-def _with_values(call: BoundCall, values: Mapping[str, Tensor]) -> BoundCall:
+def _with_values(call: BoundCall, values: Mapping[str, Any]) -> BoundCall:
     names = (name for name, _ in call.named_leaves())
 
     def changed(node: Any) -> Any:

@@ -13,7 +13,7 @@ from offramp.snapshot.format.description import DESCRIPTION, Description
 from offramp.snapshot.format.inputs import Inputs
 from offramp.snapshot.options import Options
 from offramp.snapshot.rebuild import rebuild
-from tests.support.snapshots import save
+from tests.snapshots import save
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload([__name__, "torch._dynamo", "pytest"])

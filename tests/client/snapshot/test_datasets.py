@@ -7,7 +7,7 @@ from torch.utils.data import TensorDataset
 
 from offramp.snapshot.format.inputs import Inputs
 from offramp.snapshot.options import Options
-from tests.support.snapshots import save
+from tests.snapshots import save
 
 ROWS = 2**17
 KINDS = {

@@ -132,7 +132,7 @@ def test_every_truncation_is_named():
 @pytest.mark.parametrize(
     ("parts", "message"),
     [
-        ([part({}, format=2)], "has format 2"),
+        ([part({}, format=3)], "has format 3"),
         ([part({}, architecture={"kind": "captured"})], "no model.pkl"),
         ([part({}, ties={"a": "b"})], "tied to 'b'"),
         ([{"snapshot.json": b'{"format": 1}'}], "no weights.safetensors"),

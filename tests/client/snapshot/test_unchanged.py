@@ -22,7 +22,7 @@ from offramp.snapshot.rebuild import rebuild
 from offramp.snapshot.weights.census import Census
 from offramp.snapshot.weights.collecting import Weights, of_model
 from offramp.snapshot.weights.inventory import Inventory
-from tests.support.snapshots import save
+from tests.snapshots import save
 
 
 def build():

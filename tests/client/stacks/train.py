@@ -43,6 +43,7 @@ def finish(name, model, plain, *, runs=True, later=False, **options):
             model.eval()
             model(input_ids=EXAMPLE)
         options |= {"dynamic_axes": AXES, "formats": ["onnx"]}
+        options.setdefault("require_proof", None if runs else False)
         example = None if runs else {"input_ids": EXAMPLE}
         jobs = [exporter.submit(model, (), example, step=0, **options)]
         expected = plain.eval()(input_ids=OTHER).logits
@@ -121,7 +122,7 @@ def float8(name):
     model = copy.deepcopy(plain)
     convert_to_float8_training(model.model.layers[0].mlp, config=config)
     convert_to_float8_training(model.model.layers[0].self_attn, config=wrapping)
-    finish(name, model, plain)
+    finish(name, model, plain, require_proof=False)  # Its rounding leaves nothing to compare.
 
 
 def hub_kernel(name):

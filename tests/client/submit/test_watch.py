@@ -65,6 +65,7 @@ def test_a_written_example_keeps_fixed_shapes_and_gains_the_proof(exporter):
 def test_require_proof_fails_a_job_without_the_trainers_outputs(client, run_name):
     model = tiny()
     with Exporter(run=run_name, require_proof=True) as exporter:
+        exporter.submit(model, X, **QUICK)
         unwatched = exporter.submit(model, X, **QUICK)
         exporter.watch(model)
         validate(model, X)

@@ -26,7 +26,8 @@ def strict_server(tmp_path_factory):
 def export(strict_server, run_name):
     def export(model, formats=("torchscript",)):
         with Exporter(strict_server.address, token=strict_server.token, run=run_name) as exporter:
-            job = exporter.submit(model, (torch.ones(2, 4),), formats=formats)
+            # These models are to misbehave on the worker alone, so none is run here.
+            job = exporter.submit(model, torch.ones(2, 4), formats=formats, require_proof=False)
         job.wait(240)
         return job
 

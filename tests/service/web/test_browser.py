@@ -44,7 +44,7 @@ def test_a_failed_job_leads_with_its_cause_and_users_text_stays_text(tab, site):
 
 def test_a_jobs_page_has_its_files_and_lines_that_load_them(tab, site, monkeypatch, tmp_path):
     tab.get_by_role("link", name="best").click()
-    for text in ("rebuild: the files match", "float32", "[2, 4]", " ms"):
+    for text in ("trainer: the files match", "float32", "[2, 4]", " ms"):
         expect(tab.locator("#details")).to_contain_text(text)
     with tab.expect_download() as download:
         tab.get_by_role("link", name="model.onnx").click()

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from types import CodeType, FunctionType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -78,7 +79,7 @@ def variables() -> Values:
 def _summary(value: Any, depth: int = 3) -> Any:
     """Equal for equal values. Of tensors and other objects, only the type counts here."""
     kind = type(value)
-    if kind in _PLAIN or isinstance(value, type | enum.Enum):
+    if kind in _PLAIN or isinstance(value, type | enum.Enum | np.number):
         return value
     if kind is FunctionType:
         return value.__code__

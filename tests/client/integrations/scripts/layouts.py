@@ -103,7 +103,8 @@ def main(prefix, out):
             if rank == 0:
                 torch.save(copy.deepcopy(whole), out / f"{name}.pt")
         given = whole if rank == 0 else {}
-        facts["consolidated"] = exporter.submit(model, tokens, state_dict=given, step=99).id
+        job = exporter.submit(model, tokens, state_dict=given, step=99, require_proof=False)
+        facts["consolidated"] = job.id
 
     large = fully_shard(nn.Linear(2048, 2048), mesh=GRID)
     with Exporter(run=f"{prefix}-large") as exporter:
