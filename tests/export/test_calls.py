@@ -255,15 +255,26 @@ def test_a_wrong_answer_in_a_batch_of_another_shape_is_not_cured_by_fixing_an_ax
     last[-1, -1] = 7777
     outcome = watched(tmp_path, Quiet(), call(torch.rand(5, 8)), call(last))
     assert outcome.code == "mismatch", outcome.report
+    assert "dynamic_axes" not in outcome.message
 
 
-def test_the_last_quiet_batch_gets_the_right_answer_or_a_refusal(tmp_path):
+def test_the_last_quiet_batch_gets_the_right_answer(tmp_path):
     quiet = torch.rand(5, 8) * 3e-7
     outcome = watched(tmp_path, Quiet(), call(torch.rand(5, 8) + 0.1), call(quiet[:3]))
-    if outcome.code:
-        assert (outcome.code, "log1p" in outcome.message) == ("mismatch", True)
-    else:
-        assert_matches(outcome.open(), Quiet(), quiet, tolerance=1e-3)
+    assert_proved(outcome, 2)
+    assert_matches(outcome.open(), Quiet(), quiet)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int64])
+@pytest.mark.parametrize("function", [torch.log1p, torch.expm1])
+def test_functions_for_quiet_values_keep_their_digits(tmp_path, function, dtype):
+    sizes = torch.logspace(-30, 1.5, 200)
+    x = torch.cat([sizes, -sizes, torch.tensor([0, -1, torch.inf, -torch.inf])])
+    x = x.to(dtype) if dtype.is_floating_point else torch.arange(-1, 403) % 9
+    model = Net(None)
+    model.forward = lambda x: function(x)
+    outcome = export(tmp_path, model, x.abs().clamp(max=1))
+    torch.testing.assert_close(outcome.open()(x)[0], function(x), atol=0, rtol=2e-6, equal_nan=True)
 
 
 def test_calls_that_a_fixed_axis_shuts_out_are_named_and_their_rows_replayed(tmp_path, monkeypatch):

@@ -1,5 +1,7 @@
 """Whatever calls a small model gets, no published file contradicts one of them."""
 
+import re
+
 import pytest
 import torch
 from hypothesis import Phase, given, settings
@@ -54,9 +56,11 @@ def calls(draw):
 
 def as_inputs(outcome, args, kwargs):
     """The call as a reader of the manifest would pass it, or None if the file needs more."""
-    given = {"x": args[0], "state": torch.zeros(len(args[0]), 2), "scale": 1.0}
-    given |= {name: value for name, value in kwargs.items() if value is not None}
     ports = outcome.details["inputs"]
+    sizes = dict(zip(ports[0]["shape"], args[0].shape, strict=True))
+    shapes = {port["name"]: [sizes.get(n, n) for n in port["shape"]] for port in ports}
+    given = {"x": args[0], "state": torch.zeros(shapes.get("state", ())), "scale": 1.0}
+    given |= {name: value for name, value in kwargs.items() if value is not None}
     if any(port["name"] not in given for port in ports):
         return None
     return [torch.as_tensor(given[p["name"]]).to(vars(torch)[p["dtype"]]) for p in ports]
@@ -81,7 +85,7 @@ def test_no_published_file_contradicts_a_call(tmp_path, format, count):
         run, is_narrow = outcome.open(format), "With every axis" in "".join(outcome.report.warnings)
         for args, kwargs in made:
             if (inputs := as_inputs(outcome, args, kwargs)) is None:
-                assert any("always take 'labels'" in each for each in outcome.report.warnings)
+                assert re.search("always take [^.]*'labels'", "".join(outcome.report.warnings))
                 continue
             try:
                 ours = run(*inputs)[0]

@@ -329,3 +329,22 @@ def test_prepare_does_not_hide_a_difference_from_the_trainer(apart, tmp_path, mo
     model = Net(lambda y: y * float(os.getenv("GAIN", "1")))
     for prepare in (lambda model: model, lambda model: nn.Sequential(model, nn.Tanh())):
         assert submit(apart, tmp_path, model, prepare=prepare).code == "trainer_mismatch"
+
+
+class Narrow(nn.Sequential):
+    def __init__(self, layer):
+        super().__init__(nn.Linear(4, 4), layer)
+        self.register_buffer("scale", torch.rand(4) + 1)
+
+    def forward(self, x):
+        return super().forward((x * (1 + self.scale)).to(self[0].weight.dtype).bfloat16())
+
+
+@pytest.mark.parametrize(
+    "layer", [lambda: nn.Conv1d(3, 3, 1), lambda: nn.GRU(4, 4), nn.PReLU, lambda: nn.RMSNorm(4)]
+)
+def test_the_example_of_a_bfloat16_model_is_run_in_float32(apart, tmp_path, layer):
+    model, x = Narrow(layer()).bfloat16(), torch.randn(2, 3, 4).bfloat16()
+    outcome = apart.export_once_run(tmp_path, model, x)
+    assert (outcome.report.proof, outcome.entry()["rejected_routes"]) == ("trainer", [])
+    assert max(outcome.details["trainer_outputs"].values()) < 1e-5

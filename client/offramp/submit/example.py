@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 import random
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
@@ -14,6 +15,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
@@ -84,7 +86,7 @@ def _record(
             model, ((), {}) if is_written else call, samples.max_bytes, samples.max_bytes
         )
         # Watches must not take this call for one of the user's.
-        with unobserved(), _Float32() if in_float32 else nullcontext():  # type: ignore[no-untyped-call]
+        with unobserved(), _Float32() if in_float32 else nullcontext():
             args, kwargs = map_tensors(call, lambda tensor: tensor.to(device, copy=True))
             result = method(*args, **kwargs)
         return recorder.recorded(samples.method, result, samples.labels, in_float32=in_float32)
@@ -95,17 +97,19 @@ def _record(
     return record(in_float32=False)
 
 
-class _Float32(TorchDispatchMode):
+class _Float32(TorchFunctionMode):
     """Computes in float32, as the files will. In bfloat16 rounding can hide any difference."""
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         def widened(value: Any) -> Any:
             if isinstance(value, Tensor):
                 return value.float() if value.dtype == torch.bfloat16 else value
             return torch.float32 if value is torch.bfloat16 else value
 
-        if func.is_view:  # A weight is widened only where it is computed with.
-            return func(*args, **(kwargs or {}))
+        if getattr(func, "__name__", "") in ("__get__", "__getitem__", "size"):  # These need no copy of a weight.
+            result = func(*args, **(kwargs or {}))
+            return torch.float32 if result is torch.bfloat16 else result
+        func = Tensor.float if func is Tensor.bfloat16 else func
         return func(*tree_map(widened, args), **tree_map(widened, kwargs or {}))
 
 
@@ -120,9 +124,8 @@ def _undisturbed(inventory: Inventory, weights: Mapping[str, Tensor]) -> Iterato
         stack.callback(np.random.set_state, generators[1])
         stack.enter_context(torch.random.fork_rng(devices))
         stack.enter_context(torch.no_grad())
-        stack.enter_context(
-            torch.compiler.set_stance("force_eager")
-        )  # Or it would be compiled for.
+        if "torch._dynamo" in sys.modules:  # Or a compiled model would be compiled anew.
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
         for prefix, module in inventory.modules.items():
             for holder in (module._parameters, module._buffers):
                 for name, own in holder.items() if weights else ():

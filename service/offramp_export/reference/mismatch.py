@@ -53,7 +53,8 @@ def mismatch(
                 f"{boundary.inside}. {text}{_offer(cures)}",
                 inputs=[probe.inputs],
             )
-    cures = [*fixing, *(["compute that step another way"] if culprit else [])]
+    cures = [] if probe.given else fixing  # A real call's values can come at any size.
+    cures += ["compute that step another way"] if culprit else []
     if verdict.output is not None:
         cures += _loosening(reference, [probe, *probes], passes)
     return Refusal("mismatch", text + _offer(cures), inputs=[probe.inputs])

@@ -76,8 +76,8 @@ def test_after_the_first_snapshot_only_the_adapters_are_sent(trained, name):
     later = trained(name)[0][1]
     status, weights = later.wait(400), later.state_dict()
     adapters = sum(tensor.nbytes for key, tensor in weights.items() if "lora_" in key)
-    samples = 2 * 6 * 96 * 4
+    samples, description, lineage = 2 * 6 * 96 * 4, 1500, 150
 
     assert (status.state, status.proof) == (JobState.SUCCEEDED, "trainer")
-    assert status.uploaded_bytes < adapters + samples + 1500
+    assert status.uploaded_bytes < adapters + samples + description + lineage
     assert any(key.endswith(("absmax", "SCB")) for key in weights)  # Training can resume.

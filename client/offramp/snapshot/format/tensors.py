@@ -52,7 +52,8 @@ def views(header: Header, memory: Memory) -> dict[str, torch.Tensor]:
         data = memoryview(memory)[position : position + entry.size]
         if position % entry.itemsize:  # Only files from other writers are misaligned.
             data = memoryview(bytearray(data))
-        tensors[key] = torch.frombuffer(data, dtype=dtype).view(entry.shape)
+        # A view would keep its base's dtype when it is widened, and could not be exported.
+        tensors[key] = torch.frombuffer(data, dtype=dtype).view(entry.shape).data
     return tensors
 
 

@@ -26,23 +26,35 @@ def _atan2(y: Value, x: Value) -> Value:
     return op.Atan(slope) + op.Where(_has_minus_sign(x), half_turn, like(0, y))
 
 
-def _log1p_exp(exponent: Value, kind: Value) -> Value:
-    """log(1 + exp(exponent)) for an exponent of at most 0, in the dtype of `kind`."""
-    one, small = like(1, kind), op.Exp(exponent)
-    total = one + small
+@translates("aten::log1p", "prims::log1p")
+def _log1p(x: Value) -> Value:
+    near_zero = op.Abs(x) < like(0.5, x)
+    return op.Where(near_zero, _log1p_finite(x, x), op.Log(like(1, x) + x))
+
+
+@translates("aten::expm1", "aten::special_expm1", "prims::expm1")
+def _expm1(x: Value) -> Value:
+    one, power = like(1, x), op.Exp(x)
+    return op.Where(op.Abs(x) < one, op.Tanh(x / like(2, x)) * (power + one), power - one)
+
+
+def _log1p_finite(x: Value, kind: Value) -> Value:
+    """log(1 + x) where that is finite, in the dtype of `kind`."""
+    one = like(1, kind)
+    total = one + x
     # The second term restores the digits that the sum rounded away.
-    return op.Log(total) + (small - (total - one)) / total
+    return op.Log(total) + (x - (total - one)) / total
 
 
 @translates("aten::log_sigmoid", legacy=True)
 def _log_sigmoid(x: Value) -> Value:
-    return op.Min(x, like(0, x)) - _log1p_exp(-op.Abs(x), x)
+    return op.Min(x, like(0, x)) - _log1p_finite(op.Exp(-op.Abs(x)), x)
 
 
 @translates("aten::logaddexp")
 def log_add_exp(a: Value, b: Value) -> Value:
     gap = op.Where(op.Equal(a, b), like(0, a), op.Abs(a - b))  # Two infinities have no difference.
-    return op.Max(a, b) + _log1p_exp(-gap, a)
+    return op.Max(a, b) + _log1p_finite(op.Exp(-gap), a)
 
 
 @decomposes("aten::logaddexp2")
