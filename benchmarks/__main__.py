@@ -36,7 +36,7 @@ BENCHMARKS: dict[str, Callable[[bench.Bench], Iterator[results.Row]]] = {
     **{name: partial(exports.one_model, name=name) for name in models.NAMES},
     "pretrained": pretrained.first_exports,
     "stall": stalls.by_model,
-    "census": stalls.by_census,
+    "topology": stalls.by_topology,
     "overlap": stalls.lost_per_step,
     "samples": stalls.with_samples,
     "cuda": stalls.on_cuda,

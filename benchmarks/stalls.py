@@ -18,7 +18,7 @@ from benchmarks import models
 from benchmarks.bench import Bench, nudge, settle
 from benchmarks.results import Row, seconds
 from offramp import Exporter
-from offramp.snapshot.weights.census import Census
+from offramp.snapshot.weights.topology import Topology
 
 _SPOOLING_SECONDS = 1.5
 _TARGETS = {"BERT-base": 1.15, "ResNet-50": 1.8}
@@ -71,15 +71,15 @@ def by_model(bench: Bench) -> Iterator[Row]:
         yield from _beside_a_copy(bench, name, models.build(name))
 
 
-def by_census(bench: Bench) -> Iterator[Row]:
+def by_topology(bench: Bench) -> Iterator[Row]:
     """What it saves to know that the model's structure has not changed."""
     many = models.Subject(models.Stack(20_000, 8), {"x": torch.randn(2, 8)}, {})
     for name, subject in (("ResNet-50", models.build("ResNet-50")), ("20,000 tensors", many)):
         with _exporter(bench) as exporter:
             submit = _submit(exporter, subject.model, **subject.options)
-            afresh = mock.patch.object(Census, "of", mock.Mock(return_value=None))(submit)
+            afresh = mock.patch.object(Topology, "of", mock.Mock(return_value=None))(submit)
             ours, theirs, copies = _turns(bench, submit, afresh, _copy(subject.model))
-        yield Row(f"{name}: submit()", ours, "without the census", theirs, 1)
+        yield Row(f"{name}: submit()", ours, "without the cached topology", theirs, 1)
     yield Row(f"{name}: submit()", ours, "one copy", copies)
 
 

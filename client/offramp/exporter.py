@@ -412,7 +412,7 @@ class Exporter:
 
     def _wait_for_copy(self) -> None:
         if (session := self._local.session) and session.is_open:
-            session.filler.wait()
+            session.writer.wait()
 
     def _new_submission(self, **fields: Any) -> Submission:
         return self._local.launch.submission(self._setup.address, self.run, self._policy, **fields)
@@ -508,7 +508,7 @@ class Exporter:
             request, weights = request.for_other_ranks(), weights.shards_only()
         files, overlaps = take.WeightFiles(weights), bool(self._local.optimizers)
         make_plan = partial(take.plan, request, inventory, files, self._local.capturer, lineage_for)
-        return self._session().filler.send(submission, files, make_plan, overlaps=overlaps)
+        return self._session().writer.send(submission, files, make_plan, overlaps=overlaps)
 
     def _hear(self) -> None:
         """Take the outcomes that the uploader has told of."""

@@ -13,7 +13,14 @@ from pathlib import Path
 from offramp_export.cache.key import FoundAxes, graph_key
 from offramp_export.cache.store import CachedGraph
 from offramp_export.formats import registry
-from offramp_export.formats.attempts import Attempt, Made, next_route, rejected, settle, try_route
+from offramp_export.formats.attempts import (
+    Made,
+    RouteAttempt,
+    next_route,
+    rejected,
+    settle,
+    try_route,
+)
 from offramp_export.formats.base import Format
 from offramp_export.formats.registry import Formats
 from offramp_export.formats.reusable import Reusable
@@ -37,7 +44,7 @@ class Bundle:
     made: Sequence[Made] = ()
     format: Format | None = None
     """The one that is being made, and its `attempts` so far."""
-    attempts: Sequence[Attempt] = ()
+    attempts: Sequence[RouteAttempt] = ()
     left_out: Mapping[str, FormatEntry] = field(default_factory=dict)
     warnings: Sequence[str] = ()
     graphs: Sequence[CachedGraph] = ()

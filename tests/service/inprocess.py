@@ -20,7 +20,7 @@ from offramp_service.db.schema import jobs
 from offramp_service.storage import layout
 from offramp_service.worker.attempt import Attempt
 from offramp_service.worker.claim import Claim
-from offramp_service.worker.workshop import Workshop
+from offramp_service.worker.resources import Resources
 from tests.support.protocol import digest, snapshot
 
 RUN = "run"
@@ -39,8 +39,8 @@ class Service:
 
     def start(self, **options):
         self.backend = self._stack.enter_context(open_backend(self.settings, **options))
-        self._workshop = Workshop(self.settings, self.backend)
-        self.head_starts = self._workshop.head_starts
+        self._resources = Resources(self.settings, self.backend)
+        self.head_starts = self._resources.head_starts
         self._handlers = Handlers(self.settings, self.backend)
 
     def stop(self):
@@ -96,7 +96,7 @@ class Service:
 
     def attempt(self, claim, job):
         with ExitStack() as cleanup:
-            return Attempt(self.settings, self.backend, self._workshop, job, claim).run(cleanup)
+            return Attempt(self.settings, self.backend, self._resources, job, claim).run(cleanup)
 
     def work(self, most=1000):
         """Run queued jobs, and return their steps."""

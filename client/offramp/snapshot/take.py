@@ -13,7 +13,7 @@ import torch
 from offramp._version import __version__
 from offramp.snapshot import packages
 from offramp.snapshot.capture import Capturer
-from offramp.snapshot.capture.settings import Settings
+from offramp.snapshot.capture.settings import ModelSettings
 from offramp.snapshot.format import samples, tree
 from offramp.snapshot.format.assemble import assemble
 from offramp.snapshot.format.description import (
@@ -44,7 +44,7 @@ from offramp.snapshot.weights.inventory import Inventory
 _FROZEN = "weights-frozen.safetensors"
 _PAGE = 4096
 
-LineageFor = Callable[[Settings], Lineage | None]
+LineageFor = Callable[[ModelSettings], Lineage | None]
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from offramp.snapshot import prompts
-from offramp.snapshot.capture.settings import Settings
+from offramp.snapshot.capture.settings import ModelSettings
 from offramp.snapshot.format.description import Lineage
 from offramp.snapshot.format.inputs import Call
 from offramp.snapshot.options import GENERATE
@@ -21,7 +21,7 @@ from offramp.snapshot.weights.wrappers import inner_module
 from offramp.submit import recording
 from offramp.submit.example import run_example
 from offramp.submit.watching import Samples
-from offramp.submit.witness import Offer, Witness
+from offramp.submit.witness import Candidate, Witness
 from offramp.upload.submission import Submission
 
 _GENERATING = {GENERATE, "onnx-fp16", "onnx-int8"}
@@ -108,7 +108,7 @@ class Evidence:
             self.request, recorded=calls, samples_are_stale=are_stale, unrecorded=unrecorded
         )
 
-    def lineage(self, witness: Witness, submission: Submission, settings: Settings) -> Lineage:
+    def lineage(self, witness: Witness, submission: Submission, settings: ModelSettings) -> Lineage:
         options, written = self.request.options, self._written
         is_expected = self.request.inputs.expected_outputs is not None
         proving = self.samples.proving(written, any_shape=bool(options.dynamic_axes))
@@ -123,7 +123,7 @@ class Evidence:
                 for each in proving
             )
 
-        offer = Offer(
+        candidate = Candidate(
             submission.job_id,
             settings,
             is_watched=bool(self.samples),
@@ -132,4 +132,4 @@ class Evidence:
             has_run=self.problem is not None,
             why_none=self.problem or self._why_not_run,
         )
-        return witness.lineage(offer, insists=submission.dry_run)
+        return witness.lineage(candidate, insists=submission.dry_run)

@@ -106,7 +106,11 @@ class _Float32(TorchFunctionMode):
                 return value.float() if value.dtype == torch.bfloat16 else value
             return torch.float32 if value is torch.bfloat16 else value
 
-        if getattr(func, "__name__", "") in ("__get__", "__getitem__", "size"):  # These need no copy of a weight.
+        if getattr(func, "__name__", "") in (
+            "__get__",
+            "__getitem__",
+            "size",
+        ):  # These need no copy of a weight.
             result = func(*args, **(kwargs or {}))
             return torch.float32 if result is torch.bfloat16 else result
         func = Tensor.float if func is Tensor.bfloat16 else func

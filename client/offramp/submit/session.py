@@ -12,7 +12,7 @@ from pathlib import Path
 
 from offramp.config import node
 from offramp.errors import UsageError
-from offramp.submit.filling import Filler
+from offramp.submit.buffer_writer import BufferWriter
 from offramp.upload import messages
 from offramp.upload.spool.record import in_memory
 from offramp.upload.trainer.handoff import Handoff, Patience
@@ -39,7 +39,7 @@ class Session:
             if warning := node.spool_warning(Path(setup.spool_dir)):
                 log.warning("Offramp: %s", warning)
         self.handoff = Handoff(setup, buffer_bytes)
-        self.filler = Filler(self.handoff)
+        self.writer = BufferWriter(self.handoff)
         # Unlike atexit, this also runs when a process that multiprocessing forked returns.
         self._at_exit = multiprocessing.util.Finalize(None, self._exit, exitpriority=0)
         _open.add(self)

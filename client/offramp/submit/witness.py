@@ -14,7 +14,7 @@ from weakref import WeakKeyDictionary
 from torch import nn
 
 from offramp.remote.status import JobState, JobStatus
-from offramp.snapshot.capture.settings import Key, Settings
+from offramp.snapshot.capture.settings import Key, ModelSettings
 from offramp.snapshot.format.description import Lineage
 from offramp.snapshot.weights.wrappers import inner_module
 
@@ -26,11 +26,11 @@ class MustRun(Exception):
 
 
 @dataclass(frozen=True)
-class Offer:
+class Candidate:
     """What one snapshot could be proved by."""
 
     job: str
-    settings: Settings
+    settings: ModelSettings
     is_watched: bool
     has_outputs: bool
     are_current: Callable[[], bool]
@@ -48,35 +48,37 @@ class Witness:
         self._job = self._why_none = ""
         self._is_confirmed = self._is_watched = False
         self._since: deque[str] = deque(maxlen=_MOST_NAMED)
-        self._settings: Settings | None = None
+        self._settings: ModelSettings | None = None
         self._counters: set[Key] = set()
         """What running the model changes, and so is no setting."""
         self._trusts_samples = True
 
-    def lineage(self, offer: Offer, *, insists: bool) -> Lineage:
+    def lineage(self, candidate: Candidate, *, insists: bool) -> Lineage:
         """Raises `MustRun` if there is no proof yet, or with `insists` whenever it can run."""
-        changes = offer.settings.changes(self._settings) if self._settings else set()
-        self._settings, self._is_watched = offer.settings, offer.is_watched
-        if offer.has_run:
+        changes = candidate.settings.changes(self._settings) if self._settings else set()
+        self._settings, self._is_watched = candidate.settings, candidate.is_watched
+        if candidate.has_run:
             self._counters |= changes
         elif insists or changes - self._counters:
             self._forget()
             self._since.clear()
-        self._why_none = offer.why_none or self._why_none
-        can_run = not (offer.has_run or self._why_none)
+        self._why_none = candidate.why_none or self._why_none
+        can_run = not (candidate.has_run or self._why_none)
 
-        may_serve = offer.has_outputs and not (can_run and (insists or not self._trusts_samples))
-        if may_serve and not self._is_confirmed and offer.are_current():
-            lineage = Lineage() if self._job else Lineage(offer.job)
-            self._job = self._job or offer.job
+        may_serve = candidate.has_outputs and not (
+            can_run and (insists or not self._trusts_samples)
+        )
+        if may_serve and not self._is_confirmed and candidate.are_current():
+            lineage = Lineage() if self._job else Lineage(candidate.job)
+            self._job = self._job or candidate.job
         elif self._job:
             lineage = Lineage(self._job, self._is_confirmed, tuple(self._since))
         elif can_run:
             raise MustRun
         else:
             lineage = Lineage(why_none=self._why_none)
-        if offer.has_outputs and offer.job != self._job:
-            self._since.append(offer.job)
+        if candidate.has_outputs and candidate.job != self._job:
+            self._since.append(candidate.job)
         return lineage
 
     def hear(self, status: JobStatus) -> None:

@@ -17,7 +17,7 @@ _WAY_OUT = "To export it without that comparison, pass require_proof=False."
 
 
 @dataclass(frozen=True)
-class Findings:
+class Comparisons:
     expected: Mapping[str, Sequence[Expected]] = field(default_factory=dict)
     """By its name, the trainer's outputs for each call on which the worker's model gives them."""
     errors: Mapping[str, float] = field(default_factory=dict)
@@ -28,7 +28,7 @@ class Findings:
 
 @dataclass(frozen=True)
 class Agreement:
-    findings: Findings
+    findings: Comparisons
     proved_by: str | None
     warnings: Sequence[str]
     why_not: str
@@ -39,7 +39,7 @@ class Agreement:
             raise Refusal("no_proof", f"require_proof=True, but {self.why_not}.")
 
 
-def compare(comparison: Comparison, calls: Sequence[tuple[Call, Outputs]]) -> Findings:
+def compare(comparison: Comparison, calls: Sequence[tuple[Call, Outputs]]) -> Comparisons:
     """Each call comes with the worker's outputs."""
     expected, errors, doubts = {}, {}, []
     for call, ours in calls:
@@ -51,14 +51,14 @@ def compare(comparison: Comparison, calls: Sequence[tuple[Call, Outputs]]) -> Fi
         except Inconclusive as doubt:
             doubts.append(str(doubt))
         except Differs as difference:
-            return Findings(mismatch=(call, str(difference)))
-    return Findings(expected, errors, doubts)
+            return Comparisons(mismatch=(call, str(difference)))
+    return Comparisons(expected, errors, doubts)
 
 
 def agree(
     comparison: Comparison,
     calls: Sequence[PlannedCall],
-    before: Findings | None,
+    before: Comparisons | None,
     request: Request,
     lookups: suspects.Lookups,
 ) -> Agreement:
@@ -109,7 +109,7 @@ def _mismatch(call: Call, difference: str, suspects: str) -> Refusal:
     )
 
 
-def _why_not(findings: Findings, request: Request) -> str:
+def _why_not(findings: Comparisons, request: Request) -> str:
     lineage, recorded = request.trainer.lineage, request.trainer.recorded
     if findings.doubts:
         return findings.doubts[0]

@@ -44,7 +44,7 @@ class Passed:
 
 
 @dataclass(frozen=True)
-class Attempt:
+class RouteAttempt:
     route: str
     refusal: Refusal | None = None
     passed: Passed | None = None
@@ -60,13 +60,13 @@ class Made:
     graph: CachedGraph | None
 
 
-def next_route(format: Format, attempts: Sequence[Attempt]) -> str | None:
+def next_route(format: Format, attempts: Sequence[RouteAttempt]) -> str | None:
     if not format.races and any(each.passed for each in attempts):
         return None
     return next(iter(list(format.all_routes)[len(attempts) :]), None)
 
 
-def try_route(format: Format, route: str, earlier: Sequence[Attempt]) -> list[Attempt]:
+def try_route(format: Format, route: str, earlier: Sequence[RouteAttempt]) -> list[RouteAttempt]:
     """The attempts with this one. Raises what no other route could mend."""
     format.conversion.progress.enter("validate")
     format.add_probes(route)
@@ -82,10 +82,10 @@ def try_route(format: Format, route: str, earlier: Sequence[Attempt]) -> list[At
             log(textwrap.indent(short_traceback(refusal.__cause__), "    "))
         # A copy, since the traceback holds the loaded artifact and its memory.
         copy = Refusal(refusal.code, refusal.message, refusal.lines, refusal.inputs)
-        return [*earlier, Attempt(route, copy)]
+        return [*earlier, RouteAttempt(route, copy)]
     if format.races:
         return _race(format, route, passed, earlier)
-    return [*earlier, Attempt(route, passed=passed)]
+    return [*earlier, RouteAttempt(route, passed=passed)]
 
 
 def _write_and_load(format: Format, route: str) -> Runner:
@@ -109,26 +109,28 @@ def _write_and_load(format: Format, route: str) -> Runner:
         raise route_failed(error, route, format.conversion.reference) from error
 
 
-def _race(format: Format, route: str, passed: Passed, earlier: Sequence[Attempt]) -> list[Attempt]:
+def _race(
+    format: Format, route: str, passed: Passed, earlier: Sequence[RouteAttempt]
+) -> list[RouteAttempt]:
     """It is timed in turns with the best so far, and has to beat that clearly."""
     best = next((each.passed for each in earlier if each.passed), passed)
     ours, theirs = latencies_ms([format.workload(each.run) for each in (passed, best)])
     if best is not passed and ours >= _CLEARLY * theirs - _NOISE_MS:
         format.discard()
-        return [*earlier, Attempt(route, latency_ms=ours)]
+        return [*earlier, RouteAttempt(route, latency_ms=ours)]
     for path in best.aside.values():
         path.unlink()
     scratch = format.conversion.request.scratch
     aside = {path: path.rename(scratch / uuid.uuid4().hex) for path in format.written()}
     beaten = (replace(each, passed=None) for each in earlier)
-    return [*beaten, Attempt(route, passed=replace(passed, aside=aside), latency_ms=ours)]
+    return [*beaten, RouteAttempt(route, passed=replace(passed, aside=aside), latency_ms=ours)]
 
 
-def rejected(attempts: Sequence[Attempt]) -> list[RejectedRoute]:
+def rejected(attempts: Sequence[RouteAttempt]) -> list[RejectedRoute]:
     return [RejectedRoute(each.route, each.refusal.message) for each in attempts if each.refusal]
 
 
-def settle(format: Format, attempts: Sequence[Attempt]) -> Made:
+def settle(format: Format, attempts: Sequence[RouteAttempt]) -> Made:
     """Put the winner's files in place and describe them, or raise the most telling refusal."""
     winner = next((each for each in attempts if each.passed), None)
     if winner is None or winner.passed is None:

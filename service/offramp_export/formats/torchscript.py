@@ -11,8 +11,8 @@ import msgspec
 import torch
 from torch import Tensor
 
-from offramp.snapshot.weights.census import identity
 from offramp.snapshot.weights.collecting import is_dense
+from offramp.snapshot.weights.topology import identity
 from offramp_export.formats.base import Route
 from offramp_export.formats.reusable import Reusable, Skeleton
 from offramp_export.reference.artifact import Runner

@@ -28,7 +28,7 @@ _ONLY_FILES = (
 @dataclass(frozen=True)
 class Applied:
     method: Method
-    before: trainer.Findings | None = None
+    before: trainer.Comparisons | None = None
     """If it changes the outputs, how the model compared with the trainer's before it."""
 
     def covers(self, is_compared: bool) -> str:

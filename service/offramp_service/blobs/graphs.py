@@ -18,18 +18,18 @@ _PER_RUN = 12
 _IDLE_SECONDS = 7 * 24 * 3600
 
 
-class CachedGraph(NamedTuple):
+class StoredGraph(NamedTuple):
     key: str
     prefix: str
 
 
-def offer(tx: Transaction, job: Job) -> list[CachedGraph]:
+def offer(tx: Transaction, job: Job) -> list[StoredGraph]:
     """The graphs that the job may use, which are then kept for longer."""
     tx.execute(graphs.update().where(_scope(job)).values(due=tx.now + _IDLE_SECONDS))
     return _newest_first(tx, job)
 
 
-def add(tx: Transaction, job: Job, graph: CachedGraph) -> None:
+def add(tx: Transaction, job: Job, graph: StoredGraph) -> None:
     """Record a graph whose files were written under a reserved prefix."""
     garbage.adopt(tx, graph.prefix)
     others = []
@@ -63,6 +63,6 @@ def _scope(job: Job) -> sa.ColumnElement[bool]:
     return (graphs.c.run == job.run) & (graphs.c.owner == job.owner)
 
 
-def _newest_first(tx: Transaction, job: Job) -> list[CachedGraph]:
+def _newest_first(tx: Transaction, job: Job) -> list[StoredGraph]:
     query = sa.select(graphs.c.key, graphs.c.prefix).where(_scope(job))
-    return [CachedGraph(*row) for row in tx.execute(query.order_by(graphs.c.create_time.desc()))]
+    return [StoredGraph(*row) for row in tx.execute(query.order_by(graphs.c.create_time.desc()))]

@@ -10,8 +10,8 @@ from flask.typing import ResponseReturnValue
 from offramp.remote import wire
 from offramp.v1 import export_pb2 as pb
 from offramp_service.api.tokens import Role
-from offramp_service.web.desk import Desk
 from offramp_service.web.loading import loading_lines
+from offramp_service.web.page_api import PageApi
 
 pages = Blueprint("pages", __name__)
 
@@ -19,26 +19,26 @@ _ROWS = 50
 _UNFINISHED = (pb.JOB_STATE_PENDING, pb.JOB_STATE_QUEUED, pb.JOB_STATE_RUNNING)
 
 
-def _desk() -> Desk:
-    return g.desk  # type: ignore[no-any-return]
+def _api() -> PageApi:
+    return g.api  # type: ignore[no-any-return]
 
 
 def _jobs(wanted: pb.ListJobsRequest) -> dict[str, object]:
     wanted.page_size, wanted.page_token = _ROWS, request.args.get("page", "")
-    page = _desk().ask(wanted)
+    page = _api().ask(wanted)
     return {"jobs": list(map(wire.job_status, page.jobs)), "more": page.next_page_token}
 
 
 @pages.get("/")
 def runs() -> str:
-    page = _desk().ask(pb.ListRunsRequest(page_token=request.args.get("page", "")))
+    page = _api().ask(pb.ListRunsRequest(page_token=request.args.get("page", "")))
     found = list(map(wire.run_status, page.runs))
     return render_template("runs.html", runs=found, more=page.next_page_token)
 
 
 @pages.get("/runs/<name>")
 def run(name: str) -> str:
-    status, logged = _desk().run(name)
+    status, logged = _api().run(name)
     only_failed = "failed" in request.args
     states = [pb.JOB_STATE_FAILED] * only_failed
     jobs = _jobs(pb.ListJobsRequest(run=name, states=states, newest_first=True))
@@ -47,29 +47,29 @@ def run(name: str) -> str:
 
 @pages.get("/workers")
 def workers() -> str:
-    found = list(map(wire.worker_status, _desk().ask(pb.ListWorkersRequest()).workers))
+    found = list(map(wire.worker_status, _api().ask(pb.ListWorkersRequest()).workers))
     queue = _jobs(pb.ListJobsRequest(states=_UNFINISHED))
     return render_template("workers.html", workers=found, **queue)
 
 
 @pages.get("/jobs/<reference>")
 def job(reference: str) -> str:
-    desk = _desk()
-    status = desk.job(reference)
-    manifest = desk.manifest(status)
+    api = _api()
+    status = api.job(reference)
+    manifest = api.manifest(status)
     return render_template(
         "job.html",
         job=status,
         manifest=manifest,
-        log=desk.ask(pb.GetJobLogsRequest(job=status.id)).text,
+        log=api.ask(pb.GetJobLogsRequest(job=status.id)).text,
         loading=loading_lines(status, manifest),
-        may_change=desk.caller.role >= Role.NAMED,
+        may_change=api.caller.role >= Role.NAMED,
     )
 
 
 @pages.get("/jobs/<reference>/files/<path:name>")
 def download(reference: str, name: str) -> Response:
-    blocks, size = _desk().open(reference, name)
+    blocks, size = _api().open(reference, name)
     # Never shown: a job can publish any file, a page with a script included.
     disposition = f"attachment; filename*=UTF-8''{quote(name.rpartition('/')[2])}"
     headers = {"Content-Disposition": disposition, "Content-Length": str(size)}
@@ -78,8 +78,8 @@ def download(reference: str, name: str) -> Response:
 
 @pages.post("/jobs/<reference>")
 def change(reference: str) -> ResponseReturnValue:
-    desk, alias = _desk(), request.form.get("alias", "").strip()
-    status = desk.job(reference)
+    api, alias = _api(), request.form.get("alias", "").strip()
+    status = api.job(reference)
     changes = {
         "pin": pb.PinJobRequest(job=status.id, pinned=True),
         "unpin": pb.PinJobRequest(job=status.id, pinned=False),
@@ -92,5 +92,5 @@ def change(reference: str) -> ResponseReturnValue:
         abort(400, "There is no such action.")
     if action == "unalias" and alias not in status.aliases:
         abort(409, "That alias has moved to another job since the page was shown.")
-    desk.ask(changes[action])
+    api.ask(changes[action])
     return redirect(url_for(".job", reference=status.id), 303)

@@ -24,7 +24,7 @@ from offramp_service.base import errors
 from offramp_service.base.logs import log
 from offramp_service.base.settings import HostPort, ServeSettings, spell
 from offramp_service.web import sessions
-from offramp_service.web.desk import Desk
+from offramp_service.web.page_api import PageApi
 from offramp_service.web.pages import pages
 
 _THREADS = 24
@@ -60,7 +60,7 @@ def application(settings: ServeSettings, backend: Backend, tokens: Tokens) -> Fl
 
     @app.before_request
     def open_desk() -> None:
-        g.desk = g.caller and Desk(handlers, backend, g.caller)
+        g.api = g.caller and PageApi(handlers, backend, g.caller)
 
     @app.get("/report.css")
     def stylesheet() -> Response:

@@ -37,7 +37,7 @@ from offramp_service.worker import graph_cache, sources
 from offramp_service.worker.claim import Claim, Halted
 from offramp_service.worker.digests import Digests
 from offramp_service.worker.packages.environments import Provision
-from offramp_service.worker.workshop import Workshop
+from offramp_service.worker.resources import Resources
 
 _THREADS = 4
 _POLL_SECONDS = 0.1
@@ -59,11 +59,11 @@ class Premature(Exception):
 
 class Attempt:
     def __init__(
-        self, settings: Settings, backend: Backend, workshop: Workshop, job: Job, claim: Claim
+        self, settings: Settings, backend: Backend, resources: Resources, job: Job, claim: Claim
     ) -> None:
         self._settings = settings
         self._backend = backend
-        self._workshop = workshop
+        self._resources = resources
         self._job = job
         self._claim = claim
         self._provision = Provision()
@@ -143,18 +143,20 @@ class Attempt:
         files = sources.open_parts(parts, sources.ChunkCache(self._pool, load))
         self._set_up(sources.needs(files[0]), cleanup)
         folder = self._workspace.snapshot
-        begun = self._workshop.head_starts.take(parts, folder, self._claim.check)
+        begun = self._resources.head_starts.take(parts, folder, self._claim.check)
         return begun or assemble(files, folder)
 
     def _set_up(self, needs: pools.Needs, cleanup: ExitStack) -> None:
-        own = self._workshop.pool
+        own = self._resources.pool
         if any(own.misfit(needs)) and self._job.pool != own.name:
             with self._backend.database.read() as tx:
                 route = pools.route(tx, needs, own)
             if route.pool != own:
                 raise Misplaced(route)
         if not (own.misfit(needs).fatal or self._backend.lifecycle.hopeless(self._job)):
-            self._provision = self._workshop.environments.provide(needs, self._claim.check, cleanup)
+            self._provision = self._resources.environments.provide(
+                needs, self._claim.check, cleanup
+            )
         if standby := self._provision.standby:
             self._workspace = standby.workspace
         else:
@@ -190,7 +192,7 @@ class Attempt:
         if failure := self._backend.lifecycle.hopeless(self._job):
             return Outcome(Report(failure, "rebuild"), "")
         standby = self._provision.standby
-        run = standby.run if standby else partial(self._workshop.sandbox.run, self._workspace)
+        run = standby.run if standby else partial(self._resources.sandbox.run, self._workspace)
         outcome = run(self._keep_going)
         if outcome.stopped:
             raise Halted

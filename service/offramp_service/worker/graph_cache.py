@@ -24,7 +24,7 @@ def fetch(backend: Backend, job: Job, workspace: Workspace) -> None:
 
 
 def keep(backend: Backend, job: Job, workspace: Workspace, key: str) -> None:
-    graph = graphs.CachedGraph(key, layout.new_graph())
+    graph = graphs.StoredGraph(key, layout.new_graph())
     with backend.database.write() as tx:
         garbage.reserve(tx, graph.prefix)
     for name in graph_files(key):

@@ -29,7 +29,7 @@ from offramp_service.sandbox import SandboxError
 from offramp_service.worker.attempt import Attempt, Misplaced, Premature
 from offramp_service.worker.claim import Claim, Halted
 from offramp_service.worker.recovery import Recovery
-from offramp_service.worker.workshop import Workshop
+from offramp_service.worker.resources import Resources
 
 _SLOT_SECONDS = 2
 _LOOK_AHEAD_SECONDS = 2
@@ -45,7 +45,7 @@ class Worker:
         self._settings = settings
         self._backend = backend
         self._database = backend.database
-        self._workshop = Workshop(settings, backend)
+        self._resources = Resources(settings, backend)
         host = socket.gethostname()
         self._identity = workers.Identity(
             id=f"{host}-{secrets.token_hex(3)}",
@@ -53,7 +53,7 @@ class Worker:
             slots=settings.workers,
             timeout_seconds=settings.worker_timeout_seconds,
             versions=versions(),
-            pool=self._workshop.pool.name,
+            pool=self._resources.pool.name,
         )
         self._slots = threading.Semaphore(settings.workers)
         self._claims: dict[str, Claim] = {}
@@ -62,11 +62,11 @@ class Worker:
         self._cleanup = ExitStack()
 
     def start(self) -> None:
-        for gap in self._workshop.sandbox.gaps():
+        for gap in self._resources.sandbox.gaps():
             log.warning("jobs are not fully confined", gap=gap)
         if self._settings.warm_start:
-            self._workshop.warm_up()
-        recovery = Recovery(self._backend, self._identity, self._workshop.pool, self._claims)
+            self._resources.warm_up()
+        recovery = Recovery(self._backend, self._identity, self._resources.pool, self._claims)
 
         def join() -> None:
             recovery.join()
@@ -102,7 +102,7 @@ class Worker:
         for claim in list(self._claims.values()):
             claim.halted.set()
         self._await_idle(_HAND_BACK_SECONDS, threading.Event())
-        self._workshop.close()
+        self._resources.close()
         self._cleanup.close()
 
     def _await_idle(self, seconds: float, hurry: threading.Event) -> None:
@@ -119,7 +119,7 @@ class Worker:
             self._database.queue.wake(self._identity.pool)
 
     def _look_ahead(self) -> None:
-        self._workshop.head_starts.tend(self._identity.id, may_begin=self._has_room)
+        self._resources.head_starts.tend(self._identity.id, may_begin=self._has_room)
 
     def _wake_soon(self) -> None:
         """DBOS counts a slot as free some moments after we return, and then waits for its poll."""
@@ -152,7 +152,7 @@ class Worker:
         log.info("job started", run=job.run, attempt=job.attempts)
         try:
             with claim.watched():
-                attempt = Attempt(self._settings, self._backend, self._workshop, job, claim)
+                attempt = Attempt(self._settings, self._backend, self._resources, job, claim)
                 result = attempt.run(cleanup)
         except Halted:
             return lifecycle.enqueue

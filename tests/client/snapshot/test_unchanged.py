@@ -13,15 +13,15 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 
-from offramp.snapshot.capture import Capturer, shelf
+from offramp.snapshot.capture import Capturer, layer_cache
 from offramp.snapshot.capture.modules import ModuleReducer
 from offramp.snapshot.format.description import WEIGHTS
 from offramp.snapshot.format.inputs import Inputs
 from offramp.snapshot.options import Options
 from offramp.snapshot.rebuild import rebuild
-from offramp.snapshot.weights.census import Census
 from offramp.snapshot.weights.collecting import Weights, of_model
 from offramp.snapshot.weights.inventory import Inventory
+from offramp.snapshot.weights.topology import Topology
 from tests.snapshots import save
 
 
@@ -136,7 +136,7 @@ def assert_noticed(sent, names):
     sent(model)
     for name in names:
         CHANGES[name](model)
-        with mock.patch.object(Census, "of", return_value=None):
+        with mock.patch.object(Topology, "of", return_value=None):
             afresh = sent(model)
         assert sent(model) == afresh
 
@@ -183,7 +183,9 @@ def test_new_values_alone_cost_no_call_for_any_layer_or_tensor(sent):
 
 def test_a_model_that_is_never_the_same_twice_is_seldom_shelved():
     model, capturer = build(), Capturer()
-    with mock.patch.object(shelf, "_plain_layers", wraps=shelf._plain_layers) as sorting:
+    with mock.patch.object(
+        layer_cache, "_plain_layers", wraps=layer_cache._plain_layers
+    ) as sorting:
         for _ in range(20):
             CHANGES["a number"](model)
             inventory = Inventory.of(model)

@@ -56,7 +56,9 @@ def test_a_learned_prompt_is_refused_by_name(tmp_path, config, words):
 def test_a_model_that_takes_images_is_refused_though_its_calls_have_none(tmp_path):
     vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
     config = transformers.LlavaConfig(
-        vision_config=transformers.CLIPVisionConfig(**vision, num_attention_heads=2, image_size=8, patch_size=4),
+        vision_config=transformers.CLIPVisionConfig(
+            **vision, num_attention_heads=2, image_size=8, patch_size=4
+        ),
         text_config=transformers.LlamaConfig(**DECODER),
     )
     outcome = exported(tmp_path, transformers.LlavaForConditionalGeneration(config))

@@ -122,7 +122,7 @@ def test_a_run_keeps_its_few_newest_graphs_while_it_uses_them(backend, monkeypat
     monkeypatch.setattr(graphs, "_PER_RUN", 4)
     job = Job(id="job", spec=Spec("run"), owner="token", submit_micros=0, create_time=0)
     for key in "abcdeb":
-        graph = graphs.CachedGraph(key, f"graphs/{secrets.token_hex(4)}/")
+        graph = graphs.StoredGraph(key, f"graphs/{secrets.token_hex(4)}/")
         backend.storage.put(f"{graph.prefix}{key}.onnx", b"")
         with backend.database.write() as tx:
             garbage.reserve(tx, graph.prefix)

@@ -14,10 +14,10 @@ from dataclasses import dataclass
 import torch
 
 from offramp.errors import CaptureError
+from offramp.snapshot.capture.layer_cache import LayerCache
 from offramp.snapshot.capture.pickler import ModelPickler
 from offramp.snapshot.capture.reach import Reach
-from offramp.snapshot.capture.settings import Settings
-from offramp.snapshot.capture.shelf import Shelver
+from offramp.snapshot.capture.settings import ModelSettings
 from offramp.snapshot.capture.sources import Sources
 from offramp.snapshot.capture.stand_ins import refuse_what_needs_a_gpu
 from offramp.snapshot.format.inputs import Inputs
@@ -37,7 +37,7 @@ class Capture:
     """Of the libraries that the model's code and objects come from."""
     libraries: set[str]
     replaced: dict[str, str]
-    settings: Settings
+    settings: ModelSettings
 
 
 class Capturer:
@@ -46,7 +46,7 @@ class Capturer:
     def __init__(self) -> None:
         self._reaches: dict[tuple[type, str], Reach] = {}
         self._sources = Sources()
-        self._shelver = Shelver()
+        self._layer_cache = LayerCache()
         self._warned: set[str] = set()
 
     def capture(
@@ -60,7 +60,7 @@ class Capturer:
             reach.begin()
             pickler = ModelPickler(reach, self._sources, weights, inventory)
             try:
-                body = pickler.dump_model(model, inputs, self._shelver)
+                body = pickler.dump_model(model, inputs, self._layer_cache)
             except (pickle.PicklingError, RecursionError) as error:
                 raise CaptureError(
                     f"The model cannot be captured: {error}. Keep that object outside the model, "

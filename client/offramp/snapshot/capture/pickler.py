@@ -26,9 +26,9 @@ from offramp.errors import CaptureError
 from offramp.snapshot import accelerators, interception
 from offramp.snapshot.capture import patches, selection, settings
 from offramp.snapshot.capture.code import CodeReducer, Reduced, cell_contents
+from offramp.snapshot.capture.layer_cache import LayerCache, PickledLayers
 from offramp.snapshot.capture.modules import ModuleReducer, is_ordinary, is_training_hook
 from offramp.snapshot.capture.reach import Reach
-from offramp.snapshot.capture.shelf import Shelf, Shelver
 from offramp.snapshot.capture.sources import Sources
 from offramp.snapshot.capture.stand_ins import StandIns
 from offramp.snapshot.format import tree
@@ -78,12 +78,12 @@ class ModelPickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.stand_ins = StandIns(inventory, weights)
         self._modules = ModuleReducer(self._selector, self.code, shards, self.stand_ins)
         self.extras: dict[str, torch.Tensor] = {}
-        self._shelf: Shelf | None = None
+        self._cached: PickledLayers | None = None
         self._settings = settings.SettingsRecorder()
 
-    def dump_model(self, model: nn.Module, inputs: Inputs, shelver: Shelver) -> bytes:
+    def dump_model(self, model: nn.Module, inputs: Inputs, layer_cache: LayerCache) -> bytes:
         """Pickles that share their memo, in the order in which `rebuild` reads them."""
-        self._use_shelf(shelver)
+        self._use_cache(layer_cache)
         extra_states = self._weights.extra_states
         self.dump((model, inputs.to_fields(), extra_states, torch.get_default_dtype()))
         reach = self._selector.reach
@@ -93,7 +93,7 @@ class ModelPickler(cloudpickle.Pickler):  # type: ignore[misc]
             self._settings.note(None, (entries,))
         return self._file.getvalue()
 
-    def _use_shelf(self, shelver: Shelver) -> None:
+    def _use_cache(self, layer_cache: LayerCache) -> None:
         reach, weights, inventory = self._selector.reach, self._weights, self._inventory
 
         def dump(contents: list[Any]) -> tuple[bytes, settings.Values]:
@@ -101,18 +101,18 @@ class ModelPickler(cloudpickle.Pickler):  # type: ignore[misc]
             pickler.dump(contents)
             return pickler._file.getvalue(), pickler._settings.values
 
-        self._shelf = shelver.shelf(inventory, weights, self._selector, dump)
-        for cls in self._shelf.classes if self._shelf else ():
+        self._cached = layer_cache.get(inventory, weights, self._selector, dump)
+        for cls in self._cached.classes if self._cached else ():
             self.code.note_class(cls)
 
     @property
     def doubtful(self) -> dict[str, int]:
         return self._selector.doubtful
 
-    def all_settings(self) -> settings.Settings:
-        of_shelf = self._shelf.settings if self._shelf else {}
-        groups = self._settings.values, of_shelf, settings.variables()
-        return settings.Settings(groups, self._selector.reach)
+    def all_settings(self) -> settings.ModelSettings:
+        of_cached = self._cached.settings if self._cached else {}
+        groups = self._settings.values, of_cached, settings.variables()
+        return settings.ModelSettings(groups, self._selector.reach)
 
     def reducer_override(self, value: Any) -> Any:
         reduced = self._reduce(value)
@@ -124,8 +124,8 @@ class ModelPickler(cloudpickle.Pickler):  # type: ignore[misc]
         cls = type(value)
         if cls in _PLAIN:
             return NotImplemented
-        if self._shelf and id(value) in self._shelf.indices:
-            return self._shelf.reduce(value)
+        if self._cached and id(value) in self._cached.indices:
+            return self._cached.reduce(value)
         if cls in _BARE and (key := self._weights.keys.get(id(value))) and not vars(value):
             return makers.weight, (key, _BARE[cls], value.requires_grad)
         if is_ordinary(cls):

@@ -27,11 +27,11 @@ _LONGEST = 256
 
 
 @dataclass(frozen=True)
-class Settings:
+class ModelSettings:
     groups: tuple[Values, ...]
     reach: Reach
 
-    def changes(self, earlier: Settings) -> set[Key]:
+    def changes(self, earlier: ModelSettings) -> set[Key]:
         """Those that the exported method may read."""
         if self.groups == earlier.groups:
             return set()

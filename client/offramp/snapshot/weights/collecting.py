@@ -13,9 +13,9 @@ from offramp.errors import CaptureError
 from offramp.snapshot.format import tree
 from offramp.snapshot.format.description import Placement
 from offramp.snapshot.weights import repacked, wrappers
-from offramp.snapshot.weights.census import identity
 from offramp.snapshot.weights.inventory import EXTRA_STATE, Inventory
 from offramp.snapshot.weights.sharding import Shard
+from offramp.snapshot.weights.topology import identity
 
 
 @dataclass
@@ -81,15 +81,15 @@ class Weights:
 
 def of_model(inventory: Inventory) -> Weights:
     """Every entry of the unwrapped model's state dict."""
-    census = inventory.census if inventory.is_plain else None
-    if census and census.notes.weights:
-        rest, places = census.notes.weights
-        weights: Weights = replace(rest, tensors=census.fill(places), _alive=census.members)
+    topology = inventory.topology if inventory.is_plain else None
+    if topology and topology.notes.weights:
+        rest, places = topology.notes.weights
+        weights: Weights = replace(rest, tensors=topology.fill(places), _alive=topology.members)
     else:
         weights = _collect(inventory)
-        if census and (held := census.places(weights.tensors)):
+        if topology and (held := topology.places(weights.tensors)):
             rest = replace(weights, tensors={}, _seen={}, _alive=[])
-            census.notes.weights = rest, held
+            topology.notes.weights = rest, held
     for key, tensor in inventory.earlier.items():
         if (stored := weights.keys.get(id(inventory.state.get(key)))) is not None:
             weights.tensors[stored] = tensor

@@ -11,8 +11,8 @@ from torch import nn
 
 from offramp.snapshot.memo import per_class
 from offramp.snapshot.weights import wrappers
-from offramp.snapshot.weights.census import Census
 from offramp.snapshot.weights.sharding import Shard, Shards
+from offramp.snapshot.weights.topology import Topology
 
 EXTRA_STATE = "_extra_state"
 
@@ -30,23 +30,25 @@ class Inventory:
     """Whether hooks or overrides may make the model's own `state_dict()` differ from `state`."""
     earlier: Mapping[str, torch.Tensor] = field(default_factory=dict)
     """By key, copies of this rank's tensors to export in place of their present values."""
-    census: Census | None = None
+    topology: Topology | None = None
     """For a model without shards, if one can be taken."""
 
     @staticmethod
     def of(model: nn.Module) -> Inventory:
-        census = Census.of(model)
-        if census and census.notes.inventory and not (shards := Shards(model, ())):
-            modules, state = map(census.fill, census.notes.inventory)
-            return Inventory(model, modules, shards, state, customizes_state=False, census=census)
+        topology = Topology.of(model)
+        if topology and topology.notes.inventory and not (shards := Shards(model, ())):
+            modules, state = map(topology.fill, topology.notes.inventory)
+            return Inventory(
+                model, modules, shards, state, customizes_state=False, topology=topology
+            )
         inventory = Inventory._walk(model)
-        if census is None or inventory.shards:
+        if topology is None or inventory.shards:
             return inventory
-        of_modules, of_state = census.places(inventory.modules), census.places(inventory.state)
+        of_modules, of_state = topology.places(inventory.modules), topology.places(inventory.state)
         has_extra_state = any(map(_has_extra_state, set(map(type, inventory.modules.values()))))
         if of_modules and of_state and not (inventory.customizes_state or has_extra_state):
-            census.notes.inventory = of_modules, of_state
-        return replace(inventory, census=census)
+            topology.notes.inventory = of_modules, of_state
+        return replace(inventory, topology=topology)
 
     @staticmethod
     def _walk(model: nn.Module) -> Inventory:
@@ -69,8 +71,8 @@ class Inventory:
 
     @property
     def is_plain(self) -> bool:
-        """Whether the state is dense tensors that follow from the census, with no code between."""
-        return self.census is not None and self.census.notes.inventory is not None
+        """Whether the state is dense tensors that follow from the topology, with no code run."""
+        return self.topology is not None and self.topology.notes.inventory is not None
 
     @property
     def has_shards(self) -> bool:

@@ -10,10 +10,10 @@ from torch import nn
 
 from offramp.errors import CaptureError
 from offramp.snapshot.weights import wrappers
-from offramp.snapshot.weights.census import identity
 from offramp.snapshot.weights.collecting import Weights, is_dense
 from offramp.snapshot.weights.inventory import EXTRA_STATE, Inventory
 from offramp.snapshot.weights.sharding import Shard
+from offramp.snapshot.weights.topology import identity
 
 _CONSOLIDATE = (
     "Under FSDP, leave `state_dict=` out and call submit() on every rank. Otherwise gather the "

@@ -50,7 +50,7 @@ class Unsent(NamedTuple):
 
 
 @dataclass
-class Loan:
+class Reservation:
     """A buffer that the trainer is filling, until it is offered or given back."""
 
     buffer: Buffer | None = None
@@ -83,35 +83,39 @@ class Handoff:
         self.ended: deque[JobStatus] = deque(maxlen=_MOST_ENDED)
         """The latest outcomes, for whoever wants them."""
 
-    def borrow_spare(self, loan: Loan, size: int) -> Buffer | None:
+    def reserve_spare(self, reservation: Reservation, size: int) -> Buffer | None:
         """Get a buffer that is at hand, before it is known how large the snapshot will be."""
-        return self._executor.call(self._lend_spare, loan, size)
+        return self._executor.call(self._reserve_spare, reservation, size)
 
-    def borrow(self, loan: Loan, submission: Submission) -> Buffer:
+    def reserve(self, reservation: Reservation, submission: Submission) -> Buffer:
         """Get one that holds the snapshot, in place of any other. This never waits for room."""
-        return self._executor.call(self._lend, loan, submission)
+        return self._executor.call(self._reserve, reservation, submission)
 
-    def give_back(self, loan: Loan) -> None:
-        """Harmless if the loan has been offered."""
-        self._executor.post(self._take_back, loan)
+    def give_back(self, reservation: Reservation) -> None:
+        """Harmless if the reservation has been offered."""
+        self._executor.post(self._take_back, reservation)
 
     def in_background(self, work: Callable[[], None]) -> None:
         """Have work done that cannot fail, before anything that is asked later."""
         self._executor.post(work)
 
-    def offer(self, loan: Loan, submission: Submission, verify: Callable[[], None]) -> None:
+    def offer(
+        self, reservation: Reservation, submission: Submission, verify: Callable[[], None]
+    ) -> None:
         """Pass the buffer on once it is filled, unless `verify` raises."""
-        self._executor.call(self._send_verified, loan, submission, verify)
+        self._executor.call(self._send_verified, reservation, submission, verify)
 
-    def offer_later(self, loan: Loan, submission: Submission, verify: Callable[[], None]) -> None:
+    def offer_later(
+        self, reservation: Reservation, submission: Submission, verify: Callable[[], None]
+    ) -> None:
         """The same without waiting. What `verify` raises fails the job."""
-        loan.announced = submission.job_id
+        reservation.announced = submission.job_id
         in_memory[submission.job_id] = Record(submission)
-        self._executor.post(self._send_or_fail, loan, submission, verify)
+        self._executor.post(self._send_or_fail, reservation, submission, verify)
 
     def withdraw(self, submission: Submission, outcome: Outcome) -> None:
         """Tell the server that this rank's part of a job will not come."""
-        self._executor.call(self._send, messages.Offer(submission, outcome=outcome), Loan())
+        self._executor.call(self._send, messages.Offer(submission, outcome=outcome), Reservation())
 
     def drain(self, patience: Patience) -> None:
         """Wait until all is settled, or until the patience runs out."""
@@ -154,45 +158,53 @@ class Handoff:
             )
         return self._uploader
 
-    def _lend_spare(self, loan: Loan, size: int) -> Buffer | None:
+    def _reserve_spare(self, reservation: Reservation, size: int) -> Buffer | None:
         with self._lock:
-            loan.buffer = self._arena.reuse(size)
-        return loan.buffer
+            reservation.buffer = self._arena.reuse(size)
+        return reservation.buffer
 
-    def _lend(self, loan: Loan, submission: Submission) -> Buffer:
-        self._take_back(loan)
+    def _reserve(self, reservation: Reservation, submission: Submission) -> Buffer:
+        self._take_back(reservation)
         self._start()  # It can load while the trainer copies.
         with self._lock:
             size = submission.size
             buffer = (
                 self._arena.reuse(size) or self._evict(submission) or self._arena.allocate(size)
             )
-        loan.buffer = buffer
+        reservation.buffer = buffer
         return buffer
 
-    def _take_back(self, loan: Loan) -> None:
-        if loan.buffer is not None:
+    def _take_back(self, reservation: Reservation) -> None:
+        if reservation.buffer is not None:
             with self._lock:
-                self._arena.give_back(loan.buffer)
-            in_memory.pop(loan.announced or "", None)
-            loan.buffer = None
+                self._arena.give_back(reservation.buffer)
+            in_memory.pop(reservation.announced or "", None)
+            reservation.buffer = None
 
     def _send_verified(
-        self, loan: Loan, submission: Submission, verify: Callable[[], None]
+        self, reservation: Reservation, submission: Submission, verify: Callable[[], None]
     ) -> None:
         verify()
-        assert loan.buffer is not None
-        self._send(messages.Offer(submission, loan.buffer.offset, loan.buffer.stamp), loan)
+        assert reservation.buffer is not None
+        self._send(
+            messages.Offer(submission, reservation.buffer.offset, reservation.buffer.stamp),
+            reservation,
+        )
 
-    def _send_or_fail(self, loan: Loan, submission: Submission, verify: Callable[[], None]) -> None:
+    def _send_or_fail(
+        self, reservation: Reservation, submission: Submission, verify: Callable[[], None]
+    ) -> None:
         try:
-            self._send_verified(loan, submission, verify)
+            self._send_verified(reservation, submission, verify)
         except Exception as error:
             outcome = Outcome(JobState.FAILED, "copy_failed", str(error))
-            in_memory[submission.job_id], loan.announced = Record(submission, outcome=outcome), None
-            self._take_back(loan)
+            in_memory[submission.job_id], reservation.announced = (
+                Record(submission, outcome=outcome),
+                None,
+            )
+            self._take_back(reservation)
             try:
-                self._send(messages.Offer(submission, outcome=outcome), Loan())
+                self._send(messages.Offer(submission, outcome=outcome), Reservation())
             except Exception:  # It was the uploader that did not start.
                 self._settle(submission, outcome)
 
@@ -206,13 +218,13 @@ class Handoff:
             self._arena.free(buffer)
         return None
 
-    def _send(self, offer: messages.Offer, loan: Loan) -> None:
+    def _send(self, offer: messages.Offer, reservation: Reservation) -> None:
         uploader, submission = self._start(), offer.submission
         with self._lock:
             self._offered[submission.key] = offer
-            if loan.buffer is not None:
-                self._held.add(submission, loan.buffer)
-                loan.buffer = None
+            if reservation.buffer is not None:
+                self._held.add(submission, reservation.buffer)
+                reservation.buffer = None
             in_memory[submission.job_id] = Record(submission, outcome=offer.outcome)
             uploader.send(offer)
         uploader.await_start()

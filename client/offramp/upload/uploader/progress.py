@@ -14,7 +14,7 @@ _MORE_THAN_POLLS = 2048
 _BYTES_ACKED = slice(120, 128)  # Of Linux's `struct tcp_info`.
 
 
-class Attempt:
+class Transfer:
     """One try at writing or sending a snapshot."""
 
     def __init__(self) -> None:
@@ -34,8 +34,8 @@ class Progress:
 
     def __init__(self) -> None:
         self._lasting = time.monotonic()
-        self._attempts: set[Attempt] = set()
-        self._uploads: dict[Attempt, Callable[[], None]] = {}
+        self._attempts: set[Transfer] = set()
+        self._uploads: dict[Transfer, Callable[[], None]] = {}
         self._acknowledged = 0
 
     @property
@@ -54,9 +54,9 @@ class Progress:
         self._lasting = time.monotonic()
 
     @contextmanager
-    def attempt(self) -> Iterator[Attempt]:
+    def attempt(self) -> Iterator[Transfer]:
         """It has failed if the block raises."""
-        self._attempts.add(attempt := Attempt())
+        self._attempts.add(attempt := Transfer())
         try:
             yield attempt
             self.made()
@@ -64,7 +64,7 @@ class Progress:
             self._attempts.remove(attempt)
 
     @contextmanager
-    def upload(self, on_trickle: Callable[[], None] = lambda: None) -> Iterator[Attempt]:
+    def upload(self, on_trickle: Callable[[], None] = lambda: None) -> Iterator[Transfer]:
         """An attempt that also moves when `check_link` finds that it does."""
         with self.attempt() as attempt:
             self._uploads[attempt] = on_trickle

@@ -17,7 +17,7 @@ from offramp.upload.spool.index import Index
 from offramp.upload.spool.record import Outcome, Phase, Record
 from offramp.upload.submission import Submission
 from offramp.upload.uploader.overtaking import BACKLOG, Overtaking
-from offramp.upload.uploader.progress import Attempt, Progress
+from offramp.upload.uploader.progress import Progress, Transfer
 from offramp.upload.uploader.watcher import Watcher
 from offramp.v1 import export_pb2 as pb
 
@@ -207,7 +207,7 @@ class Sender:
             self._link.send(now)
 
 
-def _counting_bytes(attempt: Attempt) -> delivery.Progress:
+def _counting_bytes(attempt: Transfer) -> delivery.Progress:
     def progress(count: int) -> None:
         if count:
             attempt.moved()

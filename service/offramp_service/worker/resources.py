@@ -13,7 +13,7 @@ from offramp_service.worker.packages.environments import Environments
 from offramp_service.worker.packages.own import own_pool
 
 
-class Workshop:
+class Resources:
     def __init__(self, settings: Settings, backend: Backend) -> None:
         limits, private = _limits(settings), _private_paths(settings, backend)
         self.pool = own_pool(settings)

@@ -14,10 +14,10 @@ from offramp.snapshot.weights.copying import Copy
 from offramp.submit import pinning
 from offramp.upload.buffers import Buffer
 from offramp.upload.submission import Submission
-from offramp.upload.trainer.handoff import Handoff, Loan
+from offramp.upload.trainer.handoff import Handoff, Reservation
 
 
-class Filler:
+class BufferWriter:
     def __init__(self, handoff: Handoff) -> None:
         self._handoff = handoff
         self._last: Copy | None = None
@@ -38,9 +38,9 @@ class Filler:
         overlaps: bool,
     ) -> Plan:
         """With `overlaps`, the parameters may still be on their way when this returns."""
-        handoff, loan = self._handoff, Loan()
+        handoff, reservation = self._handoff, Reservation()
         try:
-            buffer = handoff.borrow_spare(loan, files.size)
+            buffer = handoff.reserve_spare(reservation, files.size)
             copies = buffer and self._start(buffer, files, overlaps)
             plan = make()
             is_witness = plan.witness == submission.job_id
@@ -48,18 +48,18 @@ class Filler:
                 submission, files=plan.extents, is_witness=is_witness
             )
             if not (buffer and copies) or buffer.capacity < plan.size:
-                buffer = handoff.borrow(loan, submission)
+                buffer = handoff.reserve(reservation, submission)
                 copies = self._start(buffer, files, overlaps)
             plan.write(buffer.take(plan.size))
             at_once, deferred = copies
             if deferred is None:
-                handoff.offer(loan, submission, at_once.verify)
+                handoff.offer(reservation, submission, at_once.verify)
             else:
                 at_once.wait()
                 at_once.verify()
-                handoff.offer_later(loan, submission, deferred.verify)
+                handoff.offer_later(reservation, submission, deferred.verify)
         except BaseException:
-            handoff.give_back(loan)
+            handoff.give_back(reservation)
             raise
         return plan
 

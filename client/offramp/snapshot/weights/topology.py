@@ -37,7 +37,7 @@ class Notes:
     """Its modules and its state."""
     weights: tuple[Any, Places] | None = None
     """The `Weights` without their tensors, and those."""
-    shelf: Any = None
+    layers: Any = None
 
 
 _last: WeakKeyDictionary[nn.Module, tuple[_Facts, Notes]] = WeakKeyDictionary()
@@ -48,14 +48,14 @@ class _Unusual(Exception):
 
 
 @dataclass(frozen=True)
-class Census:
+class Topology:
     members: list[Any]
     """Every module, parameter and buffer."""
     notes: Notes
     """The same object for as long as the structure lasts."""
 
     @staticmethod
-    def of(model: nn.Module) -> Census | None:
+    def of(model: nn.Module) -> Topology | None:
         """None for a model with sharded, sparse or subclassed tensors, or a TorchScript part."""
         try:
             members, facts = _survey(model)
@@ -64,7 +64,7 @@ class Census:
         known = _last.get(model)
         if known is None or known[0] != facts:
             known = _last[model] = facts, Notes()
-        return Census(members, known[1])
+        return Topology(members, known[1])
 
     @cached_property
     def positions(self) -> dict[int, int]:

@@ -24,7 +24,7 @@ from offramp_service.db import records
 from offramp_service.runs import listing
 
 
-class Desk:
+class PageApi:
     def __init__(self, handlers: Handlers, backend: Backend, caller: Caller) -> None:
         self._handlers = handlers
         self._backend = backend

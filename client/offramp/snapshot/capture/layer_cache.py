@@ -22,9 +22,9 @@ from offramp.snapshot.capture.selection import Reduction, Selector
 from offramp.snapshot.capture.settings import Values
 from offramp.snapshot.rebuild import makers
 from offramp.snapshot.weights import wrappers
-from offramp.snapshot.weights.census import Census, names_in, values_in
 from offramp.snapshot.weights.collecting import Weights
 from offramp.snapshot.weights.inventory import Inventory
+from offramp.snapshot.weights.topology import Topology, names_in, values_in
 
 _IMMUTABLE = frozenset({type(None), bool, int, float, str, torch.dtype})
 _LONGEST_TUPLE = 8
@@ -32,12 +32,12 @@ _CONTAINERS = frozenset(k for k, v in vars(nn.Module()).items() if isinstance(v,
 
 
 @dataclass(frozen=True)
-class Shelf:
+class PickledLayers:
     pickled: bytes
     """A list of the layers and then their tensors."""
     settings: Values
     layers: list[int]
-    """Their positions in the census."""
+    """Their positions in the topology."""
     indices: dict[int, int]
     """By the `id` of a layer or a tensor, its place in that list."""
     classes: tuple[type, ...]
@@ -49,12 +49,12 @@ class Shelf:
     constants: list[Any]
     """Keeps the attributes' values alive, since Python gives a freed object's id to another."""
 
-    def fits(self, census: Census, weights: Weights, selector: Selector) -> bool:
+    def fits(self, topology: Topology, weights: Weights, selector: Selector) -> bool:
         return (
             (self.keys, self.on_accelerator) == (weights.keys, selector.on_accelerator)
             and all(map(modules.is_plain_class, self.classes))
             and not any(map(selector.reach.mentioned, self.marks))
-            and self.attributes == _attributes(census.at(self.layers))
+            and self.attributes == _attributes(topology.at(self.layers))
         )
 
     @cached_property
@@ -66,57 +66,57 @@ class Shelf:
         return getitem, (self._contents, self.indices[id(value)])
 
 
-class Shelver:
-    """Keeps the shelf up to date, ever more rarely for a model that is never the same twice."""
+class LayerCache:
+    """Keeps the pickle up to date, ever more rarely for a model that is never the same twice."""
 
     def __init__(self) -> None:
         self._misses = 0
 
-    def shelf(
+    def get(
         self,
         inventory: Inventory,
         weights: Weights,
         selector: Selector,
         dump: Callable[[list[Any]], tuple[bytes, Values]],
-    ) -> Shelf | None:
-        if (census := inventory.census) is None:
+    ) -> PickledLayers | None:
+        if (topology := inventory.topology) is None:
             return None
-        shelf: Shelf | None = census.notes.shelf
-        if shelf and shelf.fits(census, weights, selector):
+        cached: PickledLayers | None = topology.notes.layers
+        if cached and cached.fits(topology, weights, selector):
             self._misses = 0
-            return shelf
+            return cached
         self._misses += 1
         if self._misses.bit_count() > 1:
             return None
-        layers = _plain_layers(inventory.model, census, weights, selector.reach)
+        layers = _plain_layers(inventory.model, topology, weights, selector.reach)
         tensors = {id(tensor): tensor for layer in layers for tensor in _tensors(layer)}
         contents = [*layers, *tensors.values()]
-        shelf = Shelf(
+        cached = PickledLayers(
             *dump(contents),
             attributes=_attributes(layers),
             constants=[value for layer in layers for value in _own_values(layer)],
-            layers=[census.positions[id(layer)] for layer in layers],
+            layers=[topology.positions[id(layer)] for layer in layers],
             indices={id(each): index for index, each in enumerate(contents)},
             classes=tuple(dict.fromkeys(map(type, layers))),
             marks=frozenset(name for tensor in tensors.values() for name in vars(tensor)),
             keys=weights.keys,
             on_accelerator=selector.on_accelerator,
         )
-        # The model's own code may have run since the census, as it does in `check`.
-        if (again := Census.of(inventory.model)) and again.notes is census.notes:
-            census.notes.shelf = shelf
-        return shelf
+        # The model's own code may have run since that was taken, as it does in `check`.
+        if (again := Topology.of(inventory.model)) and again.notes is topology.notes:
+            topology.notes.layers = cached
+        return cached
 
 
 def _attributes(layers: list[nn.Module]) -> list[list[Any]]:
-    """All that the census leaves open. Values go by identity, since 1 == 1.0 == True."""
+    """All that the topology leaves open. Values go by identity, since 1 == 1.0 == True."""
     states = list(map(vars, layers))
     hooks = (list(map(bool, map(itemgetter(name), states))) for name in modules.FORWARD_HOOKS)
     return [*names_in(states), list(map(id, values_in(states))), *hooks]
 
 
 def _plain_layers(
-    model: nn.Module, census: Census, weights: Weights, reach: Reach
+    model: nn.Module, topology: Topology, weights: Weights, reach: Reach
 ) -> list[nn.Module]:
     """Among those that a capture is sure to come to. Each is after its children."""
     plain: dict[int, nn.Module] = {}
@@ -130,7 +130,7 @@ def _plain_layers(
     for module in reversed(visited):
         if (
             type(module) in classes
-            and id(module) in census.positions
+            and id(module) in topology.positions
             and not any(vars(module).get(name, True) for name in modules.FORWARD_HOOKS)
             and all(map(_is_immutable, _own_values(module)))
             and all(id(child) in plain for child in _present(module._modules))
