@@ -9,7 +9,7 @@ export ORT_DISABLE_TELEMETRY := 1
 export PATH := $(PATH):$(TOOLS)/bin
 
 .PHONY: demo quick test lint format test-models test-operators test-zoo test-trainers test-compose
-.PHONY: test-serving chaos bench stubs constraints tools
+.PHONY: test-systems test-serving chaos bench stubs constraints tools
 
 demo: $(VENV)/.server
 	$(BIN)/python examples/demo.py
@@ -19,8 +19,19 @@ QUICK := tests/client/snapshot tests/client/submit/test_mistakes.py tests/servic
 quick: $(VENV)/.dev
 	$(BIN)/pytest --quiet --numprocesses 2 --dist loadgroup -k 'not postgresql' $(QUICK)
 
-test: lint tools $(TOOLS)/stacks/.installed $(TOOLS)/mlflow/.installed
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup
+# The tests that start whole systems: trainers, clusters, browsers and new environments.
+SYSTEMS := tests/chaos \
+	$(addprefix tests/client/,integrations stacks upload cli/test_push.py submit/test_witness.py \
+		test_local.py test_runs.py) \
+	$(addprefix tests/project/test_,chart.py install.py limits.py stored.py) \
+	$(addprefix tests/service/,app blobs web api/test_events.py sandbox/test_models.py) \
+	$(addprefix tests/service/worker/test_,conversion.py head_start.py packages.py plugins.py)
+
+test: lint tools
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(addprefix --ignore ,$(SYSTEMS))
+
+test-systems: tools $(TOOLS)/stacks/.installed $(TOOLS)/mlflow/.installed
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(SYSTEMS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -34,7 +45,7 @@ format: $(VENV)/.dev
 
 # The slow tests: pretrained models, one of over 2 GB, and 1,000 exports.
 test-models: $(TOOLS)/timm/.installed
-	$(BIN)/pytest -m 'models or large' tests/service
+	$(BIN)/pytest -m 'models or large'
 
 # PyTorch's own operator samples, through the whole pipeline.
 test-operators: $(VENV)/.dev

@@ -58,8 +58,9 @@ def as_inputs(outcome, args, kwargs):
     """The call as a reader of the manifest would pass it, or None if the file needs more."""
     ports = outcome.details["inputs"]
     sizes = dict(zip(ports[0]["shape"], args[0].shape, strict=True))
-    shapes = {port["name"]: [sizes.get(n, n) for n in port["shape"]] for port in ports}
-    given = {"x": args[0], "state": torch.zeros(shapes.get("state", ())), "scale": 1.0}
+    state = next((port["shape"] for port in ports if port["name"] == "state"), ())
+    state = [sizes.get(size, 2) if isinstance(size, str) else size for size in state]
+    given = {"x": args[0], "state": torch.zeros(state), "scale": 1.0}
     given |= {name: value for name, value in kwargs.items() if value is not None}
     if any(port["name"] not in given for port in ports):
         return None

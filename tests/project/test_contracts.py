@@ -32,9 +32,13 @@ def test_the_committed_stubs_are_current(tmp_path):
     assert fresh == {path.name: path.read_text() for path in committed}, "run `make stubs`"
 
 
+CHANGED = {"offramp.Exporter has the default require_proof=False"}
+"""Each has its upgrade step in CHANGELOG.md."""
+
+
 @pytest.mark.parametrize("path", sorted(make.HERE.glob("*.surface")), ids=lambda path: path.stem)
 def test_nothing_that_a_release_offered_is_gone(path):
-    assert sorted(set(path.read_text().splitlines()) - surface()) == []
+    assert set(path.read_text().splitlines()) - surface() <= CHANGED
 
 
 OLD_CLIENT = """

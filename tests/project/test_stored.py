@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 import sys
 import tarfile
 from pathlib import Path
@@ -73,6 +74,8 @@ def test_jobs_and_snapshots_of_a_release_carry_on(path, tmp_path, request):
 def test_objects_that_a_release_pickled_load_and_work(path, server, tmp_path):
     text = path.read_bytes().decode("latin-1").replace(make.SPOOL, str(tmp_path))
     text = text.replace(make.ADDRESS, server.address).replace(make.TOKEN, server.token)
+    run = f"pickled-{path.stem}"  # The server is shared.
+    text = re.sub("(?m)Vpickled(?=-callback$|$)", f"V{run}", text)
     old = pickle.loads(text.encode("latin-1"))
 
     assert old["job"].status().error.code == old["error"].status.error.code == "not_rank_zero"
@@ -85,7 +88,7 @@ def test_objects_that_a_release_pickled_load_and_work(path, server, tmp_path):
         assert exporter.best_score == 0.5
         options = {"metrics": {"loss": 0.25}, "dynamic_axes": {"input": {0: old["axis"]}}}
         job = exporter.submit(torch.nn.Linear(3, 1), torch.ones(2, 3), formats=["onnx"], **options)
-    assert old["client"].best("pickled", wait=120) == job
+    assert old["client"].best(run, wait=120) == job
 
     options = {"plugins": [old["plugin"]], "default_root_dir": tmp_path, "max_epochs": 1}
     trainer = lit.trainer(old["callback"], **options)

@@ -67,7 +67,7 @@ def test_an_outcome_is_logged_at_the_next_step_of_a_trainer(run_name, tmp_path, 
     assert events.Scalars("train/offramp/succeeded")[0].value == 1
 
 
-@pytest.mark.skipif(not (MLFLOW.exists() or os.getenv("CI")), reason="`make test` installs MLflow")
+@pytest.mark.skipif(not (MLFLOW.exists() or os.getenv("CI")), reason="Run `make test-systems`.")
 def test_mlflow_loads_the_best_export(run_name, tmp_path):
     env = {
         "PYTHONPATH": f"{MLFLOW}{os.pathsep}{MLFLOW.parents[1]}",

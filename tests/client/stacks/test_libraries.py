@@ -38,7 +38,7 @@ SHARDED = {
 @pytest.fixture(scope="module")
 def trained(server, tmp_path_factory):
     if not PACKAGES.exists():
-        (pytest.fail if os.getenv("CI") else pytest.skip)("`make test` installs these libraries.")
+        (pytest.fail if os.getenv("CI") else pytest.skip)("Run `make test-systems`.")
     assert not any(map(find_spec, ["bitsandbytes", "deepspeed", "liger_kernel", "torchao"]))
     folder = tmp_path_factory.mktemp(f"stacks-{secrets.token_hex(3)}")
     script = [Path(__file__).with_name("train.py"), folder]
