@@ -19,10 +19,11 @@ QUICK := tests/client/snapshot tests/client/submit/test_mistakes.py tests/servic
 quick: $(VENV)/.dev
 	$(BIN)/pytest --quiet --numprocesses 2 --dist loadgroup -k 'not postgresql' $(QUICK)
 
-# The tests that start whole systems: trainers, clusters, browsers and new environments.
+# The tests of whole systems: trainers, clusters, language models, browsers and new environments.
 SYSTEMS := tests/chaos \
 	$(addprefix tests/client/,integrations stacks upload cli/test_push.py submit/test_witness.py \
 		test_local.py test_runs.py) \
+	$(addprefix tests/export/,generate/test_generate.py test_transformers.py) \
 	$(addprefix tests/project/test_,chart.py install.py limits.py stored.py) \
 	$(addprefix tests/service/,app blobs web api/test_events.py sandbox/test_models.py) \
 	$(addprefix tests/service/worker/test_,conversion.py head_start.py packages.py plugins.py)

@@ -70,7 +70,7 @@ def test_a_timm_model_exports_as_it_is_loaded(tmp_path, timm):
     samples = Samples("forward")
     with Watch(model.eval(), samples), torch.no_grad():
         model(torch.randn(2, 3, 224, 224))
-    calls, _ = samples.for_snapshot(Inventory.of(model), has_example=False)
+    calls, _ = samples.for_snapshot(Inventory.of(model), None)
     outcome = export(tmp_path, model, recorded=calls, dynamic_axes="auto")
 
     assert outcome.report.proof == "trainer"
