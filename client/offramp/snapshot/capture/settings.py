@@ -21,6 +21,8 @@ Key = tuple[Hashable, Any]
 Values = dict[Key, Any]
 
 _PLAIN = frozenset({type(None), bool, int, float, str, bytes, torch.dtype, torch.device, CodeType})
+_NAMED = type, enum.Enum, np.number
+_SEQUENCES = frozenset({tuple, list, set, frozenset, torch.Size})
 _IGNORED = frozenset({"training", "_parameters", "_buffers", "_non_persistent_buffers_set"})
 _STRUCTURE = frozenset(vars(nn.Module()))
 _LONGEST = 256
@@ -78,14 +80,14 @@ def variables() -> Values:
 
 def _summary(value: Any, depth: int = 3) -> Any:
     """Equal for equal values. Of tensors and other objects, only the type counts here."""
-    kind = type(value)
-    if kind in _PLAIN or isinstance(value, type | enum.Enum | np.number):
+    if (kind := type(value)) in _PLAIN or issubclass(kind, _NAMED):
         return value
     if kind is FunctionType:
         return value.__code__
-    if kind in (tuple, list, set, frozenset, torch.Size) or issubclass(kind, dict):
-        if len(value) > _LONGEST or not depth:
-            return len(value)
-        items = dict.items(value) if issubclass(kind, dict) else value
-        return tuple(_summary(item, depth - (kind is not tuple)) for item in items)
-    return kind
+    if not (kind in _SEQUENCES or issubclass(kind, dict)):
+        return kind
+    if len(value) > _LONGEST or not depth:
+        return len(value)
+    items = tuple(value) if kind in _SEQUENCES else (*dict.keys(value), *dict.values(value))
+    depth -= kind is not tuple
+    return tuple(item if type(item) in _PLAIN else _summary(item, depth) for item in items)
