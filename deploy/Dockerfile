@@ -13,7 +13,8 @@ RUN pip install -c constraints.txt --no-deps --index-url "$TORCH_INDEX_URL" torc
 
 COPY pyproject.toml ./
 RUN python -c "import tomllib; p = tomllib.load(open('pyproject.toml', 'rb'))['project']; \
-print(*p['dependencies'], *p['optional-dependencies']['server'], sep='\n')" > server.txt \
+e = p['optional-dependencies']; e['server'].remove('offramp[export]'); \
+print(*p['dependencies'], *e['export'], *e['server'], sep='\n')" > server.txt \
     && pip install -c constraints.txt -r server.txt
 
 # The operator's packages may need other versions than ours, but must not replace torch.
