@@ -14,8 +14,11 @@ from offramp.snapshot.weights.inventory import EXTRA_STATE
 from offramp.snapshot.weights.replacement import without_wrappers
 
 _NOT_WEIGHTS = re.compile(
-    r"optim|sched|scaler|rng|random|callbacks|loops|hyper_param", re.IGNORECASE
+    r"(\w+_)?(optimi[sz]er|scheduler|rng)s?(_\w+|\d+)?|callbacks|loops|hyper_param(eter)?s"
+    r"|(optim|(lr_)?sched|((grad|amp|loss)_?)?scaler|random)s?(_?(states?|dict|\d+))*",
+    re.IGNORECASE,
 )
+"""Whole names only: an `optimized_model` or an `upscaler` is a model."""
 LOSS = re.compile(
     r"((train|val|valid|test|ce|bce)_)?(criterion|criteria|loss|losses|metrics?|acc|accuracy)"
     r"(_?(fn|fct|func|function|\d+))?",
@@ -36,7 +39,7 @@ def weights(contents: Any, path: Path, key: str | None) -> dict[str, Any]:
             "model, save `model.state_dict()` instead."
         )
     found = dict(_candidates(contents, "")) or _among_counters(contents)
-    likely = [at for at in found if not _NOT_WEIGHTS.search(at)]
+    likely = [at for at in found if not any(map(_NOT_WEIGHTS.fullmatch, at.split(".")))]
     if key is not None:
         if chosen := found.get(key) or _submodule(found, key):
             return dict(chosen)

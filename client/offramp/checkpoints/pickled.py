@@ -16,6 +16,7 @@ from typing import IO, Any
 
 import torch
 
+from offramp.checkpoints import kinds
 from offramp.checkpoints.protocols import in_protocol_2
 from offramp.errors import SnapshotError
 
@@ -34,15 +35,17 @@ _UNSUPPORTED = re.compile(r"GLOBAL ([\w.]+)")
 def load(path: Path, *, ignore_objects: bool) -> Any:
     """Objects other than tensors and plain data are never built: a blank takes their place."""
     is_zip = _check_archive(path)
-    with tempfile.TemporaryFile() as copy:
+    with tempfile.TemporaryFile() as copy, path.open("rb") as original:
         try:
             was_copied = (_copy_archive if is_zip else _copy_stream)(path, copy)
         except (ValueError, OverflowError, zipfile.BadZipFile, StopIteration) as error:
             raise SnapshotError(f"{path} is truncated or damaged: {error!r}") from None
 
         def attempt() -> Any:
-            copy.seek(0)
-            source, mmap = (copy, False) if was_copied else (path, is_zip)
+            (file := copy if was_copied else original).seek(0)
+            # Mapping takes a path, by whose suffix torch would choose another reader.
+            mmap = is_zip and not was_copied and path.suffix != ".safetensors"
+            source = path if mmap else file
             return torch.load(source, map_location="cpu", weights_only=True, mmap=mmap)
 
         return _with_blanks(attempt, path, ignore_objects)
@@ -76,6 +79,8 @@ def _with_blanks(attempt: Callable[[], Any], path: Path, ignore_objects: bool) -
                 ) from None
             ignored.append(name)
         except Exception as error:
+            if "Invalid magic number" in str(error):
+                raise kinds.refusal(path, "a pickle of another program's") from None
             raise SnapshotError(f"{path} is truncated or damaged: {error!r}") from None
 
 

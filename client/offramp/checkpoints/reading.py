@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
-from offramp.checkpoints import distributed, locate, pickled, shards
+import torch
+
+from offramp.checkpoints import distributed, kinds, locate, pickled, shards
 from offramp.errors import SnapshotError
 from offramp.snapshot.format.description import Transformers
 from offramp.snapshot.format.tensors import load_state_dict
@@ -23,10 +25,11 @@ class Checkpoint:
 def read(path: Path, *, key: str | None = None, ignore_objects: bool = False) -> Checkpoint:
     """`key` says where the weights are, in a file that has several sets."""
     if (path / distributed.METADATA).is_file():
+        if others := shards.in_folder(path):
+            _refuse_two(path, "a torch.distributed.checkpoint", others[0].name)
         return Checkpoint(distributed.read(path, key))
     if path.is_dir():
-        files = shards.in_folder(path) or _explain_folder(path)
-        return Checkpoint(_joined(files, key, ignore_objects), None, _architecture(path))
+        return Checkpoint(_of_folder(path, key, ignore_objects), None, _architecture(path))
     if path.suffix.lower() == ".json":
         state = _joined(shards.of_index(path), key, ignore_objects)
         return Checkpoint(state, None, _architecture(path.parent))
@@ -63,13 +66,56 @@ def read_file(path: Path, *, ignore_objects: bool = False) -> Any:
         raise SnapshotError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull`.")
     if head.startswith(b"Offramp checkpoint"):
         raise SnapshotError(f"{path} only marks a checkpoint that Offramp's CheckpointIO holds.")
-    if head.startswith(b"PK\x03\x04"):
-        return pickled.load(path, ignore_objects=ignore_objects)
-    if head[8:9] == b"{" or path.suffix == ".safetensors":
+    if head[4:9] == b"\0\0\0\0{":  # The end of its header's length, and the header's start.
         return load_state_dict(path)
-    if head.startswith(b"\x80"):
+    if kind := kinds.foreign(path):
+        raise kinds.refusal(path, kind)
+    if head.startswith((b"PK\x03\x04", b"\x80")):
         return pickled.load(path, ignore_objects=ignore_objects)
-    raise SnapshotError(f"{path} is neither a safetensors file nor one that torch.save wrote.")
+    if path.suffix == ".safetensors":
+        return load_state_dict(path)
+    raise kinds.refusal(path, "a file of an unknown kind")
+
+
+def _of_folder(folder: Path, key: str | None, ignore_objects: bool) -> dict[str, Any]:
+    first, *others = shards.in_folder(folder) or _explain_folder(folder)
+    if adapter := _adapter_in(folder):
+        raise SnapshotError(
+            f"{folder} has both a model ({first.name}) and a PEFT adapter "
+            f"({adapter.relative_to(folder)}), and the model may be only its base. Merge them into "
+            "a new folder. To push the model as it is, move the adapter away."
+        )
+    state = _joined(first, key, ignore_objects)
+    for other in others:  # The hub's folders often have the same weights in two formats.
+        if not _agree(state, _joined(other, key, ignore_objects)):
+            _refuse_two(folder, first.name, other.name)
+    return state
+
+
+def _adapter_in(folder: Path) -> Path | None:
+    """A named adapter has a folder of its own, but so has each earlier save of a `Trainer`."""
+    found = (*folder.glob("adapter_model.*"), *sorted(folder.glob("*/adapter_model.*")))
+    earlier = set(folder.glob("checkpoint-*"))
+    return next((path for path in found if path.parent not in earlier), None)
+
+
+def _agree(first: dict[str, Any], second: dict[str, Any]) -> bool:
+    """One may lack some keys, as a safetensors file lacks tied ones."""
+    fewer, more = sorted((first, second), key=len)
+    return all(key in more and _is_same(value, more[key]) for key, value in fewer.items())
+
+
+def _is_same(first: Any, second: Any) -> bool:
+    if not (isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor)):
+        return type(first) is type(second)
+    return first.dtype == second.dtype and torch.equal(first, second)
+
+
+def _refuse_two(folder: Path, first: str, second: str) -> NoReturn:
+    raise SnapshotError(
+        f"{folder} has two sets of weights: {first} and {second}. One may be left "
+        "from an earlier save. Move that one away."
+    )
 
 
 def _joined(files: shards.WeightPaths, key: str | None, ignore_objects: bool) -> dict[str, Any]:

@@ -40,30 +40,41 @@ class WeightPaths:
     weight_map: dict[str, str] = field(default_factory=dict)
     """The index's list: each key, to the name of its file."""
 
+    @property
+    def name(self) -> str:
+        return (self.index or self.paths[0]).name
+
 
 class _Index(msgspec.Struct):
     weight_map: dict[str, str]
 
 
-def in_folder(folder: Path) -> WeightPaths | None:
-    """None if no file there has the name of a model's weights."""
-    for name in _USUAL:
-        if (folder / name).is_file():
-            return WeightPaths([folder / name])
-        if (index := folder / f"{name}.index.json").is_file():
-            return of_index(index)
-    if other_index := _only(folder, folder.glob(_INDEX)):
-        return of_index(other_index)
+def in_folder(folder: Path) -> list[WeightPaths]:
+    """Each set of files that has the name of a model's weights. One save may leave another's."""
+    found = [WeightPaths([folder / name]) for name in _USUAL if (folder / name).is_file()]
+    indexes = [index for name in _USUAL if (index := folder / f"{name}.index.json").is_file()]
+    if not (found or indexes) and (other := _only(folder, folder.glob(_INDEX))):
+        indexes = [other]
+    # Transformers removes the shards of an earlier save, and leaves their index.
+    found += (of_index(index) for index in indexes if not found or _has_shards(index))
+    if any(each.index for each in found):
+        return found
     files = sorted(path for path in folder.iterdir() if path.is_file())
     numbered = (_NUMBERED.fullmatch(path.name) for path in files if path.suffix in _SUFFIXES)
     sets = {match.group("head", "tail"): folder / match.string for match in numbered if match}
     if len(sets) > 1:
         names = ", ".join(f"{head}*{tail}" for head, tail in sets)
         raise SnapshotError(f"{folder} has several sets of shards: {names}. Give each a folder.")
-    for shard in sets.values():
-        return WeightPaths(_whole_set(shard))
-    variant = _only(folder, (path for path in files if _VARIANT.fullmatch(path.name)))
-    return WeightPaths([variant]) if variant else None
+    found += (WeightPaths(_whole_set(shard)) for shard in sets.values())
+    if not found and (variant := _only(folder, (p for p in files if _VARIANT.fullmatch(p.name)))):
+        return [WeightPaths([variant])]
+    return found
+
+
+def _has_shards(index: Path) -> bool:
+    return any(
+        (index.parent / name).is_file() for name in read_json(index, _Index).weight_map.values()
+    )
 
 
 def of_index(index: Path) -> WeightPaths:

@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import gzip
 import json
 import pickle
 import random
@@ -19,6 +20,7 @@ from offramp.checkpoints import reading
 from tests.client.cli.test_push import Settings, Touch, save_distributed
 
 MODEL = nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3), nn.Linear(3, 2).bfloat16())
+X = torch.ones(2)
 STATE = MODEL.state_dict()
 HALVES = [
     {key: value for key, value in STATE.items() if key.startswith("0") == first}
@@ -262,3 +264,58 @@ def test_a_diffusers_folder_gives_its_one_model_or_names_the_choices(tmp_path):
         reading.read(unet)
     safetensors.torch.save_file(STATE, unet / f"{DIFFUSERS}.safetensors")
     assert_reads_whole(unet)
+
+
+@pytest.mark.parametrize("name", ["optimized_model", "upscaler", "random_init", "scheduled_ema"])
+def test_a_model_whose_name_is_like_an_optimizers_is_not_passed_over(tmp_path, name):
+    torch.save({name: STATE, "baseline": HALVES[0], "optimizer_G": ADAM}, path := tmp_path / "a.pt")
+    with pytest.raises(SnapshotError, match=f"ambiguous. Choose with --key: {name}, baseline"):
+        reading.read(path)
+    assert_reads_whole(path, key=name)
+
+
+@pytest.mark.parametrize("name", ["adapter_model.bin", "style/adapter_model.safetensors"])
+def test_a_base_is_not_taken_without_the_adapter_beside_it(tmp_path, name):
+    safetensors.torch.save_file(STATE, tmp_path / "model.safetensors")
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).touch()
+    with pytest.raises(SnapshotError, match=rf"PEFT adapter \({name}\)"):
+        reading.read(tmp_path)
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_two_sets_of_weights_in_a_folder_must_agree(tmp_path, sharded):
+    def save_bin(state):
+        if not sharded:
+            return torch.save(state, tmp_path / "pytorch_model.bin")
+        for number, half in enumerate(HALVES, 1):
+            torch.save({key: state[key] for key in half}, tmp_path / f"model-{number}-of-2.bin")
+        return None
+
+    safetensors.torch.save_file(STATE, tmp_path / "model.safetensors")
+    save_bin(STATE)
+    assert_reads_whole(tmp_path)
+    save_bin(STATE | {"2.bias": STATE["2.bias"] + 1})
+    with pytest.raises(SnapshotError, match=r"two sets of weights: model.safetensors and .*\.bin"):
+        reading.read(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("kind", "save"),
+    [
+        ("NumPy arrays", lambda file: np.savez(file, w=np.ones(2))),
+        ("a NumPy array", lambda file: np.save(file, np.ones(2))),
+        ("torch.export", lambda f: torch.export.save(torch.export.export(nn.ReLU(), (X,)), f)),
+        ("another program", lambda file: pickle.dump({"w": [1]}, file, 2)),
+        ("compressed", lambda file: file.write(gzip.compress(b"weights"))),
+        ("GGUF", lambda file: file.write(b"GGUF\3\0\0\0{")),
+        ("HDF5", lambda file: file.write(bytes(512) + b"\x89HDF\r\n")),
+        ("web page", lambda file: file.write(b"\n<!DOCTYPE html>")),
+    ],
+)
+@pytest.mark.parametrize("name", ["model.bin", "model.safetensors"])
+def test_a_file_of_another_kind_is_called_that(tmp_path, name, kind, save):
+    with (tmp_path / name).open("wb") as file:
+        save(file)
+    with pytest.raises(SnapshotError, match=f"{kind}.*which Offramp does not read"):
+        reading.read(tmp_path / name)
