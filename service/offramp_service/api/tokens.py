@@ -8,6 +8,8 @@ import hmac
 import re
 import secrets
 import tempfile
+import time
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -22,6 +24,8 @@ from offramp_service.base.settings import ServeSettings, spell
 
 _TOKEN = re.compile(r"[!-~]+")
 _OPTION = re.compile(r"(runs|name)=", re.IGNORECASE)
+_RUNS = re.compile(r"\bruns?\s*=", re.IGNORECASE)
+_SETTLE_SECONDS = 0.2
 _UNFIT = "a token can have only ASCII letters, digits and punctuation"
 
 
@@ -72,9 +76,8 @@ class Tokens:
     def __init__(self, token: str | None, file: Path | None) -> None:
         self._own = [Caller(Role.CODE, _digest(token))] if token else []
         self._file = file
-        self._contents = b""
+        self._contents: bytes | str | None = None
         self._listed: list[Caller] = []
-        self._complaint = ""
 
     @staticmethod
     def load(settings: ServeSettings) -> Tokens:
@@ -84,9 +87,9 @@ class Tokens:
         if not (token or settings.tokens_file):
             token = _user_token()
         tokens = Tokens(token, settings.tokens_file)
-        tokens._read()
+        faults = tokens.refresh()
         if not (tokens._own or tokens._listed):
-            raise BadSetting(f"{spell('tokens_file')}: it lists no token.")
+            raise BadSetting(f"{spell('tokens_file')}: {'; '.join(faults) or 'it lists no token'}.")
         return tokens
 
     def authenticate(self, authorization: str | None) -> Caller:
@@ -105,60 +108,72 @@ class Tokens:
         known = (*self._own, *self._listed)
         return next((each for each in known if hmac.compare_digest(each.session, session)), None)
 
-    def refresh(self) -> None:
-        """Take up a change of the file. While it is faulty, the earlier tokens stay."""
-        try:
-            if self._read():
-                log.info("tokens changed", count=len(self._listed))
-            self._complaint = ""
-        except BadSetting as error:
-            if str(error) != self._complaint:
-                log.error("keeping the earlier tokens", reason=str(error))
-            self._complaint = str(error)
-
-    def _read(self) -> bool:
-        if self._file is None:
-            return False
-        try:
-            contents = self._file.read_bytes()
-            if contents == self._contents:
-                return False
-            if not contents:  # Likely the moment between an editor's truncating and writing.
-                raise ValueError("it is empty. To allow no token, leave a comment in it")
-            listed = parse(contents)
-            own = {each.digest for each in self._own}
-            if any(each.scope.is_limited and each.digest in own for each in listed):
-                raise ValueError("it has `runs=` for OFFRAMP_TOKEN, which has every right")
-            self._listed = listed
-        except (OSError, ValueError) as error:
-            raise BadSetting(f"{spell('tokens_file')}: {self._file}: {error}.") from None
+    def refresh(self) -> list[str]:
+        """Take up a change of the file, and return its faults. Only what it now says holds."""
+        if self._file is None or (contents := _read(self._file)) == self._contents:
+            return []
+        if self._contents is not None:
+            time.sleep(_SETTLE_SECONDS)  # An editor may be between truncating and writing.
+            if _read(self._file) != contents:
+                return []
         self._contents = contents
-        if self._file.stat().st_mode & 0o004:
-            log.warning("every user can read the tokens file", path=str(self._file))
-        return True
+        if isinstance(contents, str):
+            self._listed, faults = [], [contents]
+        else:
+            self._listed, faults = parse(contents, {each.digest for each in self._own})
+        for fault in faults:
+            log.error("part of the tokens file is ignored", path=str(self._file), reason=fault)
+        log.info("tokens changed", count=len(self._listed))
+        with suppress(OSError):
+            if self._file.stat().st_mode & 0o004:
+                log.warning("every user can read the tokens file", path=str(self._file))
+        return faults
 
 
-def parse(contents: bytes) -> list[Caller]:
+def _read(file: Path) -> bytes | str:
+    """Its contents, or else why it cannot be read."""
+    try:
+        return file.read_bytes()
+    except OSError as error:
+        return str(error)
+
+
+def parse(contents: bytes, unlimited: Collection[bytes] = ()) -> tuple[list[Caller], list[str]]:
     """Read lines of `ROLE TOKEN`, each with any of `runs=PATTERN,...` and `name=NAME`.
 
-    No message repeats a word of the file: any may be a token.
+    Returns the good lines, and the faults of the others. No fault repeats a word of the file: any
+    may be a token.
     """
-    wide = contents.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = contents.decode("utf-16" if wide else "utf-8-sig", errors="replace")
-    callers: dict[bytes, Caller] = {}
-    for number, line in enumerate(re.split(r"\r\n|\r|\n", text), 1):
-        if not (words := re.sub(r"(^|\s)#.*", "", line).split()):
-            continue
+    callers: dict[bytes, Caller | None] = {}
+    faults = []
+    for number, line in _lines(contents):
         try:
-            caller = _parse_line(words)
+            if (caller := _parse_line(line)) is None:
+                continue
+            if caller.scope.is_limited and caller.digest in unlimited:
+                raise ValueError("it has `runs=` for OFFRAMP_TOKEN, which has every right")
             if callers.setdefault(caller.digest, caller) != caller:
+                callers[caller.digest] = None  # Either might grant what the other withdraws.
                 raise ValueError("an earlier line has its token, with another role, runs or name")
         except ValueError as error:
-            raise ValueError(f"line {number}: {error}") from None
-    return list(callers.values())
+            faults.append(f"line {number}: {error}")
+    return list(filter(None, callers.values())), faults
 
 
-def _parse_line(words: list[str]) -> Caller:
+def _lines(contents: bytes) -> Iterator[tuple[int, str]]:
+    """By number. One that begins with an option is the rest of the line before."""
+    wide = contents.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    text = contents.decode("utf-16" if wide else "utf-8-sig", errors="replace")
+    text = re.sub(r"(?m)^[^\S\n]*#.*", "", re.sub(r"\r\n?", "\n", text))
+    number = 1
+    for line in re.split(r"\n(?!\s*(?!(?i:read|named|code)\s)[A-Za-z]{1,8} ?=)", text):
+        yield number, line
+        number += line.count("\n") + 1
+
+
+def _parse_line(line: str) -> Caller | None:
+    if not (words := re.sub(r"(?s)(^|\s)#.*", "", line).split()):
+        return None
     role = Role.__members__.get(words[0].upper())
     if role is None or len(words) < 2 or (len(words) > 2 and _OPTION.match(words[1])):
         raise ValueError("it does not begin with `read`, `named` or `code`, a space and a token")
@@ -173,6 +188,11 @@ def _parse_line(words: list[str]) -> Caller:
         if not _OPTION.match(word) or key.lower() in options:
             raise ValueError("only `runs=PATTERN,...` and `name=NAME` may follow, once each")
         options[key.lower()] = value
+    if "runs" not in options and _RUNS.search(line.partition(token)[2]):
+        raise ValueError(
+            "its `runs=` is part of a comment or of the name, and the token would have every run. "
+            "Put it right after the token"
+        )
     scope = Scope.parse(options["runs"]) if "runs" in options else Scope()
     return Caller(role, _digest(token), scope, options.get("name", ""))
 

@@ -78,19 +78,15 @@ def test_only_the_code_role_gets_a_pickle_into_the_queue(server, connect, run_na
         )
 
 
-def test_tokens_change_without_a_restart_and_a_faulty_file_changes_nothing(server, connect):
-    path, new, old = (
-        server.folder / "tokens",
-        connect(server, "new-secret"),
-        connect(server, "reader-secret"),
-    )
+@pytest.mark.parametrize("contents", ["misplaced-secret code\nread new-secret\n", "", None])
+def test_a_withdrawn_token_ends_whatever_else_is_wrong_with_the_file(server, connect, contents):
+    path = server.folder / "tokens"
+    new, old = connect(server, "new-secret"), connect(server, "reader-secret")
     try:
-        path.write_text("read new-secret\n")
-        eventually(lambda: status_of(new, "GetServerInfo") == "OK")
-        assert status_of(old, "GetServerInfo") == "UNAUTHENTICATED"
-        path.write_text("misplaced-secret code\n")
-        eventually(lambda: "line 1: it does not begin" in server.log)
-        assert status_of(new, "GetServerInfo") == "OK"
+        path.unlink() if contents is None else path.write_text(contents)
+        eventually(lambda: status_of(old, "GetServerInfo") == "UNAUTHENTICATED")
+        assert (status_of(new, "GetServerInfo") == "OK") == bool(contents)
+        assert not contents or eventually(lambda: "line 1: it does not begin" in server.log)
     finally:
         path.write_text(TOKENS)
         eventually(lambda: status_of(old, "GetServerInfo") == "OK")
@@ -118,17 +114,33 @@ def test_what_the_server_keeps_is_private(server, connect, run_name):
     ],
 )
 def test_the_tokens_file_is_read_as_people_write_it(contents):
-    assert parse(contents) == [Caller(Role.READ, hashlib.sha256(b"a#b").digest())]
+    assert parse(contents) == ([Caller(Role.READ, hashlib.sha256(b"a#b").digest())], [])
 
 
 @pytest.mark.parametrize(
     "line",
-    ["secret", "admin secret", "read secret extra", "read 'secret'", "read s\u00e9cret", "code ok"],
+    [
+        *("secret", "admin secret", "read secret extra", "read 'secret'", "read s\u00e9cret"),
+        "code secret name=team #1 runs=vision-*",
+        "code secret #runs=vision-*",
+        "code secret name=team, runs=vision-*",
+        "code secret name=team;RUNS = vision-*",
+        "code secret # Vision\n    runs=vision-*",
+        "code secret\n    run=vision-*",
+        "code secret\nrnus=vision-*",
+        "code secret\ncode secret runs=vision-*",
+    ],
 )
-def test_a_faulty_line_is_named_but_not_repeated(line):
-    with pytest.raises(ValueError, match="line 2") as caught:
-        parse(f"read ok\n{line}\n".encode())
-    assert "cret" not in str(caught.value)
+def test_a_faulty_line_grants_nothing_costs_no_other_and_is_not_repeated(line):
+    callers, (fault,) = parse(f"read ok\n{line}\nread also-ok\n".encode())
+    assert [caller.role for caller in callers] == [Role.READ, Role.READ]
+    assert fault.startswith(("line 2", "line 3"))
+    assert "cret" not in fault
+
+
+def test_a_wrapped_line_keeps_its_runs():
+    (caller,), faults = parse(b"code secret name=team\r\n# Only:\r\n    runs=vision-*\r\n")
+    assert (caller.scope.patterns, faults) == (("vision-*",), [])
 
 
 def test_without_a_token_the_server_makes_a_private_one_and_keeps_it(

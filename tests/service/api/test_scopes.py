@@ -103,7 +103,7 @@ def test_a_stream_ends_with_its_token(start_server, connect, tmp_path):
     stream = connect(server, "red-secret").WatchEvents()
     next(stream)
     tokens.write_text("# None.\n")
-    eventually(lambda: server.events("tokens changed"))
+    eventually(lambda: server.events("tokens changed")[1:])
     connect(server).export("red-1")
     with refused("UNAUTHENTICATED"):
         next(stream)
@@ -125,7 +125,7 @@ def test_a_response_with_another_teams_run_is_never_sent(backend):
     "rest", ["runs=a*,b name=Jo", "name=Jo\tRUNS=a*, b  # c", "runs=a* , b name=Jo\r"]
 )
 def test_runs_and_a_name_are_read_as_people_write_them(rest):
-    (caller,) = parse(f"read token {rest}".encode())
+    (caller,), _ = parse(f"read token {rest}".encode())
     assert (caller.scope, caller.name) == (Scope(("a*", "b")), "Jo")
 
 
@@ -134,5 +134,5 @@ def test_runs_and_a_name_are_read_as_people_write_them(rest):
     ["t runs=", "t runs=a,", "t run=a", "t runs=a b", "t runs='a'", "t runs=a runs=b", "runs=a t"],
 )
 def test_a_limit_that_is_unclear_is_an_error_and_never_every_run(line):
-    with pytest.raises(ValueError, match="line 1"):
-        parse(f"read {line}".encode())
+    callers, (fault,) = parse(f"read {line}".encode())
+    assert (callers, fault[:6]) == ([], "line 1")
