@@ -98,8 +98,10 @@ class Plan:
         blobs: Mapping[str, bytes],
         *,
         source_files: tuple[str, ...],
+        withheld: tuple[str, ...],
         lineage: Lineage | None,
     ) -> None:
+        self.withheld = withheld
         self.witness = lineage.witness if lineage else ""
         self._others = {name: TensorFile(header_for(t), t) for name, t in tensors.items() if t}
         self.tensor_files = weights.files | self._others
@@ -182,8 +184,7 @@ def plan(
         input_tree = tree.encode(inputs.to_fields(), "", store)
 
     blobs[DESCRIPTION] = Description(
-        # An older server can take what needs nothing new.
-        format=FORMAT_VERSION if lineage or request.recorded else 1,
+        format=FORMAT_VERSION,
         architecture=architecture,
         options=options,
         inputs=input_tree,
@@ -200,7 +201,10 @@ def plan(
         lineage=lineage,
     ).encode()
     others = {EXTRAS: extras, **dict(samples.files(request.recorded))}
-    return Plan(weights, others, blobs, source_files=source_files, lineage=lineage)
+    withheld = capturer.withhold_secrets(blobs, inventory)
+    return Plan(
+        weights, others, blobs, source_files=source_files, withheld=withheld, lineage=lineage
+    )
 
 
 def _named_packages(architecture: Architecture | None) -> dict[str, str]:

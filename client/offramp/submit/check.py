@@ -35,11 +35,13 @@ class CheckReport:
         source_files: The files whose whole text leaves the machine.
         tensors: The state dict by key; the tensors of recorded calls, as `sample N inputs M` and
             `sample N outputs M`; and others (a written example, plain attributes) as `extra N`.
+        withheld: The variables whose values the model holds, and which stay behind as secrets.
     """
 
     status: JobStatus
     source_files: tuple[str, ...] = ()
     tensors: Mapping[str, TensorInfo] = field(default_factory=dict)
+    withheld: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         total = sum(tensor.size for tensor in self.tensors.values())
@@ -50,6 +52,7 @@ class CheckReport:
             *(f"Warning: {warning}" for warning in self.status.warnings),
             f"Source files that leave this machine ({len(self.source_files)}):",
             *(f"  {file}" for file in self.source_files),
+            *(f"The value of {name} is in the model, and stays behind." for name in self.withheld),
             f"Tensors that leave this machine ({len(self.tensors)}, {total:,} bytes in all):",
             *(_line(key, tensor) for key, tensor in largest),
         ]
@@ -76,7 +79,7 @@ def report(status: JobStatus, plan: Plan | None) -> CheckReport:
         for name, file in plan.tensor_files.items()
         for key, entry in file.header.entries.items()
     }
-    return CheckReport(status, plan.source_files, tensors)
+    return CheckReport(status, plan.source_files, tensors, plan.withheld)
 
 
 def _line(key: str, tensor: TensorInfo) -> str:

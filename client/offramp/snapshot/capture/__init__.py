@@ -9,17 +9,20 @@ from __future__ import annotations
 
 import logging
 import pickle
+import sys
 from dataclasses import dataclass
 
 import torch
 
 from offramp.errors import CaptureError
+from offramp.snapshot.capture import secrets
 from offramp.snapshot.capture.layer_cache import LayerCache
 from offramp.snapshot.capture.pickler import ModelPickler
 from offramp.snapshot.capture.reach import Reach
 from offramp.snapshot.capture.settings import ModelSettings
 from offramp.snapshot.capture.sources import Sources
 from offramp.snapshot.capture.stand_ins import refuse_what_needs_a_gpu
+from offramp.snapshot.format.description import CODE, DESCRIPTION
 from offramp.snapshot.format.inputs import Inputs
 from offramp.snapshot.weights.collecting import Weights
 from offramp.snapshot.weights.inventory import Inventory
@@ -48,6 +51,34 @@ class Capturer:
         self._sources = Sources()
         self._layer_cache = LayerCache()
         self._warned: set[str] = set()
+
+    def withhold_secrets(
+        self, files: dict[str, bytes], inventory: Inventory | None
+    ) -> tuple[str, ...]:
+        """Blank them in a snapshot's files, and return the names of their variables."""
+
+        def is_a_name(word: str) -> bool:
+            modules = inventory.model.named_modules() if inventory else ()
+            return word.isidentifier() and (
+                word in sys.modules
+                or any(reach.has_in_code(word) for reach in self._reaches.values())
+                or any(word in (path.rpartition(".")[2], *dir(each)) for path, each in modules)
+            )
+
+        known, variables = secrets.of_environment(), set[str]()
+        for name, data in files.items():
+            is_ours = name in (CODE, DESCRIPTION)
+            files[name], found = secrets.withhold(data, known, is_a_name if is_ours else None)
+            variables |= found
+        for variable in variables - self._warned:
+            self._warned.add(variable)
+            log.warning(
+                "Offramp: the model holds the value of the variable %s, which looks like a secret. "
+                "It stays on this machine, and the worker gets asterisks. If the model needs it, "
+                "rename the variable.",
+                variable,
+            )
+        return tuple(sorted(variables))
 
     def capture(
         self, inventory: Inventory, weights: Weights, inputs: Inputs, method: str

@@ -95,6 +95,11 @@ class Reach:
         statements = (each for code in self.code for each in code.imports)
         return last in self._names or any(last in each.module.split(".") for each in statements)
 
+    def has_in_code(self, word: str) -> bool:
+        """Whether needed code has it as a name or a literal, and not only reaches it as a value."""
+        own = (word in code.attributes | code.globals | code.strings for code in self.code)
+        return word in self._library_names or any(own)
+
     def reads_own(self, name: str) -> bool:
         """Whether needed code of the user's reads `self.NAME`, and not only `other.NAME`."""
         return any(name in code.own_attributes for code in self.code)
