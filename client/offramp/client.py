@@ -12,7 +12,6 @@ from typing import Any, Literal, Self
 
 from offramp.config import names, settings
 from offramp.errors import (
-    AuthenticationError,
     JobNotFound,
     ServerUnavailable,
     UsageError,
@@ -26,6 +25,7 @@ from offramp.upload.delivery import Progress
 from offramp.upload.flush import flush
 from offramp.upload.spool import Spool
 from offramp.upload.spool.record import Record, in_memory
+from offramp.upload.submission import Policy
 from offramp.v1 import export_pb2 as pb
 
 log = logging.getLogger("offramp")
@@ -138,7 +138,7 @@ class Client:
                 in this node's spool.
 
         Returns:
-            The successful job that was submitted last.
+            The successful job that was submitted last. A diverged one only if all are.
 
         Raises:
             JobNotFound: No job of the run has succeeded.
@@ -149,7 +149,7 @@ class Client:
         return job
 
     def best(self, run: str, wait: float | None = None) -> Job:
-        """Find a run's best export.
+        """Find a run's best export, and log a warning if a better job failed or has not ended.
 
         Args:
             run: The run's name.
@@ -161,7 +161,10 @@ class Client:
         Raises:
             JobNotFound: The run monitors no metric, or no successful job has it.
         """
-        return self._find(run, "best", wait)
+        job = self._find(run, "best", wait)
+        with suppress(JobNotFound):  # Retention has just removed it for a better one.
+            self._warn_of_better(job.status())
+        return job
 
     def runs(self) -> list[RunStatus]:
         """List the server's runs.
@@ -200,7 +203,7 @@ class Client:
         return following.follow(self._connection, run, after or "")
 
     def delete_alias(self, run: str, alias: str) -> None:
-        """Remove an alias. Its job stays, unless retention now removes it.
+        """Remove an alias. Retention may remove its job, and its previous holder, a week later.
 
         Args:
             run: The run's name.
@@ -223,7 +226,7 @@ class Client:
     ) -> list[JobStatus]:
         """Apply one policy to all of a run's exports, whatever policy and launch they came from.
 
-        Pinned jobs, those with an alias, and the newest always stay.
+        The newest always stays, and so does whatever a pin or an alias protects.
 
         Args:
             run: The run's name.
@@ -242,8 +245,7 @@ class Client:
             UsageError: An argument is wrong, or another `monitor` comes without its `mode`.
         """
         names.check_run(run)
-        if (own := next((each for each in self.runs() if each.name == run), None)) is None:
-            raise JobNotFound(f"There is no run {run!r}.")
+        own = self._run(run)
         if mode not in ("min", "max") and (mode is not None or monitor not in (None, own.monitor)):
             raise UsageError(f'`mode` must be "min" or "max", for {monitor or own.monitor!r}.')
         if keep_best is None and keep_last is None:
@@ -256,6 +258,7 @@ class Client:
             mode=pb.MODE_MAX if (mode or own.mode) == "max" else pb.MODE_MIN,
             keep_best=keep_best,
             keep_last=keep_last,
+            mode_is_guessed=mode is None and own.mode_is_guessed,
         )
 
         def ask(jobs: list[JobStatus]) -> set[str]:
@@ -283,17 +286,25 @@ class Client:
         listed = self._listed(1, run=found.run, states=states, newest_first=True)
         # What is still on this node is usually newer than all that the server has.
         for other in (*map(wire.job_status, islice(listed, 1)), *self.unsent(found.run)[-1:]):
-            if other.id != found.id and other.state is not JobState.SUCCEEDED:
-                log.warning(
-                    "Offramp: the latest export of the run %s is %s. It may be older than you "
-                    "expect, since %s is %s.%s",
-                    found.run,
-                    _label(found),
-                    _label(other),
-                    other.state,
-                    f" {other.error.message}" if other.error else "",
-                )
+            if other.id != found.id and (other.state is not JobState.SUCCEEDED or other.diverged):
+                _warn("latest", found, "older", other)
                 return
+
+    def _warn_of_better(self, found: JobStatus) -> None:
+        run = self._run(found.run)
+        policy = Policy(run.monitor, "max" if run.mode == "max" else "min")
+        listed = self._listed(run=run.name, states=(*_UNFINISHED, pb.JOB_STATE_FAILED))
+        others = (found, *map(wire.job_status, listed), *self.unsent(run.name))
+        ranked = [(loss, job) for job in others if (loss := policy.loss(job.metrics)) is not None]
+        better = min(ranked, key=lambda each: each[0], default=(0, found))[1]
+        if better.id != found.id and run.monitor:
+            score = f", with {run.monitor} {better.metrics[run.monitor]:g},"
+            _warn("best", found, "worse", better, score)
+
+    def _run(self, name: str) -> RunStatus:
+        if (run := next((each for each in self.runs() if each.name == name), None)) is None:
+            raise JobNotFound(f"There is no run {name!r}.")
+        return run
 
     def _pages(self, method: str, request: Any) -> Iterator[Any]:
         while True:
@@ -317,8 +328,7 @@ class Client:
         """Wait a while for the run's unfinished jobs. True if there were none."""
         if unsent := self._unsent(run):
             # Their uploader may be gone, and then nobody else would send them.
-            with suppress(AuthenticationError):
-                flush(self._connection, self._spool, unsent, _until(deadline))
+            flush(self._connection, self._spool, unsent, _until(deadline))
         for job in self._listed(1, run=run, states=_UNFINISHED, newest_first=True):
             self._job(job.id).wait(max(0.0, deadline - time.monotonic()))
             return False
@@ -336,6 +346,16 @@ class Client:
             and self._connection.address.is_same(record.submission.address)
         }
         return sorted(found.values(), key=lambda record: record.submission.taken_ns)
+
+
+def _warn(alias: str, found: JobStatus, fault: str, other: JobStatus, detail: str = "") -> None:
+    state = "diverged" if other.state is JobState.SUCCEEDED else other.state
+    log.warning(
+        "Offramp: the %s export of the run %s is %s. It may be %s than you expect, since %s is "
+        "%s.%s",
+        *(alias, found.run, _label(found), fault, _label(other) + detail, state),
+        f" {other.error.message}" if other.error else "",
+    )
 
 
 def _label(status: JobStatus) -> str:

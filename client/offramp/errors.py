@@ -40,6 +40,10 @@ class ServerUnavailable(OfframpError):
     """The server could not be reached, or cannot take the call now. Trying again may help."""
 
 
+class ServerTooOld(ServerUnavailable):
+    """The server has to be upgraded before it can take this client's snapshots."""
+
+
 class AuthenticationError(OfframpError):
     """The token is missing or wrong, or its role does not allow the call."""
 

@@ -40,7 +40,6 @@ from offramp.upload import messages
 from offramp.upload.spool import Spool
 from offramp.upload.spool.record import Outcome
 from offramp.upload.submission import Launch, Policy, Submission
-from offramp.v1 import export_pb2 as pb
 
 log = logging.getLogger("offramp")
 
@@ -80,7 +79,9 @@ class Exporter:
         run: The name under which the jobs are grouped: at most 128 letters, digits and `._-=+`.
         token: The default is `OFFRAMP_TOKEN`, else the token of a server on this machine.
         monitor: The name of the metric by which the run's best job is chosen.
-        mode: Whether a lower (`"min"`) or a higher (`"max"`) value of that metric is better.
+        mode: Whether a lower (`"min"`) or a higher (`"max"`) value of that metric is better. The
+            default is what its name says, as that of a loss or an accuracy does. Failing that it is
+            `"min"`, with a warning, and `keep_best` and `only_improved` keep both ends.
         keep_best: How many of the best exports the server keeps. Needs `monitor`.
         keep_last: How many of the newest exports the server keeps. With neither count, all stay.
         skip_superseded: Let the server skip a queued job that `keep_best` and `keep_last` would
@@ -95,8 +96,8 @@ class Exporter:
             `offramp.restore`.
         spool_dir: The folder in which snapshots wait for the server. The default is
             `OFFRAMP_SPOOL_DIR`, else `~/.local/state/offramp/spool`.
-        spool_bytes: The most disk that waiting snapshots may take, as a number or as text such as
-            `"500MB"`. The default is `OFFRAMP_SPOOL_BYTES`, else 32 GiB.
+        spool_bytes: The most disk that this run's snapshots may take, as a number or as text such
+            as `"500MB"`. The default is `OFFRAMP_SPOOL_BYTES`, else 32 GiB.
         buffer_bytes: The most memory that they may take before they are on disk. The default is
             `OFFRAMP_BUFFER_BYTES`, else 2 GiB.
 
@@ -105,6 +106,7 @@ class Exporter:
     """
 
     _require_proof = _waives_proof = False  # For an exporter that an earlier release pickled.
+    _highest_loss: float | None = None
 
     def __init__(
         self,
@@ -113,7 +115,7 @@ class Exporter:
         run: str,
         token: str | None = None,
         monitor: str | None = None,
-        mode: Literal["min", "max"] = "min",
+        mode: Literal["min", "max"] | None = None,
         keep_best: int | None = None,
         keep_last: int | None = None,
         only_improved: bool = False,
@@ -125,7 +127,7 @@ class Exporter:
         buffer_bytes: int | str | None = None,
         skip_superseded: bool = False,
     ) -> None:
-        if mode not in ("min", "max"):
+        if mode not in ("min", "max", None):
             raise UsageError(f'`mode` must be "min" or "max", not {mode!r}.')
         if monitor is None and (only_improved or keep_best is not None):
             raise UsageError("`only_improved` and `keep_best` need `monitor`, a metric's name.")
@@ -134,11 +136,13 @@ class Exporter:
         """The best monitored value so far. Set it when resuming, for `only_improved`."""
         self._policy = Policy(
             None if monitor is None else names.check_label("`monitor`", monitor),
-            mode,
+            mode or "min",
             names.check_count("keep_best", keep_best, least=1),
             names.check_count("keep_last", keep_last, least=1),
             skip_superseded=bool(skip_superseded),
         )
+        if mode is None:
+            self._policy = self._policy.directed()
         self._only_improved = only_improved
         self._require_proof, self._waives_proof = bool(require_proof), require_proof is False
         self._rank = names.check_count("rank", rank, least=0)
@@ -352,7 +356,7 @@ class Exporter:
 
         Raises:
             ExportFailed: The export failed. The error's `status` has the cause.
-            ServerUnavailable: The server does not answer.
+            ServerUnavailable: The server does not answer, or is too old for this client.
             AuthenticationError: The server does not accept the token.
             WaitTimeout: The time ran out.
             UsageError: As for `submit`.
@@ -381,11 +385,16 @@ class Exporter:
             metrics: Names to numbers.
 
         Returns:
-            Whether the monitored metric is among them, and is better than `best_score`.
+            Whether the monitored metric is among them, and is better than `best_score`. If the
+            mode is not known, a value above all that were submitted counts too.
         """
         loss = self._policy.loss(metrics)
         if loss is None or self.best_score is None:
             return loss is not None
+        if self._policy.mode_is_guessed and (
+            self._highest_loss is None or loss > self._highest_loss
+        ):
+            return True
         return loss < (self.best_score if self._policy.mode == "min" else -self.best_score)
 
     @property
@@ -471,9 +480,18 @@ class Exporter:
             is_waived = options["require_proof"] is False or decision.local_only
             needs_proof = isinstance(request.architecture, Captured) and not is_waived
             plan = self._send_with(evidence, decision, needs_proof=needs_proof)
-        if self._policy.monitor and not decision.dry_run and self.improves(decision.metrics):
-            self.best_score = decision.metrics[self._policy.monitor]
+        if not decision.dry_run:
+            self._note_score(decision.metrics)
         return self._job(decision), plan
+
+    def _note_score(self, metrics: Mapping[str, float]) -> None:
+        if (loss := self._policy.loss(metrics)) is None:
+            return
+        sign = 1 if self._policy.mode == "min" else -1
+        if self.best_score is None or loss < sign * self.best_score:
+            self.best_score = sign * loss
+        if self._highest_loss is None or loss > self._highest_loss:
+            self._highest_loss = loss
 
     def _send_with(
         self, evidence: Evidence, submission: Submission, *, needs_proof: bool
@@ -535,7 +553,7 @@ class Exporter:
     def _decide(self, submission: Submission, *, is_sharded: bool) -> Submission | Job:
         """The submission as this rank must send it, or else the job that has ended without it."""
         if submission.dry_run:
-            self._connection.call("GetServerInfo", pb.GetServerInfoRequest())
+            self._connection.require(submission.protocol)
         if is_sharded:
             try:
                 submission = ranks.join(submission)

@@ -23,6 +23,7 @@ from offramp.remote import artifacts, wire
 from offramp.remote.connection import CALL_SECONDS, Connection
 from offramp.remote.status import Artifact, JobError, JobState, JobStatus
 from offramp.snapshot.format.description import WEIGHTS
+from offramp.transport.protocol import PROTOCOL
 from offramp.upload.spool import LOST, Spool
 from offramp.upload.spool.record import Outcome, Phase, in_memory
 from offramp.v1 import export_pb2 as pb
@@ -144,14 +145,15 @@ class Job:
         self._call("PinJob", pb.PinJobRequest(job=self.id, pinned=True))
 
     def unpin(self) -> None:
-        """Lift a pin. Retention may then remove the job at once."""
+        """Lift a pin. Retention may remove the job a week later."""
         self._call("PinJob", pb.PinJobRequest(job=self.id, pinned=False))
 
     def set_alias(self, alias: str) -> None:
         """Make `RUN@ALIAS` name this job, which protects it as a pin does.
 
         Args:
-            alias: Spelled like a run's name. It moves here from any job that had it.
+            alias: Spelled like a run's name. It moves here from any job that had it, and
+                retention spares that one until the alias moves again, and for a week after.
 
         Raises:
             RequestRejected: The job has not succeeded, or the alias is `best`, `latest` or invalid.
@@ -174,6 +176,8 @@ class Job:
         progress: Callable[[int], object] | None = None,
     ) -> Path:
         """Write the job's files into a folder. None is replaced until all have arrived whole.
+
+        Of another export in the folder, the files that its manifest lists are removed.
 
         Args:
             folder: It is created if it is missing.
@@ -245,7 +249,12 @@ class Job:
         if self._settled is not None:
             return self._settled
         try:
-            return self._call(method, request, timeout)
+            try:
+                return self._call(method, request, timeout)
+            except JobNotFound:
+                if local and not local.state.is_final:  # It may be why the job is still here.
+                    self._connection.require(PROTOCOL, timeout)
+                raise
         except (JobNotFound, ServerUnavailable, AuthenticationError) as error:
             futile = method == "WaitJob" and isinstance(error, AuthenticationError)
             if local is None or (futile and not local.state.is_final):

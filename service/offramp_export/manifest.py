@@ -120,6 +120,7 @@ class Manifest(Struct, frozen=True):
     launch: dict[str, Any] = {}
     series: str | None = None
     pushed: bool = False
+    diverged: bool = False
     error: Failure | None = None
     files: dict[str, File] = {}
     timings: dict[str, float] = {}

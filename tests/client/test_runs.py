@@ -84,10 +84,11 @@ def test_no_clock_of_a_trainer_decides_what_is_latest_or_restored(client, run_na
     assert (client.latest(run_name).status().step, offramp.restore(run_name).step) == (4, 5)
 
 
-def test_an_exporter_that_returns_to_its_first_step_is_a_new_launch():
+def test_an_exporter_whose_step_falls_back_is_a_new_launch():
     launch = Launch()
     made = [launch.submission("", "", Policy(), step=step) for step in (5, 5, 9, 7, 5, 6)]
-    assert [each.launch == made[0].launch for each in made] == [True] * 4 + [False] * 2
+    assert [each.launch == made[0].launch for each in made] == [True] * 3 + [False] * 3
+    assert [each.first_step for each in made] == [5, 5, 5, 7, 7, 7]
     with clock_off_by(-600):
         assert launch.submission("", "", Policy()).submitted_ns > made[-1].submitted_ns
 

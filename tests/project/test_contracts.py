@@ -32,7 +32,11 @@ def test_the_committed_stubs_are_current(tmp_path):
     assert fresh == {path.name: path.read_text() for path in committed}, "run `make stubs`"
 
 
-CHANGED = {"offramp.Exporter has the default require_proof=False"}
+CHANGED = {
+    "offramp.Exporter has the default require_proof=False",
+    "offramp.Exporter has the default mode='min'",
+    "offramp.lightning.CheckpointIO has the default mode='min'",
+}
 """Each has its upgrade step in CHANGELOG.md."""
 
 

@@ -1,4 +1,4 @@
-"""Keeps jobs running for as long as a test likes, at no cost: their storage is away."""
+"""Keeps jobs running for as long as a test likes, at no cost: they cannot store their files."""
 
 import secrets
 from contextlib import contextmanager
@@ -15,6 +15,16 @@ def unplugged(folder):
         yield
     finally:
         away.rename(folder)
+
+
+@contextmanager
+def stalled(storage):
+    """A file lies where the folder of the exports belongs. It must have none yet."""
+    (storage / "runs").touch(exist_ok=False)
+    try:
+        yield
+    finally:
+        (storage / "runs").unlink()
 
 
 def prepare(api, run, files=None):

@@ -8,7 +8,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from offramp.client import Client
 from offramp.errors import IntegrityError, SnapshotError
@@ -34,6 +34,12 @@ class Local:
 
     submission: Submission
     parts: list[dict[str, Region]]
+    diverged: bool
+
+    @property
+    def candidate(self) -> Candidate:
+        status = replace(self.submission.status(JobState.PENDING), diverged=self.diverged)
+        return Candidate(status, self.submission.pushed, is_local=True)
 
 
 @dataclass(frozen=True)
@@ -60,7 +66,7 @@ def newest_first(
 ) -> Iterator[Candidate]:
     """The server's jobs that have weights or soon will, with `local` in its place among them."""
     own = local.submission if local else None
-    here = [Candidate(own.status(JobState.PENDING), own.pushed, is_local=True)] if own else []
+    here = [local.candidate] if local else []
     taken_ns = _by_the_server(client, own) if own else 0
     for job in client._listed(run=run, newest_first=True):
         if own and here and not _is_newer(job, own, taken_ns):
@@ -72,29 +78,53 @@ def newest_first(
     yield from here
 
 
-def on_this_node(spool: Spool, run: str, name: str | None, files: ExitStack) -> Iterator[Local]:
-    """The snapshots that are here whole and undamaged, newest first, and pushed ones last."""
+def spooled(client: Client, run: str) -> list[Record]:
+    """The run's entries in the spool. Another server's run of that name is another run."""
+    is_ours = client._connection.address.is_same
+    found = [record for record in client._spool.records() if record.submission.run == run]
+    for address in sorted({r.submission.address for r in found}):
+        if not is_ours(address):
+            log.warning("Offramp: passing over the spool's snapshots of %s for %s.", run, address)
+    return [record for record in found if is_ours(record.submission.address)]
+
+
+def on_this_node(client: Client, run: str, name: str | None, files: ExitStack) -> Iterator[Local]:
+    """The snapshots that are here whole and undamaged, newest first. Diverged ones come last, and
+    before those the pushed ones.
+    """
 
     def wanted(submission: Submission) -> bool:
         return submission.run == run and name in (None, submission.name)
 
+    def merit(records: list[Record]) -> tuple[bool, bool, int]:
+        return (
+            not _has_diverged(records),
+            not (first := records[0].submission).pushed,
+            first.taken_ns,
+        )
+
+    spool = client._spool
     _await_arrivals(spool, wanted)
     jobs: dict[str, list[Record]] = defaultdict(list)
-    for record in spool.records():
+    for record in spooled(client, run):
         if record.chunks and not record.submission.dry_run and wanted(record.submission):
             jobs[record.submission.job_id].append(record)
     for records in jobs.values():
         records.sort(key=lambda record: record.submission.rank)
-    firsts = (records[0].submission for records in jobs.values())
-    for first in sorted(firsts, key=lambda each: (not each.pushed, each.taken_ns), reverse=True):
-        records = jobs[first.job_id]
+    for records in sorted(jobs.values(), key=merit, reverse=True):
+        first = records[0].submission
         if len(records) == (first.part.world_size if first.part else 1):
             try:
-                yield Local(first, [_open(spool, record, files) for record in records])
+                parts = [_open(spool, record, files) for record in records]
+                yield Local(first, parts, _has_diverged(records))
             except FileNotFoundError:
                 continue  # The server has just taken it.
             except (IntegrityError, SnapshotError) as error:
                 log.warning("Offramp: passing over %s. %s", first.label, error)
+
+
+def _has_diverged(records: list[Record]) -> bool:
+    return any(record.submission.diverged for record in records)
 
 
 def _by_the_server(client: Client, submission: Submission) -> int:

@@ -3,25 +3,24 @@
 from __future__ import annotations
 
 import logging
+import mmap
 import os
-import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack
 from itertools import islice
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from offramp.checkpoints import candidates
 from offramp.checkpoints.candidates import Candidate, Local
 from offramp.client import Client
-from offramp.config import names, settings
+from offramp.config import names
 from offramp.errors import AuthenticationError, JobNotFound, ServerUnavailable, WaitTimeout
 from offramp.remote.status import JobState
-from offramp.snapshot.format.assemble import assemble
+from offramp.snapshot.format.assemble import assemble_weights
 from offramp.snapshot.format.description import WEIGHTS
-from offramp.snapshot.format.tensors import load_state_dict
-from offramp.upload.spool import Spool
+from offramp.snapshot.format.tensors import read_state_dict
+from offramp.upload.buffers import memory_file
 
 log = logging.getLogger("offramp")
 
@@ -52,7 +51,7 @@ def restore(
     They come from this node's spool or from the server, whichever has the newer ones. With the
     server down, the spool's newest are returned with a warning. A checkpoint that `offramp push`
     added is passed over, with a warning, unless its step is past the training's or `name` asks
-    for it.
+    for it. So are weights that have diverged to NaN, while the run has any others.
 
     Args:
         run: The run's name.
@@ -70,11 +69,10 @@ def restore(
         ServerUnavailable: The server does not answer, and the spool has none.
     """
     deadline = time.monotonic() + wait
-    spool = Spool(settings.spool_dir(spool_dir))
-    client = Client(address, token=token, spool_dir=spool.folder)
+    client = Client(address, token=token, spool_dir=spool_dir)
     names.check_run(run)
     with ExitStack() as files:
-        local = next(candidates.on_this_node(spool, run, name, files), None)
+        local = next(candidates.on_this_node(client, run, name, files), None)
         try:
             if restored := _unless_local(client, run, name, local, deadline):
                 return restored
@@ -82,23 +80,29 @@ def restore(
             if local is None:
                 raise
             log.warning("Offramp: %s Restoring from the spool, which may be behind it.", error)
+            for warning in _choose(iter([local.candidate]), can_wait=False, by_name=True)[1]:
+                log.warning("Offramp: %s", warning)
         if local is None:
             named = "" if name is None else f" named {name!r}"
             raise JobNotFound(f"The run {run!r} has no weights{named}, here or on the server.")
-        with tempfile.TemporaryDirectory(dir=spool.folder) as folder:
-            assemble(local.parts, Path(folder))
-            return Restored(load_state_dict(Path(folder, WEIGHTS)), local.submission.step)
+        return Restored(_state_dict(local), local.submission.step)
 
 
-def has_weights(run: str, client: Client, spool_dir: Path) -> bool:
+def has_weights(run: str, client: Client) -> bool:
     """Whether `restore` has anything to go on. Raises rather than say no to an absent server."""
-    spool = Spool(spool_dir)
-    if any(r.submission.run == run and not spool.is_abandoned(r) for r in spool.records()):
+    if not all(map(client._spool.is_abandoned, candidates.spooled(client, run))):
         return True
     return any(
         WEIGHTS in status.artifacts or status.state in (JobState.QUEUED, JobState.RUNNING)
         for status in client.statuses(run, newest_first=True)
     )
+
+
+def _state_dict(local: Local) -> dict[str, Any]:
+    """It is put together in memory, since the spool's disk may well be full."""
+    with os.fdopen(memory_file(WEIGHTS), "w+b", buffering=0) as file:
+        assemble_weights(local.parts, file)
+        return read_state_dict(WEIGHTS, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
 
 
 def _unless_local(
@@ -130,9 +134,12 @@ def _choose(
     """The job to resume from, and what its user must be told."""
     late: list[Candidate] = []
     pushed: list[Candidate] = []
+    diverged: list[Candidate] = []
     chosen = None
     for each in newest_first:
-        if each.is_unfinished and not can_wait:
+        if each.status.diverged:
+            diverged.append(each)
+        elif each.is_unfinished and not can_wait:
             late.append(each)
         elif each.pushed and not by_name:
             pushed.append(each)
@@ -143,8 +150,11 @@ def _choose(
     chosen = next((each for each in pushed if trained is None or each.is_past(trained)), trained)
 
     warnings = [f"{each} has not ended in time. Restoring older weights." for each in late[:1]]
+    if diverged:
+        instead = f"Restoring {chosen}." if chosen else "The run has no others."
+        warnings.append(f"the weights of {diverged[0]} have diverged to NaN. {instead}")
     if chosen is None:
-        return None, warnings
+        return next(iter(diverged), None), warnings
     if pushed and chosen is not pushed[0]:
         warnings.append(
             f"restoring {chosen}, and not the checkpoint that was pushed later as {pushed[0]}. "

@@ -128,7 +128,12 @@ def metrics(values: Mapping[str, float], most: int | None = None) -> str:
 
 
 def marks(status: JobStatus) -> str:
-    return " ".join([*(f"@{alias}" for alias in status.aliases), *["pinned"] * status.pinned])
+    words = [f"@{alias}" for alias in status.aliases]
+    words += [f"previous@{alias}" for alias in status.previous_aliases]
+    words += ["pinned"] * status.pinned + ["diverged"] * status.diverged
+    return " ".join(
+        words + ([f"kept until {moment(status.kept_until)}"] if status.kept_until else [])
+    )
 
 
 def moment(time: datetime | None) -> str:

@@ -20,9 +20,10 @@ from rich.text import Text
 from offramp.cli import display
 from offramp.cli.options import json_option, server_options
 from offramp.config import node, settings
-from offramp.errors import AuthenticationError, OfframpError
+from offramp.errors import AuthenticationError, OfframpError, ServerTooOld
 from offramp.remote.connection import Connection
 from offramp.snapshot import packages
+from offramp.transport.protocol import PROTOCOL
 from offramp.upload.spool import Spool
 from offramp.v1 import export_pb2 as pb
 
@@ -70,12 +71,12 @@ def doctor(
 
 def _remote(connection: Connection, names: Sequence[str]) -> Iterator[Finding]:
     try:
-        info = connection.call("GetServerInfo", pb.GetServerInfoRequest(), _SECONDS)
+        info = connection.require(PROTOCOL, _SECONDS)
         skew = time.time() - info.time.ToNanoseconds() / 1e9
         listed = connection.call("ListWorkers", pb.ListWorkersRequest(), _SECONDS)
     except OfframpError as error:
-        subject = "token" if isinstance(error, AuthenticationError) else "connection"
-        yield Finding(subject, "failed", str(error))
+        subjects = {AuthenticationError: "token", ServerTooOld: "version"}
+        yield Finding(subjects.get(type(error), "connection"), "failed", str(error))
         return
     yield Finding("connection", "ok", f"{connection.address}, Offramp {info.versions['offramp']}")
     yield _token(info.role)
@@ -163,5 +164,5 @@ def _disk(folder: Path) -> Finding:
         cure = "Set OFFRAMP_SPOOL_DIR."
         return Finding("spool", "failed", f"{folder} cannot be written: {error.strerror}. {cure}")
     budget = settings.spool_bytes()
-    text = f"{folder}: {filesize.decimal(free)} free, for a budget of {filesize.decimal(budget)}"
+    text = f"{folder}: {filesize.decimal(free)} free, for {filesize.decimal(budget)} a run"
     return Finding("spool", "ok" if free >= min(budget, _LITTLE_ROOM) else "warning", text)

@@ -27,8 +27,8 @@ _COUNT = click.IntRange(min=1)
 def prune(client: Client, run: str, yes: bool, **policy: Any) -> None:
     """Apply one policy to all of a run's exports, after showing what would go.
 
-    The default is the run's own policy, which `offramp runs` shows. Pinned jobs, those with an
-    alias, and the newest always stay.
+    The default is the run's own policy, which `offramp runs` shows. The newest always stays, and
+    so does whatever a pin or an alias protects.
     """
     shown: list[JobStatus] = []
 

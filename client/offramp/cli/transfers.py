@@ -40,7 +40,9 @@ def download(
     client: Client, job: str, folder: Path, names: tuple[str, ...], layout: str, as_json: bool
 ) -> None:
     """Download a job's artifacts into FOLDER. Exits with 1 if the job failed, and has only some."""
-    found = client.job(job)
+    run, _, alias = job.partition("@")
+    find = {"best": client.best, "latest": client.latest}.get(alias)  # They warn of a missed one.
+    found = find(run) if find else client.job(job)
     status = found.status()
     chosen = triton.files(status, names) if layout == "triton" else names or tuple(status.artifacts)
     size = sum(artifact.size for name, artifact in status.artifacts.items() if name in chosen)
@@ -51,8 +53,11 @@ def download(
         else:
             found.download(folder, names=chosen, progress=progress)
             paths = [folder / name for name in chosen]
+    for warning in status.warnings:
+        click.echo(f"Warning: {display.plain(warning, lines=True)}", err=True)
     if as_json:
-        display.print_json({"id": found.id, "state": status.state, "files": list(map(str, paths))})
+        about = {"id": found.id, "state": status.state, "warnings": status.warnings}
+        display.print_json(about | {"files": list(map(str, paths))})
     else:
         click.echo("\n".join(map(str, paths)))
     sys.exit(0 if names or status.state is JobState.SUCCEEDED else 1)
@@ -82,11 +87,11 @@ def flush(address: str | None, token: str | None, spool_dir: Path | None, as_jso
                 f"with --address: {', '.join(str(c.address) for c in connections)}."
             )
 
-    errors = []
+    errors: list[str] = []
     for connection in connections:
         try:
-            _send(connection, spool)
-        except (ServerUnavailable, AuthenticationError) as error:
+            errors += _send(connection, spool)
+        except ServerUnavailable as error:
             errors.append(str(error))
 
     sent, left, troubled = [], [], bool(errors)
@@ -119,17 +124,23 @@ def _unsent(spool: Spool) -> list[Record]:
     ]
 
 
-def _send(connection: Connection, spool: Spool) -> None:
-    """Send all, and wait for those that a live uploader has, for as long as they move."""
+def _send(connection: Connection, spool: Spool) -> list[str]:
+    """Send all, and wait for those that a live uploader has, for as long as they move.
+
+    Returns the server's reasons for denying any.
+    """
+    denied: dict[str, AuthenticationError] = {}
     records = [r for r in _unsent(spool) if connection.address.is_same(r.submission.address)]
     with display.transfer_bar() as bar:
         task = bar.add_task(str(connection.address), total=sum(r.submission.size for r in records))
         progress = functools.partial(bar.advance, task)
         began = time.time()
         while records:
-            flushing.flush(connection, spool, records, progress)
+            denied |= flushing.flush(connection, spool, records, progress)
+            records = [record for record in records if record.submission.key not in denied]
             records = [now for r in records if (now := spool.get(r.submission)) and now.is_unsent]
             moved = max([began, *(spool.last_touched(record.submission) for record in records)])
             if time.time() - moved > _PATIENCE_SECONDS:
-                return
+                break
             time.sleep(0.05 if records else 0)
+    return list(dict.fromkeys(map(str, denied.values())))

@@ -22,6 +22,7 @@ from typing import Any, cast
 from torch import Tensor, nn
 
 from offramp.config import names
+from offramp.config.direction import Mode
 from offramp.errors import ExportFailed, JobNotFound, ServerUnavailable, UsageError
 from offramp.exporter import Exporter
 from offramp.integrations import averaging
@@ -76,7 +77,7 @@ class Driver:
     """Decides when to export and does so, for any framework's callback."""
 
     # Defaults for a callback that an earlier release pickled.
-    _run_example = True
+    _run_example = _has_mode = True
     _overlaps = False
     _mlflow: str | None = None
     _wait_at_end = 0.0
@@ -110,7 +111,9 @@ class Driver:
             own.setdefault("require_proof", False)
         self.exporter = _Exporter(address, **own)
         self.monitor: str | None = own.get("monitor")
-        self.mode: str = own.get("mode", "min")
+        self.mode: str = own.get("mode") or "min"
+        """As given. It is part of the key of a checkpoint's state, so it must not change."""
+        self._has_mode = own.get("mode") is not None
         self.jobs: list[Job] = []
         self._only_improved = own.get("only_improved", False)
         self._options = cast(arguments.ExportOptions, options)
@@ -174,9 +177,15 @@ class Driver:
         may_choose_child: bool = False,
         labels: Collection[str] = (),
         tokenizer: Any = None,
+        mode: Mode | None = None,
     ) -> None:
-        """Raise, on every rank alike, for a mistake in the set-up."""
+        """Raise, on every rank alike, for a mistake in the set-up.
+
+        `mode` is the trainer's own for the monitored metric, if it has one.
+        """
         self.stop_observing()
+        if not self._has_mode:
+            self.exporter._policy = self.exporter._policy.directed(mode)
         self._report, self._follower = report, self._follower or Follower(self._registration())
         if hasattr(tokenizer, "save_pretrained") and self._options.get("formats") != ():
             self._options.setdefault("files", tokenizer)
@@ -221,6 +230,7 @@ class Driver:
     def resume_at(self, step: int) -> None:
         self._last_step = self._last_epoch_step = step
         self._last_time = time.monotonic()
+        self.exporter._local.launch.begin_at(step)
 
     def after_step(self, progress: Progress) -> None:
         if not self.is_periodic or progress.step == self._last_step:  # Gradients are accumulating.

@@ -7,6 +7,7 @@ from functools import partial
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
+from offramp.config.direction import Mode
 from offramp.integrations.driver import CallbackBase, Progress
 from offramp.integrations.following import numbers_of, texts_of
 from offramp.integrations.lightning_bases import Callback
@@ -38,7 +39,8 @@ class ExportCallback(CallbackBase, Callback):
         wait_at_end: How long the end of training waits for the last exports, so that they are
             logged and registered. The default is 600 seconds with `mlflow`, and else none.
         raise_on_error: Stop training on all ranks after a failed export. By default it is logged.
-        **options: Any option of `Exporter` or of `Exporter.submit`, such as `monitor`.
+        **options: Any option of `Exporter` or of `Exporter.submit`, such as `monitor`. The default
+            of `mode` is that of a `ModelCheckpoint` or an `EarlyStopping` with the same `monitor`.
 
     Raises:
         UsageError: An option is wrong. Some mistakes show only when training starts.
@@ -71,6 +73,7 @@ class ExportCallback(CallbackBase, Callback):
             lambda: trainer.optimizers,
             partial(_report, trainer),
             may_choose_child=True,
+            mode=_mode(trainer, self._driver.monitor),
         )
         self._trained = None
 
@@ -157,6 +160,13 @@ class ExportCallback(CallbackBase, Callback):
         if monitor in metrics and metrics[monitor] is self._before.get(monitor):
             del metrics[monitor]
         return Progress(trainer.global_step, trainer.current_epoch, metrics)
+
+
+def _mode(trainer: Trainer, monitor: str | None) -> Mode | None:
+    """That of a callback which goes by the same metric."""
+    callbacks: list[Any] = [*trainer.checkpoint_callbacks, *trainer.early_stopping_callbacks]
+    same = (each for each in callbacks if monitor and getattr(each, "monitor", None) == monitor)
+    return next((each.mode for each in same if getattr(each, "mode", "") in ("min", "max")), None)
 
 
 def _report(trainer: Trainer, status: JobStatus) -> None:

@@ -49,16 +49,16 @@ class CheckpointIO(lightning_bases.CheckpointIO):
         keep_best: How many of the best stay on the server too. Such a save is sent whatever
             `remote_every` says. Needs `monitor`.
         monitor: The `monitor` of a `ModelCheckpoint`, whose scores rank the saves.
-        mode: That callback's `mode`.
+        mode: That callback's `mode`, which is the default.
 
     Raises:
         UsageError: An argument is wrong.
     """
 
     # Also the values of a plugin that an earlier release pickled.
-    _ranking = Policy()
     _last_metrics: Mapping[str, float] = MappingProxyType({})
     _warned_of_monitor = False
+    _has_mode = True
 
     def __init__(
         self,
@@ -72,7 +72,7 @@ class CheckpointIO(lightning_bases.CheckpointIO):
         spool_dir: str | os.PathLike[str] | None = None,
         keep_best: int | None = None,
         monitor: str | None = None,
-        mode: Literal["min", "max"] = "min",
+        mode: Literal["min", "max"] | None = None,
     ) -> None:
         self.run = f"{names.check_run(run)}.checkpoints"
         names.check_count("remote_every", remote_every, least=1)
@@ -92,7 +92,7 @@ class CheckpointIO(lightning_bases.CheckpointIO):
             rank=0,
             **self._where,
         )
-        self._ranking = Policy(monitor, mode, keep_best)
+        self._has_mode = mode is not None
         self._saves = -1
         self._last_step: int | None = None
         self._only_here: str | None = None
@@ -108,7 +108,7 @@ class CheckpointIO(lightning_bases.CheckpointIO):
             ServerUnavailable: The node has none, and the server does not answer.
         """
         client = Client(self._address, **self._where)
-        return _NEWEST if has_weights(self.run, client, self._where["spool_dir"]) else None
+        return _NEWEST if has_weights(self.run, client) else None
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None
@@ -170,6 +170,10 @@ class CheckpointIO(lightning_bases.CheckpointIO):
                     self._submit(state, step, name, local_only=False)
         self._exporter.close()
 
+    @property
+    def _ranking(self) -> Policy:
+        return self._exporter._policy
+
     def _submit(
         self, state: dict[str, Any], step: int | None, name: str, *, local_only: bool
     ) -> None:
@@ -196,7 +200,7 @@ class CheckpointIO(lightning_bases.CheckpointIO):
 
     def _scores(self, checkpoint: Mapping[str, Any]) -> dict[Path, float] | None:
         """The best saves of the `ModelCheckpoint`s with our monitor, this one included."""
-        monitor, mode = self._ranking.monitor, self._ranking.mode
+        monitor = self._ranking.monitor
         states = {
             key: state
             for key, state in checkpoint.get("callbacks", {}).items()
@@ -213,7 +217,10 @@ class CheckpointIO(lightning_bases.CheckpointIO):
                 )
             return None
         # The callback's mode is only in its key. With the wrong one, the worst saves would stay.
-        opposite = "max" if mode == "min" else "min"
+        if not self._has_mode:
+            is_max = "'mode': 'max'" in next(iter(states))
+            self._exporter._policy = self._ranking.directed("max" if is_max else "min")
+        opposite = "max" if self._ranking.mode == "min" else "min"
         ours = [state for key, state in states.items() if f"'mode': {opposite!r}" not in key]
         if not ours:
             raise UsageError(

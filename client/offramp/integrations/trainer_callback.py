@@ -12,9 +12,12 @@ from typing import Any
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer_callback import CallbackHandler
 
+from offramp.config.direction import Mode
 from offramp.integrations.driver import CallbackBase, Progress
 from offramp.integrations.following import numbers_of, texts_of
 from offramp.remote.status import JobStatus
+
+_OF_THE_BEST = "metric_for_best_model", "greater_is_better"
 
 
 class ExportCallback(CallbackBase, TrainerCallback):
@@ -40,7 +43,8 @@ class ExportCallback(CallbackBase, TrainerCallback):
             logged and registered. The default is 600 seconds with `mlflow`, and else none.
         raise_on_error: Stop training on all ranks after a failed export. By default it is logged.
         **options: Any option of `Exporter` or of `Exporter.submit`, such as `monitor`. The
-            default of `files` is the trainer's tokenizer or processor.
+            default of `files` is the trainer's tokenizer or processor, and that of `mode` is its
+            `greater_is_better`.
 
     Raises:
         UsageError: An option is wrong. Some mistakes show only when training starts.
@@ -62,13 +66,12 @@ class ExportCallback(CallbackBase, TrainerCallback):
             partial(_report, _loggers(args), args, state, control, kwargs),
             labels=args.label_names or (),
             tokenizer=kwargs.get("processing_class"),
+            mode=_mode(args, self._driver.monitor),
         )
         self._driver.source.begin_validation(is_exported=False)
         self._training = True
-        exporter, monitor = self._driver.exporter, self._driver.monitor
         for logged in state.log_history:  # After a resume, it has the earlier evaluations.
-            if monitor is not None and exporter.improves(logged):
-                exporter.best_score = logged[monitor]
+            self._driver.exporter._note_score(logged)
 
     def on_step_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
@@ -116,6 +119,14 @@ class ExportCallback(CallbackBase, TrainerCallback):
         evaluated, self._evaluated = self._evaluated, {}
         if evaluated:
             self._driver.after_epoch(_progress(state, evaluated), validates=True)
+
+
+def _mode(args: TrainingArguments, monitor: str | None) -> Mode | None:
+    """`greater_is_better`, unless that is about another metric."""
+    theirs, is_greater = (getattr(args, name, None) for name in _OF_THE_BEST)
+    if is_greater is None or (theirs and monitor not in (theirs, f"eval_{theirs}")):
+        return None
+    return "max" if is_greater else "min"
 
 
 def _progress(state: TrainerState, metrics: Mapping[str, Any]) -> Progress:

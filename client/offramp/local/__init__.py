@@ -8,7 +8,6 @@ import shutil
 import tempfile
 import uuid
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
 from os import PathLike
@@ -19,7 +18,7 @@ import msgspec
 from torch import nn
 
 from offramp.config import names
-from offramp.errors import ExportFailed, IntegrityError, UsageError
+from offramp.errors import ExportFailed, UsageError
 from offramp.local import process
 from offramp.remote.status import Artifact, JobError, JobState, JobStatus
 from offramp.snapshot import take
@@ -36,9 +35,8 @@ from offramp.submit import arguments
 from offramp.submit.arguments import ExportOptions
 from offramp.submit.evidence import Evidence
 from offramp.submit.files import Files
-from offramp.transport import paths
+from offramp.transport import folders
 from offramp_export import manifest
-from offramp_export.manifest import Manifest
 from offramp_export.workspace import JobConfig, Report, Workspace
 
 _RUN = "local"
@@ -182,18 +180,14 @@ def _publish(
     sources[manifest.NAME].write_bytes(described.encode())
     artifacts[manifest.NAME] = _artifact(sources[manifest.NAME])
 
-    earlier = Manifest()
-    with suppress(OSError, IntegrityError):
-        earlier = manifest.decode((target / manifest.NAME).read_bytes(), "")
     for name in sources:
         if (target / name).is_dir():
             raise UsageError(
                 f"{target / name} is a folder, and the export has a file of that name."
             )
-        (target / name).parent.mkdir(parents=True, exist_ok=True)
-    for name in filter(paths.is_name, earlier.files.keys() - sources.keys()):
-        (target / name).unlink(missing_ok=True)
+    folders.remove_earlier(target, status.id, but=sources)
     for name, path in sources.items():
+        (target / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.move(path, target / name)
     return artifacts
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from offramp.errors import IntegrityError, ServerUnavailable, UsageError
 from offramp.remote.connection import Connection
 from offramp.remote.status import Artifact
-from offramp.transport import paths
+from offramp.transport import folders, paths
 from offramp.v1 import export_pb2 as pb
 
 _PATIENCE_SECONDS = 30.0
@@ -69,7 +69,8 @@ def download(
                     file.write(data)
                     if progress is not None:
                         progress(len(data))
+        folders.remove_earlier(folder, job_id, but=drafts)
         for name in drafts:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        for name, draft in drafts.items():
-            draft.replace(folder / name)
+        for name in sorted(drafts, key=lambda name: name == "manifest.json"):  # That comes last.
+            drafts[name].replace(folder / name)

@@ -21,6 +21,7 @@ from offramp.errors import (
     JobNotFound,
     OfframpError,
     RequestRejected,
+    ServerTooOld,
     ServerUnavailable,
     UsageError,
 )
@@ -133,6 +134,18 @@ class Connection:
                 yield from responses
             finally:
                 responses.cancel()
+
+    def require(self, protocol: int, timeout: float = CALL_SECONDS) -> pb.GetServerInfoResponse:
+        """Raise unless the server speaks this version of the protocol."""
+        request = pb.GetServerInfoRequest()
+        info: pb.GetServerInfoResponse = self.call("GetServerInfo", request, timeout)
+        if (theirs := info.protocol or 1) < protocol:
+            self.close()  # During an upgrade, the next replica may be a new one.
+            raise ServerTooOld(
+                f"The server at {self.address} is older than this client: it speaks protocol "
+                f"{theirs}, and the client {protocol}. Upgrade the server."
+            )
+        return info
 
     def close(self) -> None:
         """Let go of the channel, which ends with its last call. A later call connects again."""

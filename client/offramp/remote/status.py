@@ -93,6 +93,10 @@ class JobStatus:
             weights, `"rebuild"` if they matched only the worker's copy of the model, and None if
             it has none.
         removed: Whether its files are gone, so that it is only part of its run's history.
+        diverged: Whether its weights hold NaN. That is known once it has ended.
+        previous_aliases: The aliases that it had last before their present holders. They protect
+            it from retention.
+        kept_until: It has lost its pin or its alias, and retention leaves it until then.
     """
 
     id: str
@@ -117,6 +121,9 @@ class JobStatus:
     finished_at: datetime | None = None
     proof: Literal["trainer", "rebuild"] | None = None
     removed: bool = False
+    diverged: bool = False
+    previous_aliases: tuple[str, ...] = ()
+    kept_until: datetime | None = None
 
 
 @dataclass(frozen=True)
@@ -132,6 +139,7 @@ class RunStatus:
         job_counts: How many of its jobs are in each state.
         aliases: Job ids by alias, with `latest` and `best` where the run has them.
         last_submitted_at: When its newest job was submitted.
+        mode_is_guessed: Whether nobody has given `mode`, so that both ends of the metric are kept.
     """
 
     name: str
@@ -142,6 +150,7 @@ class RunStatus:
     job_counts: Mapping[JobState, int]
     aliases: Mapping[str, str]
     last_submitted_at: datetime | None
+    mode_is_guessed: bool = False
 
 
 @dataclass(frozen=True)

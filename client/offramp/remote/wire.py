@@ -49,6 +49,9 @@ def job_status(job: pb.Job) -> JobStatus:
         finished_at=_time(job, "finish_time"),
         proof=_PROOFS.get(job.proof),
         removed=job.removed,
+        diverged=job.diverged,
+        previous_aliases=tuple(job.previous_aliases),
+        kept_until=_time(job, "kept_until"),
     )
 
 
@@ -76,6 +79,7 @@ def run_status(run: pb.Run) -> RunStatus:
         job_counts={state: count for state, count in counts.items() if count},
         aliases=dict(sorted(run.aliases.items())),
         last_submitted_at=_time(run, "last_submit_time"),
+        mode_is_guessed=run.policy.mode_is_guessed,
     )
 
 

@@ -82,6 +82,7 @@ def deliver(
 
     `on_stored` is called for each chunk that the server confirms, which no failure can undo.
     """
+    connection.require(record.submission.protocol)
     chunks = {chunk.sha256: chunk for file in record.chunks.values() for chunk in file}
     request = requests.create_job(record)
     missing = list(_find_missing(connection, list(chunks.values())))

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Container, Iterator
 from typing import Any
 
-from offramp.upload.submission import Submission
+from offramp.upload.submission import Policy, Submission
 
 
 class SortedKeys:
@@ -41,16 +41,19 @@ class SortedKeys:
 
 
 class _Series:
-    """The snapshots that compete with each other: those of one run, rank and policy."""
+    """The snapshots that compete with each other: those of one run, rank, policy and health."""
 
-    def __init__(self, keep_best: int) -> None:
+    def __init__(self, policy: Policy) -> None:
         self.by_age = SortedKeys()
         self.by_loss = SortedKeys()
         self.witnesses = SortedKeys()
-        self._keep_best = keep_best
+        self._policy = policy
 
     def best(self) -> list[str]:
-        return list(itertools.islice(self.by_loss, self._keep_best))
+        places = range(min(self._policy.keep_best or 1, len(self.by_loss)))
+        if self._policy.mode_is_guessed:
+            return [self.by_loss[end] for place in places for end in (place, -1 - place)]
+        return [self.by_loss[place] for place in places]
 
     def protected(self) -> set[str]:
         return {*self.witness(), *self.best(), self.by_age[-1]} if self.by_age else set()
@@ -65,15 +68,15 @@ class Expendable:
 
     def __init__(self) -> None:
         self.keys = SortedKeys()
-        """In the order in which they should go: spare copies first, and then the oldest."""
-        self._order: dict[str, tuple[bool, int]] = {}
+        """In the order in which they should go: spare copies, diverged ones, and the oldest."""
+        self._order: dict[str, tuple[bool, bool, int]] = {}
         self._series: dict[tuple[object, ...], _Series] = {}
 
     def add(self, submission: Submission, *, is_spare_copy: bool = False) -> None:
         key, policy = submission.key, submission.policy
-        series = self._series.setdefault(_series_of(submission), _Series(policy.keep_best or 1))
+        series = self._series.setdefault(_series_of(submission), _Series(policy))
         unsure = series.protected() | {key}
-        self._order[key] = not is_spare_copy, submission.taken_ns
+        self._order[key] = not is_spare_copy, not submission.diverged, submission.taken_ns
         series.by_age.put(key, submission.taken_ns)
         if submission.is_witness:
             series.witnesses.put(key, submission.taken_ns)
@@ -134,4 +137,5 @@ def _series_of(submission: Submission) -> tuple[object, ...]:
         submission.dry_run,
         submission.local_only,
         submission.policy,
+        submission.diverged,
     )

@@ -27,6 +27,7 @@ def create_job(record: Record) -> pb.CreateJobRequest:
                 keep_best=policy.keep_best,
                 keep_last=policy.keep_last,
                 skip_superseded=policy.skip_superseded,
+                mode_is_guessed=policy.mode_is_guessed,
             ),
             dry_run=submission.dry_run,
             launch=pb.Launch(id=submission.launch, first_step=submission.first_step),

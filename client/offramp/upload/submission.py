@@ -11,12 +11,15 @@ from contextvars import ContextVar
 from datetime import UTC, datetime, timedelta
 from functools import cache
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
+from offramp.config import direction
+from offramp.config.direction import Mode
 from offramp.remote.status import JobError, JobState, JobStatus
 from offramp.snapshot.format.description import Extent
+from offramp.transport.protocol import PROTOCOL
 
 _EPOCH = datetime.fromtimestamp(0, UTC)
 _pushing = ContextVar("pushing", default=False)
@@ -24,10 +27,20 @@ _pushing = ContextVar("pushing", default=False)
 
 class Policy(Struct, frozen=True):
     monitor: str | None = None
-    mode: Literal["min", "max"] = "min"
+    mode: Mode = "min"
     keep_best: int | None = None
     keep_last: int | None = None
     skip_superseded: bool = False
+    mode_is_guessed: bool = False
+
+    def directed(self, trainers: Mode | None = None) -> Policy:
+        """For a user who gave no mode: the trainer's, else that of the metric's name.
+
+        A trainer's may be only its default, so it is a guess where the name contradicts it.
+        """
+        named = direction.of_name(self.monitor) if self.monitor else "min"
+        is_clear = len({trainers, named} - {None}) == 1 or not self.monitor
+        return structs.replace(self, mode=trainers or named or "min", mode_is_guessed=not is_clear)
 
     def loss(self, metrics: Mapping[str, float]) -> float | None:
         """The monitored value, signed so that less is better. None where it cannot be ranked."""
@@ -66,6 +79,10 @@ class Submission(Struct, frozen=True):
     """When it was taken, by the clock that began with `boot` and that nobody can set."""
     is_witness: bool = False
     """Whether later jobs may need this one for their proof."""
+    protocol: int = 1
+    """What its server must speak."""
+    diverged: bool = False
+    """Whether its weights hold NaN, which the uploader finds out."""
 
     def age(self) -> float:
         """The seconds since it was taken, even if the node's clock has been set meanwhile."""
@@ -140,15 +157,20 @@ class Launch:
             pushed=_pushing.get(),
             boot=_boot(),
             uptime_ns=uptime_ns,
+            protocol=PROTOCOL,
             **fields,
         )
+
+    def begin_at(self, step: int) -> None:
+        """Become another launch, which starts from the weights of this step."""
+        self._id, self._first_step, self._last_step = uuid.uuid4().hex[:16], step, step
 
     def _reach(self, step: int) -> None:
         if self._first_step is None or self._last_step is None:
             self._first_step = step
-        elif step <= self._first_step < self._last_step:
+        elif max(step, self._first_step) < self._last_step:
             # One exporter can outlive a training, as in a notebook whose cell is run again.
-            self._id, self._first_step = uuid.uuid4().hex[:16], step
+            self.begin_at(step)
         self._last_step = step
 
 

@@ -61,18 +61,20 @@ class File(_message.Message):
     def __init__(self, name: _Optional[str] = ..., chunks: _Optional[_Iterable[_Union[Digest, _Mapping]]] = ...) -> None: ...
 
 class Policy(_message.Message):
-    __slots__ = ("monitor", "mode", "keep_best", "keep_last", "skip_superseded")
+    __slots__ = ("monitor", "mode", "keep_best", "keep_last", "skip_superseded", "mode_is_guessed")
     MONITOR_FIELD_NUMBER: _ClassVar[int]
     MODE_FIELD_NUMBER: _ClassVar[int]
     KEEP_BEST_FIELD_NUMBER: _ClassVar[int]
     KEEP_LAST_FIELD_NUMBER: _ClassVar[int]
     SKIP_SUPERSEDED_FIELD_NUMBER: _ClassVar[int]
+    MODE_IS_GUESSED_FIELD_NUMBER: _ClassVar[int]
     monitor: str
     mode: Mode
     keep_best: int
     keep_last: int
     skip_superseded: bool
-    def __init__(self, monitor: _Optional[str] = ..., mode: _Optional[_Union[Mode, str]] = ..., keep_best: _Optional[int] = ..., keep_last: _Optional[int] = ..., skip_superseded: bool = ...) -> None: ...
+    mode_is_guessed: bool
+    def __init__(self, monitor: _Optional[str] = ..., mode: _Optional[_Union[Mode, str]] = ..., keep_best: _Optional[int] = ..., keep_last: _Optional[int] = ..., skip_superseded: bool = ..., mode_is_guessed: bool = ...) -> None: ...
 
 class Launch(_message.Message):
     __slots__ = ("id", "first_step")
@@ -142,7 +144,7 @@ class Artifact(_message.Message):
     def __init__(self, name: _Optional[str] = ..., digest: _Optional[_Union[Digest, _Mapping]] = ...) -> None: ...
 
 class Job(_message.Message):
-    __slots__ = ("id", "spec", "state", "stage", "error", "warnings", "artifacts", "timings", "graph_reused", "uploaded_bytes", "attempts", "create_time", "start_time", "finish_time", "pinned", "aliases", "location", "proof", "order_time", "removed")
+    __slots__ = ("id", "spec", "state", "stage", "error", "warnings", "artifacts", "timings", "graph_reused", "uploaded_bytes", "attempts", "create_time", "start_time", "finish_time", "pinned", "aliases", "location", "proof", "order_time", "removed", "diverged", "previous_aliases", "kept_until")
     class TimingsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -170,6 +172,9 @@ class Job(_message.Message):
     PROOF_FIELD_NUMBER: _ClassVar[int]
     ORDER_TIME_FIELD_NUMBER: _ClassVar[int]
     REMOVED_FIELD_NUMBER: _ClassVar[int]
+    DIVERGED_FIELD_NUMBER: _ClassVar[int]
+    PREVIOUS_ALIASES_FIELD_NUMBER: _ClassVar[int]
+    KEPT_UNTIL_FIELD_NUMBER: _ClassVar[int]
     id: str
     spec: JobSpec
     state: JobState
@@ -190,7 +195,10 @@ class Job(_message.Message):
     proof: Proof
     order_time: _timestamp_pb2.Timestamp
     removed: bool
-    def __init__(self, id: _Optional[str] = ..., spec: _Optional[_Union[JobSpec, _Mapping]] = ..., state: _Optional[_Union[JobState, str]] = ..., stage: _Optional[str] = ..., error: _Optional[_Union[JobError, _Mapping]] = ..., warnings: _Optional[_Iterable[str]] = ..., artifacts: _Optional[_Iterable[_Union[Artifact, _Mapping]]] = ..., timings: _Optional[_Mapping[str, float]] = ..., graph_reused: bool = ..., uploaded_bytes: _Optional[int] = ..., attempts: _Optional[int] = ..., create_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., start_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., finish_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., pinned: bool = ..., aliases: _Optional[_Iterable[str]] = ..., location: _Optional[str] = ..., proof: _Optional[_Union[Proof, str]] = ..., order_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., removed: bool = ...) -> None: ...
+    diverged: bool
+    previous_aliases: _containers.RepeatedScalarFieldContainer[str]
+    kept_until: _timestamp_pb2.Timestamp
+    def __init__(self, id: _Optional[str] = ..., spec: _Optional[_Union[JobSpec, _Mapping]] = ..., state: _Optional[_Union[JobState, str]] = ..., stage: _Optional[str] = ..., error: _Optional[_Union[JobError, _Mapping]] = ..., warnings: _Optional[_Iterable[str]] = ..., artifacts: _Optional[_Iterable[_Union[Artifact, _Mapping]]] = ..., timings: _Optional[_Mapping[str, float]] = ..., graph_reused: bool = ..., uploaded_bytes: _Optional[int] = ..., attempts: _Optional[int] = ..., create_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., start_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., finish_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., pinned: bool = ..., aliases: _Optional[_Iterable[str]] = ..., location: _Optional[str] = ..., proof: _Optional[_Union[Proof, str]] = ..., order_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., removed: bool = ..., diverged: bool = ..., previous_aliases: _Optional[_Iterable[str]] = ..., kept_until: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ...) -> None: ...
 
 class Limits(_message.Message):
     __slots__ = ("max_chunk_bytes", "max_message_bytes", "max_chunks", "max_snapshot_bytes", "max_metrics", "max_world_size", "max_page_size")
@@ -215,7 +223,7 @@ class GetServerInfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class GetServerInfoResponse(_message.Message):
-    __slots__ = ("versions", "limits", "time", "role")
+    __slots__ = ("versions", "limits", "time", "role", "protocol")
     class VersionsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -227,11 +235,13 @@ class GetServerInfoResponse(_message.Message):
     LIMITS_FIELD_NUMBER: _ClassVar[int]
     TIME_FIELD_NUMBER: _ClassVar[int]
     ROLE_FIELD_NUMBER: _ClassVar[int]
+    PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     versions: _containers.ScalarMap[str, str]
     limits: Limits
     time: _timestamp_pb2.Timestamp
     role: str
-    def __init__(self, versions: _Optional[_Mapping[str, str]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., role: _Optional[str] = ...) -> None: ...
+    protocol: int
+    def __init__(self, versions: _Optional[_Mapping[str, str]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., role: _Optional[str] = ..., protocol: _Optional[int] = ...) -> None: ...
 
 class FindMissingChunksRequest(_message.Message):
     __slots__ = ("digests",)

@@ -181,7 +181,7 @@ class ExportServiceServicer(object):
     """
 
     def GetServerInfo(self, request, context):
-        """Describes the server: its versions and its limits.
+        """Describes the server: its versions, its protocol and its limits.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -287,6 +287,7 @@ class ExportServiceServicer(object):
 
     def PinJob(self, request, context):
         """Protects a job from retention and deletion, or lifts that protection.
+        Retention then leaves it for a week.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -294,7 +295,8 @@ class ExportServiceServicer(object):
 
     def SetAlias(self, request, context):
         """Gives a successful job an alias within its run, taking it from the job that
-        had it. An alias protects its job as a pin does.
+        had it. An alias protects its job as a pin does, and keeps its previous
+        holder from retention.
 
         * FAILED_PRECONDITION: the job has not succeeded.
         """
@@ -303,7 +305,7 @@ class ExportServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def DeleteAlias(self, request, context):
-        """Removes an alias.
+        """Removes an alias. Retention leaves its jobs for a week.
 
         * NOT_FOUND: the run has no such alias.
         """

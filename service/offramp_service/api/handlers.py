@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 
 from google.protobuf.message import Message
 
+from offramp.transport.protocol import PROTOCOL
 from offramp.v1 import export_pb2 as pb
 from offramp_service.api import requests, responses
 from offramp_service.api.tokens import Caller, Role
@@ -18,8 +19,8 @@ from offramp_service.blobs import chunks
 from offramp_service.db import records
 from offramp_service.db.database import Transaction
 from offramp_service.db.model import Job
-from offramp_service.jobs import lifecycle, pools, submission, workers
-from offramp_service.runs import aliases, listing, removal
+from offramp_service.jobs import lifecycle, pools, receipts, submission, workers
+from offramp_service.runs import listing, marks, removal
 
 
 class Handlers:
@@ -35,7 +36,11 @@ class Handlers:
         with self._database.read() as tx:
             now = responses.time(tx.now)
         return pb.GetServerInfoResponse(
-            versions=versions(), limits=requests.LIMITS, time=now, role=caller.role.name.lower()
+            protocol=PROTOCOL,
+            versions=versions(),
+            limits=requests.LIMITS,
+            time=now,
+            role=caller.role.name.lower(),
         )
 
     def find_missing_chunks(self, request: pb.FindMissingChunksRequest, caller: Caller) -> Message:
@@ -57,12 +62,10 @@ class Handlers:
             *requests.upload_record(request),
             caller.holder,
         )
-        with suppress(Outage):  # A restored database may list chunks that are gone.
-            self._guard.catch_up()
-        with self._database.write() as tx:
-            seconds = self._settings.shard_timeout_seconds
-            answer = submission.submit(tx, self._lifecycle, new, seconds)
+        seconds = self._settings.shard_timeout_seconds
+        answer = self._guard.change(lambda tx: submission.submit(tx, self._lifecycle, new, seconds))
         if isinstance(answer, Job):
+            receipts.keep(self._database, self._storage, answer, new)
             return pb.CreateJobResponse(job=self._show(answer))
         return pb.CreateJobResponse(missing=map(responses.digest, answer))
 
@@ -117,17 +120,17 @@ class Handlers:
     def pin_job(self, request: pb.PinJobRequest, _: Caller) -> Message:
         with self._curating() as tx:
             job = _find(tx, request.job)
-            return pb.PinJobResponse(job=self._show(aliases.pin(tx, job, request.pinned)))
+            return pb.PinJobResponse(job=self._show(marks.pin(tx, job, request.pinned)))
 
     def set_alias(self, request: pb.SetAliasRequest, _: Caller) -> Message:
         alias = requests.alias(request.alias)
         with self._curating() as tx:
             job = _find(tx, request.job)
-            return pb.SetAliasResponse(job=self._show(aliases.set_alias(tx, job, alias)))
+            return pb.SetAliasResponse(job=self._show(marks.set_alias(tx, job, alias)))
 
     def delete_alias(self, request: pb.DeleteAliasRequest, _: Caller) -> Message:
         with self._curating() as tx:
-            aliases.delete_alias(tx, requests.name(request.run), requests.alias(request.alias))
+            marks.delete_alias(tx, requests.name(request.run), requests.alias(request.alias))
         return pb.DeleteAliasResponse()
 
     def prune_run(self, request: pb.PruneRunRequest, _: Caller) -> Message:

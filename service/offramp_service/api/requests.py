@@ -115,6 +115,7 @@ def policy(message: pb.Policy) -> Policy:
         maximize=message.mode == pb.MODE_MAX,
         keep_best=message.keep_best if message.HasField("keep_best") else None,
         keep_last=message.keep_last if message.HasField("keep_last") else None,
+        mode_is_guessed=message.mode_is_guessed,
     )
     _within(value.keep_best or 0, 0, math.inf, "keep_best")
     _within(value.keep_last or 0, 0, math.inf, "keep_last")

@@ -61,6 +61,7 @@ def job(value: Job, storage: Storage) -> pb.Job:
         location=storage.location(value.prefix) if value.prefix else "",
         order_time=_from_micros(value.submit_micros),
         removed=value.removal is not None,
+        kept_until=time(value.kept_until),
     )
 
 

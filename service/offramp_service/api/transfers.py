@@ -99,8 +99,8 @@ class Transfers:
 
     async def read_artifact(self, call: Rpc[pb.ReadArtifactRequest]) -> None:
         request = await call.request()
-        key, size = await self._reads(locate, self._backend, request)
-        position = request.offset
+        key, digest = await self._reads(locate, self._backend, request)
+        position, size = request.offset, digest.size
         if position == size:
             return
         with closing(self._backend.storage.read(key, position)) as blocks:
@@ -111,7 +111,7 @@ class Transfers:
                     metrics.SENT_BYTES.inc(len(block))
             except MissingObject:
                 # A deletion or a retry in the meantime is the likely cause, and the better answer.
-                if await self._reads(locate, self._backend, request) != (key, size):
+                if await self._reads(locate, self._backend, request) != (key, digest):
                     raise Changed(
                         f"{request.name} has just been replaced. Read it again."
                     ) from None
@@ -155,8 +155,8 @@ class Transfers:
         metrics.RECEIVED_BYTES.inc(digest.size)
 
 
-def locate(backend: Backend, request: pb.ReadArtifactRequest) -> tuple[str, int]:
-    """An artifact's key and size."""
+def locate(backend: Backend, request: pb.ReadArtifactRequest) -> tuple[str, Digest]:
+    """An artifact's key and digest."""
     with backend.database.read() as tx:
         job = records.resolve(tx, requests.reference(request.job))
     digest = job.artifacts.get(request.name)
@@ -171,4 +171,4 @@ def locate(backend: Backend, request: pb.ReadArtifactRequest) -> tuple[str, int]
         raise Invalid(f"The offset is {request.offset}, and must be 0 or more.")
     if request.offset > digest.size:
         raise OutOfRange(f"The offset is {request.offset}, past the {digest.size} bytes.")
-    return f"{job.prefix}{request.name}", digest.size
+    return f"{job.prefix}{request.name}", digest

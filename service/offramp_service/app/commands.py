@@ -25,6 +25,7 @@ _METAVARS = {
     "credentials": "SOURCE",
     "format": "FORMAT",
     "level": "LEVEL",
+    "pool": "NAME",
     **dict.fromkeys(["file", "cert", "key", "ca"], "FILE"),
 }
 
@@ -85,7 +86,7 @@ def worker(**flags: Any) -> None:
     )
 )
 def reindex(**flags: Any) -> None:
-    """Enter the storage's exports, aliases and pins in the database, which may be empty.
+    """Enter the storage's exports, waiting jobs, aliases and pins in the database.
 
     It deletes no export, and is safe while servers run. They do the same by themselves when they
     find that their database is new or was restored.
@@ -106,4 +107,6 @@ def reindex(**flags: Any) -> None:
             found = backend.guard.reindex()
     for prefix, why in found.passed_over.items():
         click.echo(f"Passed over {storage.location(prefix)!a}: {ascii(why)[1:-1]}.")
+    if found.found:
+        click.echo(f"Found {found.found} job(s) that had yet to be exported.")
     click.echo(f"Adopted {found.adopted} export(s). {found.missing} had lost their files.")

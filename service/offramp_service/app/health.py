@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 
 from offramp_service.backend import Backend
-from offramp_service.base.errors import Outage
+from offramp_service.base.errors import Outage, Outdated
 from offramp_service.base.logs import log
 
 CHECK_SECONDS = 2
@@ -18,6 +18,7 @@ class Health:
         self._backend = backend
         self._passed: float | None = time.monotonic()
         self.stopping = False
+        self.is_outdated = False
 
     def check(self) -> None:
         try:
@@ -27,6 +28,7 @@ class Health:
             if self._passed is not None:
                 log.error("unhealthy", reason=str(outage))
             self._passed = None
+            self.is_outdated |= isinstance(outage, Outdated)
         else:
             if self._passed is None:
                 log.info("healthy again")

@@ -9,7 +9,7 @@ import signal
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import AsyncExitStack, ExitStack, contextmanager
+from contextlib import AsyncExitStack, ExitStack, contextmanager, suppress
 from typing import NoReturn
 
 from offramp.transport.allocator import keep_freed_blocks
@@ -33,7 +33,7 @@ _SCRATCH_SECONDS = 30
 
 
 def run(settings: Settings) -> NoReturn:
-    """Serve until SIGTERM or SIGINT. Returns only by raising why the start failed."""
+    """Serve until a signal comes or the database is upgraded. Raises if the start fails."""
     logs.configure(settings.log_level, settings.log_format)
     os.umask(0o077)
     keep_freed_blocks()
@@ -53,7 +53,7 @@ def run(settings: Settings) -> NoReturn:
     logging.shutdown()
     sys.stdout.flush()
     # Python would wait for every pool's threads, and one may hang on a database that is gone.
-    os._exit(0)
+    os._exit(int(health.is_outdated))
 
 
 async def _serve(
@@ -88,7 +88,11 @@ async def _serve(
             stack.push_async_callback(asyncio.to_thread, worker.stop, hurry)
         if address:
             log.info("listening", address=address, storage=backend.storage.location(""))
-        await stop.wait()
+        while not (stop.is_set() or health.is_outdated):
+            with suppress(TimeoutError):
+                await asyncio.wait_for(stop.wait(), CHECK_SECONDS)
+        if health.is_outdated:  # Its jobs could not be finished, so others will take them.
+            hurry.set()
         log.info("stopping")
 
 

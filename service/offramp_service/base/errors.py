@@ -61,6 +61,10 @@ class DiskFull(Outage):
     pass
 
 
+class Outdated(Outage):
+    """The database has another version than this process, for which that outage never ends."""
+
+
 @contextmanager
 def disk_errors(what: str) -> Iterator[None]:
     """Turn the operating system's errors about `what` into outages."""

@@ -102,6 +102,8 @@ class Settings(BaseSettings):
     """keys, from the AWS_ variables; or role: a web identity, an ECS task's or an instance's."""
     workers: int = Field(default=1, ge=0, le=256)
     """How many jobs this process runs at once."""
+    pool: str | None = Field(default=None, pattern=r"^[A-Za-z0-9-]{1,63}$")
+    """A name for this kind of worker, with which its pool's name begins."""
     allowed_factories: Annotated[tuple[str, ...], NoDecode, BeforeValidator(_words)] = ()
     """Factories that named architectures may call, such as 'torchvision.models:*', by commas."""
     allowed_packages: Annotated[tuple[str, ...], NoDecode, BeforeValidator(_words)] = ()
@@ -116,6 +118,8 @@ class Settings(BaseSettings):
     """How long a job's process may run."""
     job_memory_bytes: _Size | None = None
     """How much memory a job may use, such as 16GiB."""
+    job_input_bytes: _Size | None = None
+    """The largest snapshot that a job may put on the disk."""
     job_output_bytes: _Size | None = None
     """How much a job may write."""
     job_processes: _Count | None = None
@@ -123,7 +127,7 @@ class Settings(BaseSettings):
     job_threads: _Count | None = None
     """How many threads a job computes with."""
     max_attempts: _Count = 5
-    """A job fails once this many of its attempts have ended with a worker's death."""
+    """A job fails after this many deaths of its worker, or ten times as many other setbacks."""
     worker_timeout_seconds: _Seconds = 20
     """A worker that is silent this long counts as dead, and its jobs move."""
     drain_seconds: float = Field(default=60, ge=0, le=10**9)

@@ -33,6 +33,12 @@ class Listing:
         graphs = (layout.GRAPH_PREFIX.match(e.key) for e in storage.entries(f"{layout.GRAPHS}/"))
         return Listing(expected, stored, {match[0] for match in graphs if match})
 
+    @property
+    def keys(self) -> dict[str, str]:
+        """Of the stored chunks, by hash. Of several copies, the newest."""
+        by_age = sorted(self.chunks, key=lambda entry: entry.time)
+        return {_sha256(entry.key): entry.key for entry in by_age}
+
     def apply(self, tx: Transaction, *, storage_is_still: bool) -> None:
         """Count absent chunks as missing, and have unlisted objects collected in time."""
         present = {entry.key for entry in self.chunks}
@@ -40,7 +46,7 @@ class Listing:
         listed |= set(tx.execute(sa.select(schema.graphs.c.prefix)).scalars())
         unlisted = (present | self.graphs) - listed
         # A chunk that was collected and sent again since a backup has another key now.
-        copies = {key.split("/")[-1].partition(".")[0]: key for key in unlisted & present}
+        copies = {_sha256(key): key for key in unlisted & present}
         for sha256, key in self.expected.items():
             if key not in present:
                 copy = copies.get(sha256) if storage_is_still else None
@@ -49,6 +55,10 @@ class Listing:
                     unlisted.remove(copy)
         for key in unlisted:
             garbage.reserve(tx, key, _UNLISTED_SECONDS)
+
+
+def _sha256(key: str) -> str:
+    return key.split("/")[-1].partition(".")[0]
 
 
 def _keys(tx: Transaction) -> dict[str, str]:

@@ -7,11 +7,12 @@ import hashlib
 import msgspec
 import sqlalchemy as sa
 
-from offramp_service.blobs import chunks
+from offramp_service.blobs import chunks, garbage
 from offramp_service.db import records
 from offramp_service.db.database import Transaction, batches
 from offramp_service.db.model import Job, Part
 from offramp_service.db.schema import members, parts
+from offramp_service.storage import layout
 
 
 def add(tx: Transaction, job: Job, part: Part, fingerprint: str) -> None:
@@ -51,6 +52,7 @@ def nonces(tx: Transaction, job: Job) -> dict[int, str]:
 def give_up(tx: Transaction, job: Job) -> Job:
     for part in load(tx, job.id):
         chunks.unpin(tx, part.digests)
+    garbage.discard(tx, layout.receipts(job.id))
     tx.execute(parts.update().where(parts.c.job_id == job.id).values(record=None))
     return records.update(tx, job, holds_snapshot=False, due=None)
 

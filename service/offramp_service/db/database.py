@@ -22,9 +22,10 @@ from alembic.config import Config
 from alembic.util import CommandError
 from sqlalchemy.dialects import postgresql, sqlite
 
-from offramp_service.base.errors import BadSetting, DiskFull, Outage
+from offramp_service.base.errors import BadSetting, DiskFull, Outage, Outdated
 from offramp_service.base.settings import Settings, spell
 from offramp_service.db.queue import Queue
+from offramp_service.db.schema import REVISION
 from offramp_service.db.signals import CHANNEL, QUEUED, UNTIDY, Signals
 
 T = TypeVar("T")
@@ -64,10 +65,18 @@ class Transaction:
         """Call it if the transaction commits."""
         self.callbacks.append(callback)
 
-    def enqueue(self, job_id: str, run: str, pool: str | None) -> str:
+    def check_revision(self) -> None:
+        found = self.execute(sa.text("SELECT version_num FROM alembic_version")).scalar()
+        if found != REVISION:
+            raise Outdated(
+                f"The database has version {found}, and this process knows {REVISION}. Upgrade "
+                "the process, or if the database was restored, start it again."
+            )
+
+    def enqueue(self, job_id: str, owner: str, turn: int, pool: str | None) -> str:
         """Give the job a place in the queue, and return its ticket."""
         self.topics.add(QUEUED)
-        return self._queue.enqueue(self.connection, job_id, run, pool)
+        return self._queue.enqueue(self.connection, job_id, owner, turn, pool)
 
     def withdraw(self, ticket: str) -> None:
         """Spare the workers a ticket that no job holds any more. They would only drop it."""
@@ -108,7 +117,7 @@ class Database:
         config.set_main_option("script_location", folder.replace("%", "%%"))
         setting = spell("database_url" if self.is_shared else "data_dir")
         try:
-            with self.write() as tx:
+            with self._write() as tx:
                 config.attributes["connection"] = tx.connection
                 command.upgrade(config, "head")
             with outages():
@@ -135,7 +144,7 @@ class Database:
 
     def check(self) -> None:
         with self.read() as tx:
-            tx.execute(sa.text("SELECT version_num FROM alembic_version"))
+            tx.check_revision()
 
     def close(self) -> None:
         self._closed.set()
@@ -149,6 +158,13 @@ class Database:
 
     @contextmanager
     def write(self) -> Iterator[Transaction]:
+        """A migration takes the same lock, so no write comes after one that outdates it."""
+        with self._write() as tx:
+            tx.check_revision()
+            yield tx
+
+    @contextmanager
+    def _write(self) -> Iterator[Transaction]:
         if not self._turn.acquire(timeout=_LOCK_SECONDS):
             raise Outage("The database does not answer.")
         try:
@@ -222,6 +238,7 @@ def _postgresql_engine(url: sa.URL) -> sa.Engine:
     def configure(connection: Any, _: object) -> None:
         connection.execute(f"SET idle_in_transaction_session_timeout = '{_FROZEN_SECONDS}s'")
         connection.execute(f"SET lock_timeout = '{_LOCK_SECONDS}s'")
+        connection.execute(f"SET offramp.revision = '{REVISION}'")  # See revision 0006.
         connection.commit()
 
     return engine

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from enum import StrEnum
-from typing import Literal
+from typing import ClassVar, Literal
 
 from msgspec import Struct
 
@@ -39,6 +39,7 @@ class Policy(Struct, frozen=True, omit_defaults=True):
     maximize: bool = False
     keep_best: int | None = None
     keep_last: int | None = None
+    mode_is_guessed: bool = False
 
     @property
     def removes(self) -> bool:
@@ -111,6 +112,7 @@ class Job(Struct, frozen=True, omit_defaults=True, kw_only=True):
     proof: Proof | None = None
     proved_by: str | None = None
     """The job in which the worker's model matched the trainer's. Even a failed job may have one."""
+    diverged: bool = False
     uploaded_bytes: int = 0
     queue_time: float | None = None
     start_time: float | None = None
@@ -126,6 +128,8 @@ class Job(Struct, frozen=True, omit_defaults=True, kw_only=True):
 
     ticket: str | None = None
     """Names the job's one valid place in the queue. It fences off workers that lost the job."""
+    turn: int = 0
+    """The ticket's priority among those of its token."""
     pool: str | None = None
     """The pool of workers in whose queue the ticket is. None is the queue that all share."""
     awaits_pool: bool = False
@@ -133,9 +137,12 @@ class Job(Struct, frozen=True, omit_defaults=True, kw_only=True):
     awaits: str | None = None
     """The job that has to run before it, for its proof."""
     worker: str | None = None
+    worker_pool: str | None = None
     attempts: int = 0
-    losses: tuple[str, ...] = ()
-    """For each attempt that ended without a verdict, why."""
+    setbacks: int = 0
+    """A measure of the attempts that ended without a result."""
+    verdict: Failure | None = None
+    """Set once those are too many. A last attempt runs none of its code, and saves the weights."""
     draft: str | None = None
     """The prefix that the running attempt writes under."""
     prefix: str | None = None
@@ -144,6 +151,9 @@ class Job(Struct, frozen=True, omit_defaults=True, kw_only=True):
 
     pinned: bool = False
     aliases: tuple[str, ...] = ()
+    previous_aliases: tuple[str, ...] = ()
+    kept_until: float | None = None
+    """The end of the week that it gets when it loses the last of those three."""
     series: str | None = None
     """Retention compares a job only with others of its series, and spares one that has none."""
     adopted: bool = False
@@ -156,16 +166,29 @@ class Job(Struct, frozen=True, omit_defaults=True, kw_only=True):
         return self.spec.run
 
     @property
+    def first_step(self) -> int | None:
+        """The step with which the job's launch began, as far as is known."""
+        first = self.spec.launch.first_step
+        return self.spec.step if first is None else first
+
+    @property
     def is_whole(self) -> bool:
         return self.arrived == self.world_size
 
     @property
+    def is_marked(self) -> bool:
+        return self.pinned or bool(self.aliases or self.previous_aliases)
+
+    @property
     def is_protected(self) -> bool:
-        return self.pinned or bool(self.aliases)
+        return self.is_marked or self.kept_until is not None
 
 
 class Result(Struct, frozen=True):
     """How an attempt ended."""
+
+    KEPT: ClassVar = ("warnings", "timings", "graph_reused", "proof", "proved_by", "diverged")
+    """What a job and its manifest hold too, under the same names."""
 
     failure: Failure | None = None
     stage: str = ""
@@ -174,5 +197,6 @@ class Result(Struct, frozen=True):
     graph_reused: bool = False
     proof: Proof | None = None
     proved_by: str | None = None
+    diverged: bool = False
     artifacts: dict[str, Digest] = {}
     log: str = ""

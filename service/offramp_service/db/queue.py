@@ -1,8 +1,8 @@
 """The queue, which DBOS keeps in our database.
 
-A ticket is one entry of the queue: the id of a DBOS workflow. A job's state stays in the job's own
-row, which names the one valid ticket, so a ticket that is delivered late or twice does no harm.
-A ticket is a turn for its run: that run's queued jobs may trade theirs (see `jobs.scheduling`).
+A ticket is one entry of the queue: the id of a DBOS workflow. DBOS shares the workers between the
+tokens, delivers a token's tickets by their turn, and delivers those of a dead worker again. A job's
+row names its one valid ticket, so one that is delivered late or twice does no harm.
 Besides the queue that all workers share, each pool of them has its own (see `jobs.pools`).
 """
 
@@ -11,7 +11,7 @@ from __future__ import annotations
 import logging
 import secrets
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import sqlalchemy as sa
 from dbos import DBOS, DBOSClient, DBOSPortableJSONSerializer, WorkflowStatus, error
@@ -33,6 +33,7 @@ def _is_worth_logging(record: logging.LogRecord) -> bool:
     kind = record.exc_info[0] if record.exc_info else None
     return kind not in (
         error.DBOSNonExistentWorkflowError,
+        error.DBOSWorkflowConflictIDError,
         error.DBOSWorkflowCancelledError,
         error.DBOSAwaitedWorkflowCancelledError,
     )
@@ -57,7 +58,9 @@ class Queue:
     def migrate(self) -> None:
         DBOS.migrate(self._url)
 
-    def enqueue(self, connection: sa.Connection, job_id: str, run: str, pool: str | None) -> str:
+    def enqueue(
+        self, connection: sa.Connection, job_id: str, owner: str, turn: int, pool: str | None
+    ) -> str:
         # DBOS breaks a tie in time by the id, and an older SQLite counts only whole seconds.
         ticket = f"{time.time_ns():016x}.{job_id}.{secrets.token_hex(6)}"
         self._client.enqueue_in_transaction(
@@ -66,7 +69,8 @@ class Queue:
                 "workflow_name": _WORKFLOW,
                 "queue_name": _name(pool),
                 "workflow_id": ticket,
-                "queue_partition_key": run,
+                "queue_partition_key": owner or "unknown",
+                "priority": turn,
                 "app_version": _VERSION,
             },
             job_id,
@@ -76,8 +80,7 @@ class Queue:
 
     def resize(self, slots: int, pool: str) -> None:
         """Set how many tickets a process takes at once. DBOS has one figure for all of them."""
-        # With a limit per partition, DBOS draws a run at random and then its oldest ticket. So
-        # no run can starve another.
+        # With a limit per partition, DBOS draws a token at random and then its first ticket.
         for name in (_name(None), _name(pool)):
             self._client.register_queue(
                 name,
@@ -89,6 +92,10 @@ class Queue:
     def taken(self) -> dict[str, str | None]:
         """The tickets that workers have taken and not finished, each with its worker."""
         return {item.workflow_id: item.executor_id for item in self._list(["PENDING"])}
+
+    def recover(self, dead_workers: Collection[str]) -> None:
+        """Put their tickets back in their places. Only for a process that consumes."""
+        DBOS.recover_workflows(list(dead_workers))
 
     def used(self, limit: int) -> list[str]:
         """Tickets that will not be delivered again. DBOS keeps them until they are forgotten."""
@@ -104,14 +111,14 @@ class Queue:
         """Call `handle(ticket)` in a thread for each ticket that this process takes."""
 
         @DBOS.step(name="attempt")
-        def attempt(job_id: str, ticket: str) -> None:
+        def attempt(ticket: str) -> None:
             handle(ticket)
 
-        # The job's row counts lost workers, and fails the job with a reason. `job_id` is only the
-        # ticket's first holder, and stays because stored tickets have both arguments.
+        # The job's row has the cap on attempts. `job_id` is only the ticket's first holder, and
+        # stays because stored tickets have both arguments.
         @DBOS.workflow(name=_WORKFLOW, max_recovery_attempts=None)
         def export(job_id: str, ticket: str) -> None:
-            attempt(job_id, ticket)
+            attempt(ticket)
 
         self.launch(worker_id, [_name(None), _name(pool)])
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
+from datetime import UTC, datetime
 from typing import Any
 
 import msgspec
@@ -49,7 +50,14 @@ class Removed(NotFound):
 
 def warnings(job: Job) -> tuple[str, ...]:
     """All that a user is to be told."""
-    return (*job.notices, *job.warnings, *([_REMOVALS[job.removal]] if job.removal else []))
+    found = [*job.notices, *job.warnings]
+    if job.kept_until and job.spec.policy.removes:
+        until = datetime.fromtimestamp(job.kept_until, UTC)
+        found.append(
+            f"This job has lost its pin or its alias, and stays until {until:%Y-%m-%d %H:%M} UTC. "
+            "Then the run's keep_best and keep_last may remove it."
+        )
+    return (*found, *([_REMOVALS[job.removal]] if job.removal else []))
 
 
 def find(tx: Transaction, job_id: str) -> Job | None:
@@ -199,7 +207,11 @@ def row(job: Job) -> dict[str, Any]:
         "series": job.series,
         "loss": job.spec.policy.score(job.spec.metrics),
         "ticket": job.ticket,
-        "pool": job.pool,
+        "pool": job.worker_pool if job.state is State.RUNNING else job.pool,
+        "owner": job.owner,
+        "turn": job.turn if job.state is State.QUEUED else None,
+        "diverged": job.diverged,
+        "kept_until": job.kept_until,
         "record": msgspec.msgpack.encode(job),
     }
 

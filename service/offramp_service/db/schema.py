@@ -17,7 +17,10 @@ from sqlalchemy import (
     MetaData,
     Table,
     Text,
+    false,
 )
+
+REVISION = "0006"
 
 metadata = MetaData()
 
@@ -41,7 +44,11 @@ jobs = Table(
     Column("series", Text),
     Column("loss", Double),  # The score under the job's own policy.
     Column("ticket", Text),
-    Column("pool", Text),
+    Column("pool", Text),  # The one whose queue has the job, or whose worker runs it.
+    Column("owner", Text),
+    Column("turn", BigInteger),  # While it is queued.
+    Column("diverged", Boolean, nullable=False, server_default=false()),
+    Column("kept_until", Double),
     Index("jobs_by_time", "submit_micros", "id"),
     Index("jobs_by_state", "state", "submit_micros", "id"),
     Index("jobs_by_run", "run", "submit_micros", "id"),
@@ -53,6 +60,9 @@ jobs = Table(
     Index("jobs_by_series", "series", "state", "submit_micros", "id"),
     Index("jobs_by_loss", "series", "loss", "submit_micros", "id"),
     Index("jobs_by_ticket", "ticket"),
+    Index("jobs_by_turn", "owner", "turn"),
+    Index("jobs_by_run_turn", "run", "turn"),
+    Index("jobs_by_kept_until", "kept_until"),
 )
 
 parts = Table(
@@ -112,7 +122,7 @@ runs = Table(
     Column("policy_micros", BigInteger, nullable=False),
 )
 
-# The aliases of each run, with `latest`, `best` and its pins.
+# The aliases of each run, with `latest` and `best`, and the other marks of `runs.marks`.
 pointers = Table(
     "pointers",
     metadata,
@@ -216,6 +226,14 @@ receivers = Table(
     metadata,
     Column("id", Text, primary_key=True),
     Column("sequence", BigInteger, nullable=False),
+)
+
+# Who is signed in to the web page.
+sessions = Table(
+    "sessions",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("due", Double, nullable=False),
 )
 
 # Random values that all the processes of a service share.

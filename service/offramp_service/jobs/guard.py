@@ -1,9 +1,9 @@
 """Keeps a database that is out of date from deleting or overwriting anything.
 
-The database and the storage's marker each hold a generation. Whoever is about to write an export
-or a pointer, or to delete an object, first raises the database's and then copies it to the marker.
-So a database with a lower one than the marker's is a backup, and has missed some change. It must
-catch up with the storage before it may make another.
+The database and the storage's marker each hold a generation. Whoever is about to accept a job, to
+write an export or a pointer, or to delete an object, first raises the database's and then copies it
+to the marker. So a database with a lower one than the marker's is a backup, and has missed some
+change. It must catch up with the storage before it may make another.
 """
 
 from __future__ import annotations
@@ -93,6 +93,6 @@ class Guard:
     def _reindex(self, lag: Lag | None) -> Summary:
         found = Reindexing(self._database, self._storage, self._lifecycle, lag).run()
         if found != Summary():
-            counts = {"adopted": found.adopted, "missing": found.missing}
+            counts = {"adopted": found.adopted, "found": found.found, "missing": found.missing}
             log.warning("storage reindexed", **counts, passed_over=len(found.passed_over))
         return found

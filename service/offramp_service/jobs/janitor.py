@@ -18,7 +18,7 @@ from offramp_service.db.signals import UNTIDY
 from offramp_service.jobs.guard import Guard
 from offramp_service.jobs.lifecycle import Lifecycle, holder
 from offramp_service.jobs.submission import stop_waiting
-from offramp_service.runs import pointer_objects, pointers, removal
+from offramp_service.runs import marks, pointer_objects, pointers, removal
 from offramp_service.runs.pointers import Pointer
 from offramp_service.storage import Storage, layout
 
@@ -40,6 +40,7 @@ class Janitor:
     def sweep(self) -> None:
         """Do a batch of each chore, and signal if there may be more."""
         self._each(_overdue, self._expire)
+        self._each(marks.lapsed, _lapse)
         self._each(chunks.unused, chunks.collect)
         self._each(announcements.stale, announcements.drop)
         self._each(graphs.idle, graphs.drop)
@@ -87,7 +88,7 @@ class Janitor:
         with self.database.write() as tx:
             for ticket in tickets:
                 if job := holder(tx, ticket):
-                    self.lifecycle.lose_attempt(tx, job, "A worker dropped it.")
+                    self.lifecycle.put_off(tx, job, "A worker dropped the job.")
             if len(tickets) == _BATCH:
                 tx.topics.add(UNTIDY)
         with outages():
@@ -115,6 +116,10 @@ class Janitor:
 
 def _overdue(tx: Transaction, limit: int) -> list[Job]:
     return records.select(tx, jobs.c.due <= tx.now, limit=limit)
+
+
+def _lapse(tx: Transaction, job: Job) -> None:
+    removal.apply_retention(tx, marks.end_grace(tx, job))
 
 
 def _stale(tx: Transaction) -> _Stale:

@@ -19,11 +19,15 @@ from offramp_service.db.model import Job, Result, State
 from offramp_service.db.schema import jobs
 from offramp_service.jobs import scheduling
 from offramp_service.jobs.pools import AWAITED_SECONDS, Route
-from offramp_service.runs import pointers, ranking, removal
+from offramp_service.runs import marks, pointers, ranking, removal
 from offramp_service.runs.pointers import Pointer
 from offramp_service.storage import layout
 
 _DAY = 24 * 3600
+_DEATH = 10
+"""As so many setbacks. Most others are outages, for which no job is to blame."""
+_WITHOUT_WEIGHTS = ("worker_lost", "too_many_attempts", "too_large")
+"""Failures after which a sound snapshot may be the only copy of the weights."""
 _SUPERSEDED = Failure(
     "superseded",
     "Newer or better jobs succeeded while this one waited, so keep_best and keep_last would have "
@@ -32,7 +36,13 @@ _SUPERSEDED = Failure(
 
 
 def enqueue(tx: Transaction, job: Job, **changes: Any) -> Job:
-    """Queue a job. Whoever was running it loses it."""
+    """Queue a job with a new ticket. Whoever was running it loses it."""
+    turn = scheduling.next_turn(tx, job)
+    ticket = tx.enqueue(job.id, job.owner, turn, changes.get("pool", job.pool))
+    return _wait(tx, job, ticket=ticket, turn=turn, **changes)
+
+
+def _wait(tx: Transaction, job: Job, **changes: Any) -> Job:
     garbage.discard(tx, job.draft)
     tx.topics.add(job.id)
     tx.afterwards(lambda: log.info("job queued", job_id=job.id, run=job.run))
@@ -41,7 +51,6 @@ def enqueue(tx: Transaction, job: Job, **changes: Any) -> Job:
         job,
         state=State.QUEUED,
         stage="queue",
-        ticket=tx.enqueue(job.id, job.run, changes.get("pool", job.pool)),
         queue_time=job.queue_time if job.state is State.QUEUED else tx.now,
         error=None,
         finish_time=None,
@@ -88,10 +97,11 @@ def retry(tx: Transaction, job: Job) -> Job:
             "`offramp flush` on the nodes that hold them."
         )
     timings = {"upload": job.timings.get("upload", 0.0)}
-    return enqueue(tx, job, warnings=(), timings=timings, graph_reused=False, losses=(), pool=None)
+    job = replace(job, setbacks=0, verdict=None)
+    return enqueue(tx, job, warnings=(), timings=timings, graph_reused=False, pool=None)
 
 
-def claim(tx: Transaction, ticket: str, worker: str) -> Job | None:
+def claim(tx: Transaction, ticket: str, worker: str, pool: str | None = None) -> Job | None:
     """Start an attempt at the most urgent job of the ticket's run. None if the ticket is void."""
     job = holder(tx, ticket)
     if job is None or job.state is State.RUNNING:
@@ -107,6 +117,7 @@ def claim(tx: Transaction, ticket: str, worker: str) -> Job | None:
         state=State.RUNNING,
         stage="rebuild",
         worker=worker,
+        worker_pool=pool,
         attempts=attempt,
         start_time=tx.now,
         warnings=(),
@@ -116,8 +127,9 @@ def claim(tx: Transaction, ticket: str, worker: str) -> Job | None:
 
 
 def holder(tx: Transaction, ticket: str) -> Job | None:
-    """The job for which the ticket is good, if there is one."""
-    return records.first(tx, jobs.c.ticket == ticket)
+    """The job for which the ticket is good. No ticket is good for a job that has ended."""
+    job = records.first(tx, jobs.c.ticket == ticket)
+    return None if job is None or job.state.is_final else job
 
 
 def discard_draft(tx: Transaction, job_id: str, draft: str | None) -> None:
@@ -139,23 +151,33 @@ class Lifecycle:
             return job
         return self.end(tx, job, State.CANCELLED, Failure("cancelled", "The job was cancelled."))
 
-    def lose_attempt(self, tx: Transaction, job: Job, why: str) -> None:
-        """Queue the job again. Its last attempt runs none of its code, and saves the weights."""
-        tx.afterwards(lambda: log.warning("job lost an attempt", job_id=job.id, reason=why))
-        if failure := self.hopeless(job):
-            self.end(tx, job, State.FAILED, failure)
-        else:
-            enqueue(tx, job, losses=(*job.losses, why))
+    def put_off(self, tx: Transaction, job: Job, why: str) -> None:
+        """Queue a job whose attempt was given up."""
+        failure = Failure("too_many_attempts", f"{why} Too many attempts have been given up.")
+        if counted := self._count(tx, job, failure, 1):
+            enqueue(tx, counted, warnings=(f"{why} The job will be tried again.",))
 
-    def hopeless(self, job: Job) -> Failure | None:
-        """The failure of a job that has lost too many attempts."""
-        if len(job.losses) < self.max_attempts:
-            return None
+    def lose_attempt(self, tx: Transaction, job: Job, why: str, *, is_recovered: bool) -> None:
+        """Queue a job whose worker or sandbox died. If DBOS recovers its ticket, it keeps that."""
+        tx.afterwards(lambda: log.warning("job lost an attempt", job_id=job.id, reason=why))
         message = (
-            f"{job.losses[-1]} That has now happened to {len(job.losses)} of the job's attempts. "
-            "It may need more memory than the machine has: see the workers' logs."
+            f"{why} The job has now lost too many attempts. It may need more memory than the "
+            "machine has: see the workers' logs."
         )
-        return Failure("worker_lost", message)
+        if counted := self._count(tx, job, Failure("worker_lost", message), _DEATH):
+            (_wait if is_recovered else enqueue)(tx, counted)
+
+    def _count(self, tx: Transaction, job: Job, failure: Failure, setbacks: int) -> Job | None:
+        """The job with these added, or None if that was its last attempt.
+
+        DBOS counts deliveries too, but those of a ticket, which a job changes with its queue.
+        """
+        if job.verdict:
+            self.end(tx, job, State.FAILED, job.verdict)
+            return None
+        setbacks += job.setbacks
+        verdict = failure if setbacks >= _DEATH * self.max_attempts else None
+        return replace(job, setbacks=setbacks, verdict=verdict)
 
     def finish(self, tx: Transaction, job: Job, result: Result) -> None:
         """Make the running attempt the one that counts."""
@@ -164,18 +186,15 @@ class Lifecycle:
             garbage.discard(tx, job.prefix)
             job = records.update(tx, job, prefix=job.draft, artifacts=result.artifacts, draft=None)
             if job.pinned:  # It had other files, or none, when its pin was stored.
-                pointers.rewrite(tx, Pointer(job.run, pointers.pin_name(job.id), job.id))
+                pointers.rewrite(tx, Pointer(job.run, marks.pin_name(job.id), job.id))
+        kept = {name: getattr(result, name) for name in Result.KEPT}
         job = self.end(
             tx,
             job,
             State.FAILED if result.failure else State.SUCCEEDED,
             result.failure,
             stage=result.stage if result.failure else "",
-            warnings=result.warnings,
-            timings=job.timings | result.timings,
-            graph_reused=result.graph_reused,
-            proof=result.proof,
-            proved_by=result.proved_by,
+            **kept | {"timings": job.timings | result.timings},
         )
         if job.state is State.SUCCEEDED and not job.spec.dry_run:
             for earlier in _successes_with_snapshots(tx, job):
@@ -205,13 +224,15 @@ class Lifecycle:
             garbage.discard(tx, job.draft)
         if job.ticket and job.state is State.QUEUED:
             tx.withdraw(job.ticket)
+        due = tx.now + (min(_DAY, self.snapshot_seconds) if brief else self.snapshot_seconds)
+        is_only_copy = error and error.code in _WITHOUT_WEIGHTS and not (job.artifacts or brief)
         job = records.update(
             tx,
             job,
             state=state,
             error=error,
             finish_time=tx.now,
-            due=tx.now + (min(_DAY, self.snapshot_seconds) if brief else self.snapshot_seconds),
+            due=None if is_only_copy else due,
             ticket=None,
             worker=None,
             draft=None,

@@ -85,10 +85,13 @@ class Pool(Struct, frozen=True):
     """Those that Offramp itself runs on, and never replaces."""
     allowed_packages: tuple[str, ...] = ()
     allowed_factories: tuple[str, ...] = ()
+    label: str = ""
 
     @property
     def name(self) -> str:
-        return hashlib.sha256(msgspec.msgpack.encode(self, order="sorted")).hexdigest()[:16]
+        """The chart's autoscalers know a pool's jobs by the label in it."""
+        digest = hashlib.sha256(msgspec.msgpack.encode(self, order="sorted")).hexdigest()[:16]
+        return f"{self.label}.{digest}" if self.label else digest
 
     def has(self, package: str, version: str) -> bool:
         return package in self.packages and version in ("", release(self.packages[package]))

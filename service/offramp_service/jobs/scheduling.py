@@ -1,8 +1,7 @@
-"""Which of a run's queued jobs is exported next, and which need not be exported at all.
+"""When a run's turn comes, which of its jobs then goes first, and which need not go at all.
 
-DBOS shares the workers fairly between runs. It fixes a ticket's priority when it is queued, but
-"newest" and "best" change with every arrival, so the choice within a run is made here, when one
-of its tickets comes up.
+DBOS fixes a ticket's priority when it is queued, but "newest" and "best" change with every arrival.
+So a ticket is a turn for its run, and the choice within the run is made when it comes up.
 """
 
 from __future__ import annotations
@@ -29,6 +28,14 @@ class _Row(NamedTuple):
     pool: str | None
 
 
+def next_turn(tx: Transaction, job: Job) -> int:
+    """A token's runs go round, and each has one ticket in a round. A new run joins the present."""
+    others = sa.select(jobs.c.turn).where(jobs.c.turn.is_not(None), jobs.c.id != job.id).limit(1)
+    present = tx.execute(others.where(jobs.c.owner == job.owner).order_by(jobs.c.turn)).scalar()
+    last = tx.execute(others.where(jobs.c.run == job.run).order_by(jobs.c.turn.desc())).scalar()
+    return max(present or 1, (last or 0) + 1)
+
+
 def trade(tx: Transaction, holder: Job) -> Job:
     """Pass the ticket of a queued job to the most urgent one of its run, and return that."""
     if holder.series is None:
@@ -39,8 +46,8 @@ def trade(tx: Transaction, holder: Job) -> Job:
         chosen = witness
     if chosen.id == holder.id:
         return holder
-    records.update(tx, holder, ticket=chosen.ticket)
-    return records.update(tx, chosen, ticket=holder.ticket)
+    records.update(tx, holder, ticket=chosen.ticket, turn=chosen.turn)
+    return records.update(tx, chosen, ticket=holder.ticket, turn=holder.turn)
 
 
 def superseded(tx: Transaction, job: Job) -> list[Job]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass
 
 import msgspec
@@ -41,6 +42,7 @@ class Heartbeat:
 
 def beat(tx: Transaction, worker: Identity) -> None:
     """Commits by itself, in a transaction for reading: a heartbeat must not wait for its turn."""
+    tx.check_revision()
     record = msgspec.msgpack.encode(worker)
     tx.upsert(workers, {"id": worker.id, "heartbeat_time": tx.now, "record": record})
     tx.connection.commit()
@@ -59,6 +61,15 @@ def heartbeats(tx: Transaction) -> list[Heartbeat]:
 
 def running(tx: Transaction) -> list[Job]:
     return records.select(tx, jobs.c.state == State.RUNNING.value)
+
+
+def has_room(tx: Transaction, pool: str | None) -> bool:
+    """Whether a worker that takes from this queue has a free slot."""
+    busy = Counter(job.worker for job in running(tx))
+    return any(
+        each.alive and pool in (None, each.worker.pool) and busy[each.worker.id] < each.worker.slots
+        for each in heartbeats(tx)
+    )
 
 
 def forget(tx: Transaction, worker_id: str) -> None:

@@ -8,7 +8,7 @@ from offramp_service.db import records
 from offramp_service.db.database import Transaction
 from offramp_service.db.model import Job, Policy, State
 from offramp_service.db.schema import jobs
-from offramp_service.runs import series
+from offramp_service.runs import order, series
 from offramp_service.runs.series import Series
 
 _BACKLOG = 10
@@ -21,7 +21,11 @@ def enter(tx: Transaction, job: Job) -> Job:
     notices = []
     continued = series.continued_by(tx, job)
     if continued is None and (others := series.of_run(tx, job.run)):
-        notices.append(_about_a_new_series(job, others))
+        notices += _about_a_new_series(job, others)
+    elif continued and (reached := _step_left_behind(tx, job, continued)) is not None:
+        notices.append(_about_going_back(job, reached))
+    if job.spec.policy.mode_is_guessed:
+        notices.append(_about_a_guess(job.spec.policy))
     own = series.extend(tx, continued.id if continued else series.new_id(job), job)
     if own.warned_launch != job.spec.launch.id and _has_backlog(tx, job.run):
         series.store(tx, own, warned_launch=job.spec.launch.id)
@@ -29,19 +33,51 @@ def enter(tx: Transaction, job: Job) -> Job:
     return records.update(tx, job, series=own.id, notices=tuple(notices))
 
 
-def _about_a_new_series(job: Job, others: list[Series]) -> str:
+def _about_a_new_series(job: Job, others: list[Series]) -> list[str]:
     prune = f"`offramp prune {job.run}` applies one policy to them all."
     if all(other.policy != job.spec.policy for other in others):
-        return (
+        return [
             f"The retention policy of the run {job.run!r} has changed from "
             f"({_spell(others[0].policy)}) to ({_spell(job.spec.policy)}). Each applies only to "
             f"the jobs that were submitted under it, so the earlier exports stay. {prune}"
-        )
+        ]
+    how = f"starts again from step {job.first_step}"
+    if job.first_step is None or all(other.first_step is None for other in others):
+        if not job.spec.policy.removes:  # Then nothing depends on whether it is a resumption.
+            return []
+        how = "cannot be seen to resume it, since that takes a `step` in both"
+    return [
+        f"The run {job.run!r} already has a launch, and this one {how}. The best and last exports "
+        "of each launch are kept, and `latest` and `restore` follow the newer. A new training "
+        f"should have a new run name. {prune}"
+    ]
+
+
+def _step_left_behind(tx: Transaction, job: Job, continued: Series) -> int | None:
+    """The step that the series had reached, if this is the first job of a launch from before it."""
+    first, reached = job.first_step, continued.last_step
+    is_behind = first is not None and reached is not None and first < reached
+    is_new = job.submit_micros > continued.last_micros and job.spec.launch.id
     return (
-        f"The run {job.run!r} already has a launch, and this one starts again from step "
-        f"{series.first_step(job)}. The best and last exports of each launch are kept, and "
-        f"`latest` and `restore` follow the newer. A new training should have a new run name. "
-        f"{prune}"
+        reached
+        if is_behind and is_new and not any(order.neighbours(tx, job.id, job.spec))
+        else None
+    )
+
+
+def _about_going_back(job: Job, reached: int) -> str:
+    return (
+        f"The run {job.run!r} had reached step {reached}, and this launch begins at step "
+        f"{job.first_step}. It leaves the exports of the steps between alone, and `latest` and "
+        "`restore` follow it. A new training should have a new run name."
+    )
+
+
+def _about_a_guess(policy: Policy) -> str:
+    both = "" if policy.keep_best is None else " `keep_best` keeps both the lowest and the highest."
+    return (
+        f"It is not clear whether a lower or a higher {policy.monitor!r} is better. `best` is the "
+        f'{"highest" if policy.maximize else "lowest"}.{both} Pass mode="min" or mode="max".'
     )
 
 
@@ -76,7 +112,7 @@ def _has_backlog(tx: Transaction, run: str) -> bool:
 
 
 def _spell(policy: Policy) -> str:
-    mode = "max" if policy.maximize else "min"
+    mode = None if policy.mode_is_guessed else "max" if policy.maximize else "min"
     words = [f"monitor={policy.monitor!r}, mode={mode!r}"] if policy.monitor else []
     for name, count in (("keep_best", policy.keep_best), ("keep_last", policy.keep_last)):
         words += [] if count is None else [f"{name}={count}"]

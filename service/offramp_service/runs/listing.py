@@ -38,6 +38,6 @@ def page(tx: Transaction, after: str, size: int, among: RunFilter) -> list[Run]:
         found[name].job_counts[state] = count
         found[name].last_submit_micros = max(last, found[name].last_submit_micros)
     for pointer in pointers.of_runs(tx, list(found)):
-        if not pointer.is_pin:
+        if pointer.is_public:
             found[pointer.run].aliases[pointer.name] = pointer.job_id or ""
     return list(found.values())

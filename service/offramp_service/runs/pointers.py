@@ -1,7 +1,4 @@
-"""`RUN@NAME`: the job that each name stands for, and whether the storage says so yet.
-
-A pin is a pointer too, under a name that no alias can have, so that it outlives the database.
-"""
+"""`RUN@NAME`: the job that each name stands for, and whether the storage says so yet."""
 
 from __future__ import annotations
 
@@ -15,8 +12,6 @@ from offramp_service.db.database import Transaction
 from offramp_service.db.schema import pointers
 from offramp_service.db.signals import UNTIDY
 
-_PINS = "pins/"
-
 
 class Pointer(NamedTuple):
     run: str
@@ -24,12 +19,9 @@ class Pointer(NamedTuple):
     job_id: str | None
 
     @property
-    def is_pin(self) -> bool:
-        return self.name.startswith(_PINS)
-
-
-def pin_name(job_id: str) -> str:
-    return _PINS + job_id
+    def is_public(self) -> bool:
+        """Whether users know it as `RUN@NAME`. The others are described in `marks`."""
+        return "/" not in self.name
 
 
 def target(tx: Transaction, run: str, name: str) -> str | None:
@@ -41,7 +33,7 @@ def point(tx: Transaction, run: str, name: str, job_id: str | None) -> None:
     if (before := target(tx, run, name)) == job_id:
         return
     _store(tx, pointer := Pointer(run, name, job_id), stale=True)
-    if not pointer.is_pin:
+    if pointer.is_public:
         job = records.find(tx, job_id or "")
         events.record(tx, run, events.Change("alias.moved", job, name, before or ""))
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any, cast
+
 import msgspec
 import sqlalchemy as sa
 
@@ -38,7 +40,10 @@ def rank(tx: Transaction, job: Job) -> None:
         policy = job.spec.policy
         if not policy.monitor:  # One job without it must not cost the run its `best`.
             policy = msgspec.structs.replace(
-                policy, monitor=before.monitor, maximize=before.maximize
+                policy,
+                monitor=before.monitor,
+                maximize=before.maximize,
+                mode_is_guessed=before.mode_is_guessed,
             )
         _store(tx, job.run, policy, job.submit_micros)
     scored = [job]
@@ -49,15 +54,20 @@ def rank(tx: Transaction, job: Job) -> None:
 
 
 def update_pointers(tx: Transaction, run: str) -> None:
+    def first(query: sa.Select[Any]) -> str | None:
+        """A diverged job only if there is no other."""
+        healthy = tx.execute(query.where(jobs.c.diverged == sa.false())).scalar()
+        return cast("str | None", healthy or tx.execute(query).scalar())
+
     ids = sa.select(jobs.c.id).limit(1)
     latest = ids.where(records.listed(run, State.SUCCEEDED)).order_by(*records.NEWEST_FIRST)
-    pointers.point(tx, run, LATEST, tx.execute(latest).scalar())
+    pointers.point(tx, run, LATEST, first(latest))
     if (policy_of(tx, run) or Policy()).monitor:
         scored = ids.where(jobs.c.run == run, jobs.c.score.is_not(None))
         best = scored.order_by(jobs.c.score, *records.OLDEST_FIRST)
     else:  # It can still have a best that was adopted from the storage, which then stays.
         best = ids.where(jobs.c.id == pointers.target(tx, run, BEST))
-    pointers.point(tx, run, BEST, tx.execute(best).scalar())
+    pointers.point(tx, run, BEST, first(best))
 
 
 def _store(tx: Transaction, run: str, policy: Policy, micros: int) -> None:

@@ -14,7 +14,7 @@ from offramp_service.db import records, schema
 from offramp_service.db.database import Transaction
 from offramp_service.db.model import Job, Policy, State
 from offramp_service.db.schema import job_logs, jobs, parts, tombstones
-from offramp_service.runs import pointers, ranking, retention
+from offramp_service.runs import marks, pointers, ranking, retention
 
 
 def apply_retention(tx: Transaction, job: Job) -> None:
@@ -37,7 +37,7 @@ def prunable(tx: Transaction, run: str, policy: Policy | None) -> list[Job]:
     if (own := ranking.policy_of(tx, run)) is None:
         raise NotFound(f"There is no run {run!r}.")
     successes = records.select(tx, records.listed(run, State.SUCCEEDED))
-    return retention.surplus(successes, own if policy is None else policy)
+    return retention.surplus_of_all(successes, own if policy is None else policy)
 
 
 def prune(tx: Transaction, run: str, policy: Policy | None, agreed: Collection[str]) -> list[Job]:
@@ -56,6 +56,7 @@ def delete(tx: Transaction, job: Job) -> None:
     if job.aliases:
         raise WrongState(f"Job {job.id} has the alias {job.aliases[0]!r}. Move or remove it first.")
     garbage.discard(tx, job.prefix)
+    _drop_pointers(tx, job)
     _drop_rows(tx, job)
     tx.execute(tombstones.insert().values(job_id=job.id))
     if not job.spec.dry_run:
@@ -66,9 +67,13 @@ def delete(tx: Transaction, job: Job) -> None:
 
 def note_missing(tx: Transaction, job: Job) -> None:
     """Move a successful job whose files are gone to the history. It returns if they do."""
-    for name in (*job.aliases, pointers.pin_name(job.id)):
+    _drop_pointers(tx, job)
+    _keep_as_history(tx, msgspec.structs.replace(job, removal="missing", kept_until=None))
+
+
+def _drop_pointers(tx: Transaction, job: Job) -> None:
+    for name in marks.pointer_names(job):
         pointers.point(tx, job.run, name, None)
-    _keep_as_history(tx, msgspec.structs.replace(job, removal="missing"))
 
 
 def _retire(tx: Transaction, job: Job) -> None:

@@ -1,7 +1,7 @@
 """Series: the jobs of a run among which retention chooses.
 
 A series has one policy, and holds one launch with those that resumed it. So neither a changed
-policy nor a launch that starts over can remove what came before.
+policy nor a launch that starts over can remove what came before, however far it gets later.
 """
 
 from __future__ import annotations
@@ -60,7 +60,7 @@ def continued_by(tx: Transaction, job: Job) -> Series | None:
             fell = _is_less(job.spec.step, previous.spec.step)
             return None if fell and not _is_less(found.first_step, job.spec.step) else found
     candidates = [each for each in of_run(tx, job.run) if each.policy == policy]
-    return resumed(candidates, first_step(job), job.submit_micros)
+    return resumed(candidates, job.first_step, job.submit_micros)
 
 
 def resumed(newest_first: Sequence[Series], step: int | None, micros: int) -> Series | None:
@@ -68,10 +68,12 @@ def resumed(newest_first: Sequence[Series], step: int | None, micros: int) -> Se
 
     def fits(series: Series) -> bool:
         if step is None or series.first_step is None:
-            return True
+            return False
         if micros < series.first_micros:  # It waited in a spool, and the series resumed it.
             return step < series.first_step
-        return step > series.first_step
+        # In the first quarter, it more likely starts over and saves at other steps.
+        reached = series.first_step if series.last_step is None else series.last_step
+        return 4 * (step - series.first_step) > max(0, reached - series.first_step)
 
     fitting = [series for series in newest_first if fits(series)]
     if fitting and _is_far_past(fitting[0], step):
@@ -90,7 +92,7 @@ def extend(tx: Transaction, series_id: str, job: Job) -> Series:
     """Count the job among those of the series, which is created if need be."""
     micros = job.submit_micros
     series = find(tx, series_id) or Series(series_id, job.run, job.spec.policy, micros, micros)
-    steps = [step for step in (series.first_step, first_step(job)) if step is not None]
+    steps = [step for step in (series.first_step, job.first_step) if step is not None]
     return store(
         tx,
         series,
@@ -106,11 +108,6 @@ def store(tx: Transaction, series: Series, **changes: object) -> Series:
     record = msgspec.msgpack.encode(series)
     tx.upsert(schema.series, {"id": series.id, "run": series.run, "record": record})
     return series
-
-
-def first_step(job: Job) -> int | None:
-    """The step with which the job's launch began, as far as is known."""
-    return job.spec.step if job.spec.launch.first_step is None else job.spec.launch.first_step
 
 
 def _is_far_past(series: Series, step: int | None) -> bool:

@@ -1,6 +1,6 @@
 """The keys under which things are stored.
 
-Only the marker and the pointers are ever written twice. Every other key has a part that is never
+Only the marker, pointers and receipts are written twice. Every other key has a part that is never
 used again, so deleting an old object cannot hit a new one with the same contents.
 """
 
@@ -12,11 +12,14 @@ import secrets
 RUNS = "runs"
 CHUNKS = "chunks"
 GRAPHS = "graphs"
+RECEIPTS = "receipts"
 MANIFEST = "manifest.json"
 
 CHUNK_KEY = re.compile(rf"{CHUNKS}/[0-9a-f]{{2}}/(?P<sha256>[0-9a-f]{{64}})\.[0-9a-f]{{12}}")
 GRAPH_PREFIX = re.compile(rf"{GRAPHS}/[0-9a-f]{{24}}/")
-POINTER_KEY = re.compile(rf"{RUNS}/(?P<run>[^/]+)/(?P<name>(pins/)?[A-Za-z0-9_-][\w.=+-]*)\.json")
+POINTER_KEY = re.compile(
+    rf"{RUNS}/(?P<run>[^/]+)/(?P<name>((pins|previous|released)/)?[A-Za-z0-9_-][\w.=+-]*)\.json"
+)
 EXPORT_PREFIX = re.compile(rf"(?P<stem>{RUNS}/[^/]+/[^/]+)\.(?P<attempt>[0-9]{{1,9}})(-[0-9]+)?/")
 
 
@@ -46,6 +49,10 @@ def export_stem(run: str, step: int | None, name: str, job_id: str) -> str:
         job_id,
     ]
     return f"{RUNS}/{run}/{'_'.join(filter(None, words))}"
+
+
+def receipts(job_id: str) -> str:
+    return f"{RECEIPTS}/{job_id}/"
 
 
 def pointer(run: str, name: str) -> str:

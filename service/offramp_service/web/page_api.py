@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import re
 from collections.abc import Iterator
 from itertools import chain
@@ -21,7 +22,10 @@ from offramp_service.api.tokens import Caller
 from offramp_service.backend import Backend
 from offramp_service.base.errors import Corrupt, NotFound
 from offramp_service.db import records
+from offramp_service.db.model import Digest
 from offramp_service.runs import listing
+
+_BLOCK_BYTES = 16 * 2**20
 
 
 class PageApi:
@@ -54,12 +58,27 @@ class PageApi:
         """An artifact's bytes, and their count."""
         request = pb.ReadArtifactRequest(job=reference, name=name)
         self._gate.admit(self.caller, request)
-        key, size = transfers.locate(self._backend, request)
-        blocks = self._backend.storage.read(key, 0)
-        return chain([next(blocks, b"")], blocks), size  # So that a lost file raises here.
+        key, digest = transfers.locate(self._backend, request)
+        blocks = _checked(self._backend.storage.read(key, 0, _BLOCK_BYTES), digest, name)
+        return chain([next(blocks)], blocks), digest.size  # So that most faults raise here.
 
     def manifest(self, job: JobStatus) -> manifest.Manifest:
         try:
             return manifest.decode(b"".join(self.open(job.id, manifest.NAME)[0]), job.id)
         except (NotFound, Corrupt, IntegrityError):
             return manifest.Manifest()
+
+
+def _checked(blocks: Iterator[bytes], digest: Digest, name: str) -> Iterator[bytes]:
+    """The last block waits for the digest, so a damaged file is never a complete download."""
+    found, size, held = hashlib.sha256(), 0, b""
+    for block in blocks:
+        if (size := size + len(block)) > digest.size:
+            break
+        found.update(block)
+        if held:
+            yield held
+        held = block
+    if Digest(found.hexdigest(), size) != digest:
+        raise Corrupt(f"{name} does not match its digest. It was damaged in storage.")
+    yield held

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import ssl
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -85,6 +86,9 @@ def application(settings: ServeSettings, backend: Backend, tokens: Tokens) -> Fl
 
 class _Server(wsgi.Server):
     def error_log(self, msg: str = "", level: int = logging.INFO, traceback: bool = False) -> None:
+        if isinstance(error := sys.exception(), errors.ServiceError):
+            log.error("download cut short", reason=str(error))
+            return
         log.log(level if traceback else logging.DEBUG, msg, exc_info=traceback)
 
 

@@ -1,4 +1,4 @@
-"""Signing in. The cookie stands for a token without holding it, and ends when the token does."""
+"""Signing in. A cookie stands for a token without holding it, until that or the session ends."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from offramp_service.base.logs import log
 from offramp_service.db import schema
 from offramp_service.db.database import Database
 
+_LIFETIME = timedelta(days=30)
 _OPEN = ("sign_in", "static", "stylesheet")
 _OWN_PATH = re.compile(r"/(?!/)[\w./@=+%-]*", re.ASCII)
 
@@ -32,13 +33,14 @@ def protect(app: Flask, tokens: Tokens, database: Database, *, has_tls: bool) ->
         SESSION_COOKIE_SAMESITE="Lax",
         SESSION_COOKIE_SECURE=has_tls,
         SESSION_REFRESH_EACH_REQUEST=False,
-        PERMANENT_SESSION_LIFETIME=timedelta(days=30),
+        PERMANENT_SESSION_LIFETIME=_LIFETIME,
         WTF_CSRF_TIME_LIMIT=None,
     )
 
     @app.before_request
     def require_session() -> ResponseReturnValue | None:
-        g.caller = tokens.of_session(session.get("token", ""))
+        caller = tokens.of_session(session.get("token", ""))
+        g.caller = caller if caller and _is_open(database) else None
         if g.caller is None and request.endpoint not in _OPEN:
             then = request.path if request.method == "GET" else None
             return redirect(url_for("sign_in", then=then), 303)
@@ -55,16 +57,34 @@ def protect(app: Flask, tokens: Tokens, database: Database, *, has_tls: bool) ->
         except Unauthenticated:
             log.warning("sign-in refused", peer=request.remote_addr)
             return render_template("sign_in.html", refused=True), 401
-        session.clear()
-        session["token"], session.permanent = caller.session, True
+        _close(database)
+        session.update(token=caller.session, id=secrets.token_hex(16))
+        session.permanent = True
+        with database.write() as tx:
+            due = tx.now + _LIFETIME.total_seconds()
+            tx.execute(schema.sessions.insert().values(id=session["id"], due=due))
         log.info("signed in", by=caller.label, peer=request.remote_addr)
         then = request.args.get("then", "")
         return redirect(then if _OWN_PATH.fullmatch(then) else "/", 303)
 
     @app.post("/sign-out")
     def sign_out() -> ResponseReturnValue:
-        session.clear()
+        _close(database)
         return redirect(url_for("sign_in"), 303)
+
+
+def _is_open(database: Database) -> bool:
+    with database.read() as tx:
+        own = schema.sessions.select().where(schema.sessions.c.id == session.get("id", ""))
+        return tx.execute(own).first() is not None
+
+
+def _close(database: Database) -> None:
+    """End this session, for every copy of its cookie, and forget those that have expired."""
+    table = schema.sessions
+    with database.write() as tx:
+        tx.execute(table.delete().where((table.c.id == session.get("id")) | (table.c.due < tx.now)))
+    session.clear()
 
 
 def _signing_key(database: Database) -> str:

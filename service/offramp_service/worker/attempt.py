@@ -18,6 +18,7 @@ from msgspec.structs import replace
 from offramp.errors import SnapshotError
 from offramp.snapshot.format.assemble import assemble
 from offramp.snapshot.format.description import FILES, WEIGHTS, Description
+from offramp.snapshot.format.divergence import first_diverged_in
 from offramp_export import manifest
 from offramp_export.manifest import Failure
 from offramp_export.workspace import DISK_FULL, FULL_BYTES, JobConfig, Report, Workspace
@@ -41,6 +42,10 @@ from offramp_service.worker.resources import Resources
 
 _THREADS = 4
 _POLL_SECONDS = 0.1
+_DIVERGED = (
+    "The weights have diverged: {!r} is not finite. This job displaces no healthy one, and "
+    "`latest`, `best` and `restore` pass it over while the run has any."
+)
 
 
 class Misplaced(Exception):
@@ -89,6 +94,8 @@ class Attempt:
             description = self._assemble(cleanup)
         except SnapshotError as error:
             return Result(Failure("bad_snapshot", str(error)), "rebuild")
+        except sources.TooLarge as error:
+            return Result(Failure("too_large", str(error)), "rebuild")
         except sources.DamagedChunk as error:
             if error.key:
                 with self._backend.database.write() as tx:
@@ -97,12 +104,12 @@ class Attempt:
         assembly = time.monotonic() - began
 
         converts = description.architecture is not None and description.options.formats != ()
-        if converts and not self._backend.lifecycle.hopeless(self._job):
-            self._brief(
-                description
-            )  # Its commit would wait for the weights to reach a disk that both share.
+        if converts and not self._job.verdict:
+            # First, since its commit would wait for the weights to reach a disk that both share.
+            self._brief(description)
         # The weights do not pass through the job's process, so no crash there can lose them.
         self._publish(self._workspace.snapshot, WEIGHTS)
+        scan = self._pool.submit(first_diverged_in, self._workspace.snapshot / WEIGHTS)
         outcome = self._convert() if converts else Outcome(Report(), "")
         report = outcome.report.beside(description.files)
 
@@ -116,10 +123,12 @@ class Attempt:
             self._write(graph_cache.keep, self._backend, self._job, self._workspace, key)
         for write in self._writes:
             write.result()
+        diverged = scan.result()
         result = Result(
             failure=report.failure,
             stage=report.stage,
-            warnings=report.warnings,
+            warnings=(*report.warnings, *([_DIVERGED.format(diverged)] if diverged else [])),
+            diverged=diverged is not None,
             graph_reused=report.graph_reused,
             proof=report.proof,
             proved_by=report.manifest.proved_by,
@@ -142,6 +151,7 @@ class Attempt:
 
         files = sources.open_parts(parts, sources.ChunkCache(self._pool, load))
         self._set_up(sources.needs(files[0]), cleanup)
+        sources.check_size(files, self._settings.job_input_bytes)
         folder = self._workspace.snapshot
         begun = self._resources.head_starts.take(parts, folder, self._claim.check)
         return begun or assemble(files, folder)
@@ -153,7 +163,7 @@ class Attempt:
                 route = pools.route(tx, needs, own)
             if route.pool != own:
                 raise Misplaced(route)
-        if not (own.misfit(needs).fatal or self._backend.lifecycle.hopeless(self._job)):
+        if not (own.misfit(needs).fatal or self._job.verdict):
             self._provision = self._resources.environments.provide(
                 needs, self._claim.check, cleanup
             )
@@ -189,8 +199,8 @@ class Attempt:
         self._claim.patiently(partial(graph_cache.fetch, self._backend, self._job, self._workspace))
 
     def _convert(self) -> Outcome:
-        if failure := self._backend.lifecycle.hopeless(self._job):
-            return Outcome(Report(failure, "rebuild"), "")
+        if self._job.verdict:
+            return Outcome(Report(self._job.verdict, "rebuild"), "")
         standby = self._provision.standby
         run = standby.run if standby else partial(self._resources.sandbox.run, self._workspace)
         outcome = run(self._keep_going)

@@ -35,10 +35,10 @@ class Claim:
         # In a thread of its own, so that a database that hangs does not hold up the job.
         self._watcher = Periodic("watcher", _LOOK_SECONDS, self._look)
 
-    def start(self, worker: str) -> Job | None:
+    def start(self, worker: str, pool: str | None = None) -> Job | None:
         """Begin an attempt at whichever job the ticket is good for."""
         with self._database.write() as tx:
-            job = lifecycle.claim(tx, self.ticket, worker)
+            job = lifecycle.claim(tx, self.ticket, worker, pool)
         if job:
             self.job_id, self.draft = job.id, job.draft
         return job

@@ -35,7 +35,9 @@ class _GivenUp(Exception):
 
 
 class _HeadStart:
-    def __init__(self, backend: Backend, pool: Pool, job_id: str, parts: list[Part]) -> None:
+    def __init__(
+        self, backend: Backend, pool: Pool, most_bytes: int | None, job_id: str, parts: list[Part]
+    ) -> None:
         self.job_id = job_id
         self.parts = parts
         self.folder = backend.scratch.new_path()
@@ -44,7 +46,7 @@ class _HeadStart:
         self._is_dropped = False
         self.no_more_chunks = threading.Event()
         self._threads = ThreadPoolExecutor(sources.READ_AHEAD + 2, thread_name_prefix="head-start")
-        self.assembly = self._threads.submit(self._assemble, pool)
+        self.assembly = self._threads.submit(self._assemble, pool, most_bytes)
 
     @property
     def has_stalled(self) -> bool:
@@ -56,9 +58,9 @@ class _HeadStart:
         self.assembly.add_done_callback(lambda _: remove_tree(self.folder))
         self._threads.shutdown(wait=False)
 
-    def _assemble(self, pool: Pool) -> Description:
+    def _assemble(self, pool: Pool, most_bytes: int | None) -> Description:
         files = sources.open_parts(self.parts, sources.ChunkCache(self._threads, self._load))
-        size = sum(file.size for part in files for file in part.values())
+        size = sources.check_size(files, most_bytes)
         if shutil.disk_usage(self._backend.scratch.root).free < _ROOM_FACTOR * size:
             raise _GivenUp("the disk has little room")
         needs = sources.needs(files[0])
@@ -85,8 +87,9 @@ class _HeadStart:
 class HeadStarts:
     """A worker has one at a time."""
 
-    def __init__(self, backend: Backend, pool: Pool) -> None:
+    def __init__(self, backend: Backend, pool: Pool, most_bytes: int | None) -> None:
         self._backend = backend
+        self._most_bytes = most_bytes
         self._pool = pool
         self._lock = threading.Lock()
         self._current: _HeadStart | None = None
@@ -105,7 +108,7 @@ class HeadStarts:
             if (job_id := announcements.unattended(tx)) is None:
                 return
             parts = announcements.attend(tx, job_id, worker)
-        self._current = _HeadStart(self._backend, self._pool, job_id, parts)
+        self._current = _HeadStart(self._backend, self._pool, self._most_bytes, job_id, parts)
 
     def take(
         self, parts: list[Part], folder: Path, check: Callable[[], None]

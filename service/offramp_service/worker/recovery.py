@@ -1,16 +1,16 @@
-"""Sends this worker's heartbeats, and queues the jobs of dead workers again."""
+"""Sends this worker's heartbeats, and tells DBOS which workers have died."""
 
 from __future__ import annotations
 
 import math
 import time
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from contextlib import suppress
 
 from offramp_service.backend import Backend
 from offramp_service.base.errors import Outage
-from offramp_service.db.database import Transaction, outages
-from offramp_service.db.model import Job, State
+from offramp_service.db.database import outages
+from offramp_service.db.model import State
 from offramp_service.jobs import lifecycle, pools, workers
 
 _RESIZE_SECONDS = 20
@@ -39,8 +39,6 @@ class Recovery:
                 for heartbeat in workers.heartbeats(tx):
                     workers.forget(tx, heartbeat.worker.id)
                 pools.forget_all(tx)
-            with outages():
-                self._replace(list(self._database.queue.taken()))
         self.beat()
         self._resize_queue()
 
@@ -67,13 +65,13 @@ class Recovery:
         # If our own heartbeats were interrupted, the same outage may have stopped the others'.
         # So nobody counts as dead until ours have been regular for a while.
         present = {each.worker.id for each in heartbeats if each.alive or not self._is_steady()}
-        abandoned = {ticket for ticket, worker in taken.items() if worker not in present}
+        self._recover({ticket: worker for ticket, worker in taken.items() if worker not in present})
         # DBOS may list a ticket as ours that none of our threads is working on. That is normal
         # for a moment while it is delivered, so it is replaced only if it is still so next time.
         strays = {t for t, worker in taken.items() if worker == self._me.id} - {
             ticket for ticket in taken if ticket in self._tickets
         }
-        self._replace(list(abandoned | (strays & self._suspects)))
+        self._replace(list(strays & self._suspects))
         self._suspects = strays
         self._recall_stranded()
         for heartbeat in heartbeats:
@@ -94,6 +92,18 @@ class Recovery:
         now, timeout = time.monotonic(), self._me.timeout_seconds
         return now - self._steady_since > timeout and now - self._last_beat < timeout / 2
 
+    def _recover(self, abandoned: Mapping[str, str | None]) -> None:
+        if not abandoned:
+            return
+        with self._database.write() as tx:
+            for ticket, worker in abandoned.items():
+                job = lifecycle.holder(tx, ticket)
+                if job and job.state is State.RUNNING and job.worker == worker:
+                    why = f"The worker {worker} died in the stage {job.stage!r}."
+                    self._lifecycle.lose_attempt(tx, job, why, is_recovered=True)
+        with outages():
+            self._database.queue.recover(set(filter(None, abandoned.values())))
+
     def _replace(self, tickets: list[str]) -> None:
         """Give new tickets to the jobs that still depend on these."""
         if not tickets:
@@ -101,16 +111,9 @@ class Recovery:
         with self._database.write() as tx:
             for ticket in tickets:
                 if job := lifecycle.holder(tx, ticket):
-                    self._requeue(tx, job)
+                    lifecycle.enqueue(tx, job)
         with outages():
             self._database.queue.withdraw(tickets)
-
-    def _requeue(self, tx: Transaction, job: Job) -> None:
-        if job.state is State.RUNNING:
-            why = f"The worker {job.worker} died in the stage {job.stage!r}."
-            self._lifecycle.lose_attempt(tx, job, why)
-        else:
-            lifecycle.enqueue(tx, job)
 
     def _resize_queue(self) -> None:
         with self._database.read() as tx:

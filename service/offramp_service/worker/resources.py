@@ -20,7 +20,9 @@ class Resources:
         self.sandbox = Sandbox(limits, private=private)
         self._bare = Sandbox(limits, private=private, entry_module="offramp_service.entry.bare")
         self.environments = Environments(settings, self.pool, backend.scratch, self._bare)
-        self.head_starts = HeadStarts(backend, self.pool)
+        # It comes on top of the slots' own snapshots.
+        ahead_bytes = settings.job_input_bytes and settings.job_input_bytes // 4
+        self.head_starts = HeadStarts(backend, self.pool, ahead_bytes)
 
     def warm_up(self) -> None:
         """Begin to, in the background."""

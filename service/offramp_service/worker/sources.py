@@ -11,6 +11,7 @@ from itertools import accumulate
 
 from offramp.snapshot.format.description import DESCRIPTION, MAX_DESCRIPTION_BYTES
 from offramp_service.base.errors import Corrupt
+from offramp_service.base.settings import spell
 from offramp_service.db.model import Digest, Part
 from offramp_service.jobs.pools import Needs
 from offramp_service.storage import MissingObject, Storage
@@ -26,6 +27,10 @@ class DamagedChunk(Corrupt):
         )
         self.digest = digest
         self.key = key
+
+
+class TooLarge(Exception):
+    pass
 
 
 def fetch(storage: Storage, digest: Digest, key: str | None) -> bytes:
@@ -89,6 +94,17 @@ def open_parts(parts: Sequence[Part], cache: ChunkCache) -> list[dict[str, Chunk
         {name: ChunkedFile(digests, cache) for name, digests in part.files.items()}
         for part in parts
     ]
+
+
+def check_size(parts: Sequence[Mapping[str, ChunkedFile]], most: int | None) -> int:
+    """Returns the size of the snapshot."""
+    size = sum(file.size for part in parts for file in part.values())
+    if most is not None and size > most:
+        raise TooLarge(
+            f"The snapshot has {size:,} bytes, and this worker has room for {most:,}. Give it more "
+            f"disk and a higher {spell('job_input_bytes')}, and retry the job."
+        )
+    return size
 
 
 def needs(files: Mapping[str, ChunkedFile]) -> Needs:

@@ -8,7 +8,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 
 from structlog.contextvars import bound_contextvars
@@ -133,20 +133,33 @@ class Worker:
         if self._claims.setdefault(ticket, claim) is not claim:
             return
         try:
-            # From each of its queues, DBOS gives a worker as many tickets as the largest worker can
-            # run. So it has to return those for which it has no slot.
-            if self._draining or not self._slots.acquire(timeout=_SLOT_SECONDS):
+            if not self._get_slot(claim):
                 self._end(claim, lifecycle.enqueue)
                 return
             with ExitStack() as cleanup:
                 cleanup.callback(self._slots.release)
-                if job := patiently(partial(claim.start, self._identity.id), math.inf):
+                start = partial(claim.start, self._identity.id, self._identity.pool)
+                if job := patiently(start, math.inf):
                     with bound_contextvars(job_id=job.id):
                         self._end(claim, self._attempt(job, claim, cleanup))
         finally:
             del self._claims[ticket]
             self._looking_ahead.wake()
             threading.Thread(target=self._wake_soon, daemon=True).start()
+
+    def _get_slot(self, claim: Claim) -> bool:
+        """False if the ticket should go back.
+
+        DBOS has one limit for a queue, which is the largest worker's, and a worker has two queues.
+        So it may get a ticket too many, and keeps that until it or another worker has room.
+        """
+        while not self._draining:
+            if self._slots.acquire(timeout=_SLOT_SECONDS):
+                return True
+            with suppress(Outage), self._database.read() as tx:
+                if (job := claim.held(tx)) is None or workers.has_room(tx, job.pool):
+                    break
+        return False
 
     def _attempt(self, job: Job, claim: Claim, cleanup: ExitStack) -> Ending:
         log.info("job started", run=job.run, attempt=job.attempts)
@@ -155,7 +168,9 @@ class Worker:
                 attempt = Attempt(self._settings, self._backend, self._resources, job, claim)
                 result = attempt.run(cleanup)
         except Halted:
-            return lifecycle.enqueue
+            if self._draining:
+                return lifecycle.enqueue
+            return partial(self._backend.lifecycle.put_off, why="The job's snapshot was not found.")
         except Misplaced as misplaced:
             return partial(lifecycle.pass_on, route=misplaced.route)
         except Premature as premature:
@@ -164,10 +179,12 @@ class Worker:
             return partial(lifecycle.put_behind, witness=premature.witness)
         except Outage as outage:
             log.warning("job put off by an outage", reason=str(outage))
-            claim.halted.wait(_REST_SECONDS)
-            return partial(lifecycle.enqueue, warnings=(f"{outage} The job will be tried again.",))
+            with suppress(Outage):  # However long the storage is away, that costs one attempt.
+                patiently(self._backend.storage.check, math.inf, claim.halted)
+            claim.halted.wait(_REST_SECONDS * (job.setbacks + 1))
+            return partial(self._backend.lifecycle.put_off, why=str(outage))
         except SandboxError as error:
-            return partial(self._backend.lifecycle.lose_attempt, why=str(error))
+            return partial(self._backend.lifecycle.lose_attempt, why=str(error), is_recovered=False)
         except Exception as error:
             log.exception("job hit a fault in the worker")
             message = f"The worker failed with {type(error).__name__}. Its log has the details."

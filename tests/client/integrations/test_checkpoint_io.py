@@ -46,8 +46,13 @@ def test_a_misspelled_monitor_costs_one_warning_and_no_save(client, run_name, tm
     assert sum("no scores for 'val_loss'" in message for message in caplog.messages) == 1
 
 
-def test_a_mode_that_would_keep_the_worst_is_refused(run_name, tmp_path):
+def test_the_mode_is_the_callbacks_and_one_that_contradicts_it_is_refused(
+    client, run_name, tmp_path
+):
+    options = {"run": run_name, "keep_best": 1, "monitor": "loss/val"}
+    fit(CheckpointIO(**options), tmp_path / "by default", mode="max")
+    assert client.best(f"{run_name}.checkpoints", wait=60).status().metrics["loss/val"] == 5
     with pytest.raises(UsageError, match="has mode='max'"):
-        fit(CheckpointIO(run=run_name, keep_best=1, monitor="loss/val"), tmp_path, mode="max")
+        fit(CheckpointIO(**options, mode="min"), tmp_path, mode="max")
     with pytest.raises(UsageError, match="need `monitor`"):
         CheckpointIO(run=run_name, keep_best=1)

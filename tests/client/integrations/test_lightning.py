@@ -143,3 +143,11 @@ def test_killed_training_resumes_to_identical_losses(server, client, run_name, t
 def test_a_checkpoint_from_before_the_plugin_still_loads(run_name, tmp_path):
     torch.save({"epoch": 1}, tmp_path / "old.ckpt")
     assert CheckpointIO(run=run_name).load_checkpoint(tmp_path / "old.ckpt") == {"epoch": 1}
+
+
+def test_the_direction_is_the_checkpoint_callbacks(client, run_name, tmp_path):
+    export = ExportCallback(run=run_name, monitor="loss/val", keep_best=1, formats=())
+    saving = ModelCheckpoint(tmp_path, monitor="loss/val", mode="max")
+    trainer(export, saving, max_epochs=4).fit(Lit(), loader(), loader())
+    assert client.best(run_name, wait=60).status().metrics["loss/val"] == 5
+    assert "not clear whether" in client.best(run_name).status().warnings[0]  # It is a loss.

@@ -65,6 +65,19 @@ def test_training_is_unchanged_and_the_best_score_survives_a_resume(client, run_
     assert steps(client, run_name) == [2, 4, 8]
 
 
+def test_the_model_that_a_resumed_trainer_ends_with_keeps_its_export(client, run_name, tmp_path):
+    def run(scores, **more):
+        callback = ExportCallback(run=run_name, monitor="eval_score", keep_best=1, formats=())
+        best = {"metric_for_best_model": "score", "load_best_model_at_end": True}
+        train(tmp_path, callback, scores=scores, num_train_epochs=4, **best, **more)
+        client.latest(run_name, wait=60)
+
+    run([1, 9, 2, 3])
+    run([5, 4, 3], resume=str(tmp_path / "checkpoint-2"))
+    kept = [(status.step, status.metrics["eval_score"]) for status in client.statuses(run_name)]
+    assert kept == [(4, 9), (8, 3), (4, 5), (8, 3)]
+
+
 def test_it_exports_by_epoch_or_by_step_without_evaluation(client, run_name, tmp_path):
     by_epoch = ExportCallback(run=run_name, every_n_epochs=2, name="epoch {epoch}", formats=())
     by_step = ExportCallback(run=f"{run_name}-steps", every_n_train_steps=3, formats=())

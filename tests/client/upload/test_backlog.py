@@ -46,7 +46,7 @@ def remote(monkeypatch):
         if method == "CreateJob":
             call.steps.append(request.spec.step)
             return pb.CreateJobResponse(job=pb.Job(id=request.job_id))
-        return pb.FindMissingChunksResponse()
+        return getattr(pb, f"{method}Response")()
 
     call.steps = None
     monkeypatch.setattr(Connection, "call", call)
@@ -176,10 +176,10 @@ def test_a_launch_with_another_policy_does_not_cost_a_run_its_best(start, tmp_pa
     assert steps(tmp_path) == [0, 1, 2, 4, 6]
 
 
-def test_uploaders_that_share_a_spool_share_its_budget_and_its_work(start, remote, tmp_path):
+def test_uploaders_that_share_a_spool_share_a_runs_budget_and_its_work(start, remote, tmp_path):
     uploaders = [start(tmp_path, room=100) for _ in range(3)]
     for step in range(180):
-        offer(uploaders[step % 3], submission(step, run=f"run{step % 3}", policy=Policy()))
+        offer(uploaders[step % 3], submission(step, policy=Policy()))
         assert len(Spool(tmp_path).keys()) <= 100 + 2 * len(uploaders)
     left = steps(tmp_path)
     assert left == list(range(180 - len(left), 180))

@@ -9,7 +9,7 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from offramp.v1 import export_pb2 as pb
-from tests.service.stalling import await_running, prepare, unplugged
+from tests.service.stalling import await_running, prepare, stalled
 from tests.support import eventually
 from tests.support.protocol import refused, shard, snapshot, tensor_bytes
 
@@ -72,7 +72,7 @@ def test_a_silent_worker_s_job_moves_to_another(
     flags = ("--worker-timeout-seconds", 3)
     first = start_worker(*flags, env=env)
     create = prepare(api, "run")
-    with unplugged(storage):
+    with stalled(storage):
         job_id = await_running(api, create())
         assert api.ListWorkers().workers[0].job_ids == [job_id]
         getattr(first, fault)()
@@ -93,12 +93,15 @@ def test_a_small_worker_leaves_to_a_large_one_what_it_cannot_run(
 ):
     storage = tmp_path / "storage"
     env = postgres.new_database() | {"OFFRAMP_STORAGE_URL": storage}
-    api = connect(start_server("--workers", 2, env=env))
-    start_worker(env=env)
+    server = start_server("--workers", 2, env=env)
+    api, small = connect(server), start_worker(env=env)
     create = prepare(api, "run")
-    with unplugged(storage):
+    with stalled(storage):
         jobs = [create() for _ in range(4)]
         eventually(lambda: sorted(len(w.job_ids) for w in api.ListWorkers().workers) == [1, 2])
+        queued = len(server.events("job queued") + small.events("job queued"))
+        time.sleep(5)  # With every slot taken, the fourth ticket stays where it is.
+        assert len(server.events("job queued") + small.events("job queued")) == queued
     assert [api.wait(job).attempts for job in jobs] == [1] * 4
 
 
@@ -106,14 +109,21 @@ def test_outages_show_in_health_and_fail_no_job(
     cluster_env, start_server, start_worker, connect, minio, postgres
 ):
     flags = ("--worker-timeout-seconds", 6)
-    api = connect(start_server(*flags, env=cluster_env))
-    start_worker(*flags, env=cluster_env)
+    api = connect(start_server("--workers", 0, env=cluster_env))
+    workers = [start_worker(*flags, env=cluster_env) for _ in range(2)]
     assert is_serving(api)
     data = secrets.token_bytes(100)
     create = prepare(api, "run", snapshot(data))
 
+    for worker in workers:
+        worker.freeze()
+    job_id = create()
     with down(minio):
-        job_id = await_running(api, create())
+        for worker in workers:
+            worker.thaw()
+        await_running(api, job_id)
+        with refused("UNAVAILABLE", "storage is out of reach"):
+            create()
         eventually(lambda: not is_serving(api))
         with refused("UNAVAILABLE", "storage is out of reach"):
             api.put(b"chunk")

@@ -13,7 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from offramp_service.app import commands
 from offramp_service.base.errors import BadSetting
 from offramp_service.base.settings import HostPort, ServeSettings, flag, load, variable
-from tests.service.stalling import await_running, prepare, unplugged
+from tests.service.stalling import await_running, prepare, stalled, unplugged
 from tests.support import Server, Worker, eventually, free_port
 
 
@@ -124,9 +124,10 @@ def test_metrics_health_and_logs_follow_the_jobs(start_server, connect):
 
     assert get("/health")[0] == 200
     create = prepare(api, "run")
-    with unplugged(server.data_dir / "storage"):
+    with stalled(server.data_dir / "storage"):
         jobs = [await_running(api, create()), create(), create()]
-        eventually(lambda: get("/health")[0] == 503)
+        with unplugged(server.data_dir / "storage"):
+            eventually(lambda: get("/health")[0] == 503)
         busy = metrics()
     assert (busy["offramp_jobs", "running"], busy["offramp_jobs", "queued"]) == (1, 2)
     assert busy["offramp_queue_age_seconds",] > 0

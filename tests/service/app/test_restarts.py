@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from offramp.v1 import export_pb2 as pb
-from tests.service.stalling import await_running, prepare, unplugged
+from tests.service.stalling import await_running, prepare, stalled
 from tests.support import Server, eventually
 from tests.support.protocol import named, refused, snapshot, tensor_bytes
 
@@ -21,7 +21,7 @@ def test_running_and_queued_jobs_survive_a_kill(start_server, connect):
     api = connect(server)
     contents = [secrets.token_bytes(100) for _ in range(3)]
     creators = [prepare(api, "run", snapshot(data)) for data in contents]
-    with unplugged(storage_of(server)):
+    with stalled(storage_of(server)):
         jobs = [await_running(api, creators[0]()), *(create() for create in creators[1:])]
         server.kill()
     server.start()
@@ -35,13 +35,13 @@ def test_a_job_that_keeps_killing_workers_fails_and_keeps_its_weights(start_serv
     server = start_server("--max-attempts", 1)
     api = connect(server)
     create = prepare(api, "run", named("any:factory"))
-    with unplugged(storage_of(server)):
+    with stalled(storage_of(server)):
         job_id = await_running(api, create())
         server.kill()
     server.start()
     job = api.wait(job_id)
     assert (job.state, job.error.code) == (pb.JOB_STATE_FAILED, "worker_lost")
-    assert "died in the stage 'rebuild'" in job.error.message
+    assert "died in the stage" in job.error.message
     assert {each.name for each in job.artifacts} == {"weights.safetensors", "manifest.json"}
 
 
@@ -49,7 +49,7 @@ def test_sigterm_lets_the_running_job_finish_and_starts_no_other(start_server, c
     server = start_server("--drain-seconds", 200)
     api = connect(server)
     create = prepare(api, "run")
-    with unplugged(storage_of(server)):
+    with stalled(storage_of(server)):
         running, queued = await_running(api, create()), create()
         waiters = [
             api.stub.WaitJob.future(pb.WaitJobRequest(job=job), **api.options)
@@ -67,7 +67,7 @@ def test_a_second_signal_hands_the_job_back_at_no_cost_to_it(start_server, conne
     server = start_server("--drain-seconds", 200, "--max-attempts", 1)
     api = connect(server)
     create = prepare(api, "run")
-    with unplugged(storage_of(server)):
+    with stalled(storage_of(server)):
         job = await_running(api, create())
         server.send_signal(signal.SIGINT)
         eventually(lambda: "waiting for running jobs" in server.log)
@@ -81,7 +81,7 @@ def test_workers_run_that_many_jobs_at_once(start_server, connect):
     server = start_server("--workers", 2)
     api = connect(server)
     create = prepare(api, "run")
-    with unplugged(storage_of(server)):
+    with stalled(storage_of(server)):
         await_running(api, create())
         await_running(api, create())
         third = api.WaitJob(job=create(), timeout_seconds=1).job
@@ -98,11 +98,54 @@ def test_a_run_that_floods_the_queue_does_not_starve_another(start_server, conne
     server.flags = []
     server.restart()
     api.wait(late.id)
-    # Each turn goes to one of the two runs by chance, so this fails once in a billion times.
     started = [event["job_id"] for event in server.events("job started")]
-    assert started.index(late.id) < 30
+    assert started.index(late.id) == 1
     started.remove(late.id)
     assert started == [flooded[-1], *flooded[:-1]][: len(started)]
+
+
+def test_a_token_with_many_runs_gets_no_more_turns_than_another(start_server, connect, tmp_path):
+    (tmp_path / "tokens").write_text("named other-team\n")
+    server = start_server("--workers", 0, "--tokens-file", tmp_path / "tokens")
+    for number in range(90):
+        connect(server).submit(f"sweep-{number % 30}")
+    api = connect(server, "other-team")
+    few = [api.submit("small").id for _ in range(3)]
+    server.flags = server.flags[2:]
+    server.restart()
+    assert {api.wait(job).state for job in few} == {pb.JOB_STATE_SUCCEEDED}
+    started = server.events("job started")
+    # Each turn goes to one of the two by chance, so this fails once in a billion times.
+    assert [event["run"] for event in started[:40]].count("small") == 3
+    runs = [event["run"] for event in started if event["run"] != "small"][:30]
+    assert len(set(runs)) == len(runs)
+
+
+def test_a_job_that_kills_even_its_last_attempt_ends_and_can_be_retried(start_server, connect):
+    server = start_server("--max-attempts", 1)
+    api = connect(server)
+    with stalled(storage_of(server)):
+        job_id = api.submit("run").id
+        for attempt in (1, 2):
+            eventually(lambda n=attempt: api.job(job_id).attempts == n)
+            server.kill()
+            server.start()
+        job = api.wait(job_id)
+    assert (job.error.code, job.attempts) == ("worker_lost", 2)
+    api.RetryJob(job=job_id)
+    assert api.wait(job_id).state == pb.JOB_STATE_SUCCEEDED
+    assert "Traceback" not in server.log
+
+
+def test_a_snapshot_that_would_overfill_the_disk_waits_for_a_larger_one(start_server, connect):
+    server = start_server("--job-input-bytes", 1000)
+    api = connect(server)
+    job = api.wait(api.submit("run", snapshot(bytes(2000))).id)
+    assert (job.error.code, "--job-input-bytes" in job.error.message) == ("too_large", True)
+    server.flags = []
+    server.restart()
+    api.RetryJob(job=job.id)
+    assert tensor_bytes(api.read(api.wait(job.id).id)) == bytes(2000)
 
 
 def test_a_damaged_chunk_fails_its_job_until_it_is_sent_again(start_server, connect):

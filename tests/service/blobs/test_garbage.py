@@ -32,8 +32,8 @@ def test_storage_stays_bounded_with_keep_last(start_server, connect, exports):
     for step in range(exports):
         api.export("run", step=step, policy={"keep_last": 3})
     assert api.steps("run") == list(range(exports))[-3:]
-    # The marker, a pointer, two files for each export, and the two chunks of the newest.
-    eventually(lambda: len(stored(server, "**/*")) == 1 + 1 + 3 * 2 + 2)
+    # The marker, a pointer, two files for each export, and the newest's chunks and receipt.
+    eventually(lambda: len(stored(server, "**/*")) == 1 + 1 + 3 * 2 + 3)
     expected = {"workflow_status": 0, "garbage": 0, "chunks": 2, "parts": 3, "job_logs": 3}
     eventually(lambda: {table: rows(server, table) for table in expected} == expected)
     assert not list(server.data_dir.glob("work/*/*"))

@@ -11,13 +11,13 @@ import pytest
 
 from offramp.v1 import export_pb2 as pb
 from offramp_service.base.errors import Outage
-from offramp_service.db import schema
+from offramp_service.db import records, schema
 from offramp_service.jobs import lifecycle
 from offramp_service.jobs.reindex.procedure import Lag, Overtaken, Reindexing
 from offramp_service.worker.claim import Halted
 from tests.service.inprocess import BROKEN, RUN
 from tests.service.stalling import unplugged
-from tests.support.protocol import snapshot, tensor_bytes
+from tests.support.protocol import digest, shard, snapshot, tensor_bytes
 
 stopped_or_running = pytest.mark.parametrize("serves", [True, False], ids=["stopped", "running"])
 
@@ -53,6 +53,73 @@ def test_jobs_that_ended_since_the_backup_are_adopted_with_their_marks(service, 
         assert [getattr(j, field) for j in service.jobs()] == [getattr(j, field) for j in listed]
     pointers = [service.pointer(name).id for name in ("best", "production", "latest")]
     assert pointers == [jobs[0].id, jobs[1].id, jobs[3].id]
+
+
+@pytest.mark.parametrize("accident", ["stopped", "running", "lost"])
+def test_jobs_that_were_only_acknowledged_are_found_again_in_their_order(service, accident):
+    service.launch([1])
+    service.back_up()
+    contents = [bytes([step]) * 9 for step in range(1, 4)]
+    launch = {"id": "later", "first_step": 1}
+    jobs = [service.submit(data[0], files=snapshot(data), launch=launch) for data in contents]
+    if accident == "lost":
+        service.lose_database()
+    else:
+        service.restore(serves=accident == "stopped")
+    service.sweep()
+    service.work()
+    found = service.jobs()[1:]
+    assert [(job.id, job.spec) for job in found] == [(job.id, job.spec) for job in jobs]
+    weights = (Path(job.location, "weights.safetensors").read_bytes() for job in found)
+    assert list(map(tensor_bytes, weights)) == contents
+    service.sweep()
+    assert len(list(service.storage.glob("receipts/*"))) == 1  # That of the last snapshot.
+
+
+def test_the_shards_of_a_job_are_joined_across_a_restore(service):
+    def send(rank):
+        files = shard(b"abcdef", rank, 3)
+        for data in files.values():
+            service.put(data)
+        named = [pb.File(name=name, chunks=[digest(data)]) for name, data in files.items()]
+        part = {"rank": rank, "world_size": 3}
+        service.call("CreateJob", job_id="sharded-job", spec={"run": RUN}, files=named, shard=part)
+
+    send(1)
+    service.back_up()
+    send(0)
+    service.restore()
+    send(2)
+    service.work()
+    weights = Path(service.job("sharded-job").location, "weights.safetensors")
+    assert tensor_bytes(weights.read_bytes()) == b"abcdef"
+
+
+def test_a_job_that_was_deleted_is_not_found_again(service):
+    service.back_up()
+    job = service.submit(0)
+    for method in ("CancelJob", "DeleteJob"):
+        service.call(method, job=job.id)
+    service.sweep()
+    service.restore()
+    assert not service.jobs()
+
+
+def test_a_job_is_not_acknowledged_while_its_receipt_cannot_be_stored(service):
+    (service.storage / "receipts").touch()
+    with pytest.raises(Outage):
+        service.submit(0)
+
+
+def test_an_adopted_job_still_proves_those_that_rely_on_it(service):
+    job = service.submit(0)
+    service.back_up()
+    service.work()
+    manifest = Path(service.job(job.id).location, "manifest.json")
+    manifest.write_text(json.dumps(json.loads(manifest.read_bytes()) | {"proved_by": job.id}))
+    service.restore()
+    with service.backend.database.read() as tx:
+        assert records.find(tx, job.id).proved_by == job.id
 
 
 def test_a_worker_does_not_write_over_an_export_that_its_database_has_missed(service):
@@ -145,7 +212,7 @@ def test_a_queued_job_finds_its_chunk_under_the_key_that_it_has_by_now(service):
     service.sweep()
     service.submit(1, files=snapshot(b"weights"))
     service.restore()
-    assert (service.work(), service.steps()) == ([0], [0])
+    assert (service.work(), service.steps()) == ([1, 0], [0, 1])
 
 
 def test_a_new_database_goes_on_where_the_lost_one_was(service):
@@ -191,7 +258,7 @@ def test_what_is_no_complete_export_is_neither_adopted_nor_touched(service):
     found = service.backend.guard.reindex()
     service.sweep()
     assert (found.adopted, len(found.passed_over), files(service)) == (1, 5 + 6, before)
-    assert [job.spec.step for job in service.jobs()] == [4]
+    assert [job.spec.step for job in service.jobs()] == [4, 5]  # That one has its snapshot.
 
 
 def test_an_export_that_was_away_during_a_reindex_returns_with_the_next(service):

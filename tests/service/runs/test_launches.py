@@ -55,12 +55,40 @@ def test_a_launch_that_starts_over_keeps_its_own_best_and_the_earlier_one(servic
 
 
 @either_client
-@pytest.mark.parametrize("resumed_at", [3, 1], ids=["next step", "replayed"])
-def test_a_resumed_launch_goes_on_as_one(service, as_released, resumed_at):
+def test_a_resumed_launch_goes_on_as_one(service, as_released):
     service.launch([3, 1, 2], as_released=as_released, **BEST_1)
-    resumed = service.launch([0.5, 4], resumed_at, as_released=as_released, **BEST_1)
-    assert service.kept() == [(resumed_at, 0.5), (resumed_at + 1, 4)]
+    resumed = service.launch([0.5, 4], 3, as_released=as_released, **BEST_1)
+    assert service.kept() == [(3, 0.5), (4, 4)]
     assert not warnings(resumed)
+
+
+@either_client
+def test_a_fresh_training_with_a_later_first_step_spares_the_finished_one(service, as_released):
+    for name, steps in (("long", [100, 9800, 9900, 10000]), ("fresh", [150, 300, 450, 600])):
+        launch = None if as_released else {"id": name, "first_step": steps[0]}
+        jobs = [service.export(step, policy={"keep_last": 3}, launch=launch) for step in steps]
+    assert service.steps() == [9800, 9900, 10000, 300, 450, 600]
+    if not as_released:
+        assert "starts again from step 150" in warnings(jobs)[0]
+        service.export(10020, policy={"keep_last": 3}, launch=launch)
+        service.launch([1] * 3, 10050, keep_last=3)
+        assert service.steps() == [9800, 9900, 10000, 10050, 10051, 10052]
+
+
+def test_after_a_resume_from_an_older_checkpoint_later_exports_do_not_compete(service):
+    service.launch([4, 3, 2, 1, 5], **BEST_1)
+    resumed = service.launch([2, 6, 7], 2, **BEST_1)
+    assert "had reached step 4" in warnings(resumed)[0]
+    assert service.kept() == [(3, 1), (4, 5), (2, 2), (4, 7)]
+
+
+@pytest.mark.parametrize("steps", [(None, None), (None, 5), (5, None)])
+def test_without_steps_no_launch_removes_anothers_export(service, steps):
+    for name, step in zip("ab", steps, strict=True):
+        launch = {"id": name, "first_step": step}
+        jobs = [service.export(step, policy={"keep_last": 1}, launch=launch) for _ in range(2)]
+    assert len(service.steps()) == 2
+    assert "takes a `step`" in warnings(jobs)[0]
 
 
 def test_a_restart_is_noticed_though_its_first_snapshot_never_arrives(service):

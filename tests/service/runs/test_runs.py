@@ -93,6 +93,9 @@ def test_pins_and_aliases_protect_jobs_until_they_are_lifted(api, run_name, expo
         api.DeleteJob(job=aliased.id)
     api.PinJob(job=pinned.id, pinned=False)
     api.DeleteAlias(run=run_name, alias="production")
+    for job in (pinned, aliased):
+        assert api.job(job.id).HasField("kept_until")
+        api.DeleteJob(job=job.id)
     assert api.steps(run_name) == [2]
 
 

@@ -2,6 +2,7 @@
 
 import re
 import ssl
+from pathlib import Path
 
 import httpx
 import pytest
@@ -12,6 +13,7 @@ from offramp_service.base.errors import BadSetting
 from offramp_service.base.settings import ServeSettings, load
 from offramp_service.web.server import application
 from tests.support import eventually, free_port
+from tests.support.protocol import snapshot
 
 
 @pytest.fixture
@@ -102,3 +104,27 @@ def test_the_page_has_the_apis_rule_on_tls(start_server, visit, tmp_path):
     authority.issue_cert("person").configure_cert(context)
     page = visit(url, server.token, verify=context, headers={"Referer": url})
     assert [cookie.secure for cookie in page.cookies.jar] == [True]
+
+
+def test_signing_out_ends_every_copy_of_the_cookie_and_no_other_session(site, visit):
+    page, other = (visit(site.url, "reader-secret") for _ in range(2))
+    copy = visit(site.url, cookies=dict(page.cookies))
+    assert copy.get("/").status_code == 200
+    page.submit("/sign-out")
+    assert [each.get("/").status_code for each in (page, copy, other)] == [303, 303, 200]
+
+
+@pytest.mark.parametrize("size", [100, 40 * 2**20])
+@pytest.mark.parametrize("end", [b"?", b"", b"\0\0"], ids=["changed", "cut", "longer"])
+def test_a_damaged_file_is_not_delivered(site, visit, connect, run_name, size, end):
+    job = connect(site.server).export(run_name, snapshot(bytes(size)))
+    page, path = visit(site.url, "reader-secret"), f"/jobs/{job.id}/files/weights.safetensors"
+    stored = Path(job.location, "weights.safetensors")
+    assert page.get(path).content == stored.read_bytes()
+    stored.write_bytes(stored.read_bytes()[:-1] + end)
+    if size > 100:
+        with pytest.raises(httpx.RemoteProtocolError):
+            page.get(path)
+    else:
+        response = page.get(path)
+        assert (response.status_code, "damaged" in response.text) == (500, True)

@@ -12,6 +12,7 @@ def test_a_job_s_process_can_add_to_the_manifest_but_not_change_it():
     forged |= dict.fromkeys(("metrics", "policy", "launch", "timings"), {"forged": 1})  # noqa: RUF024
     forged |= dict.fromkeys(("submit_time", "order_time"), datetime.now(UTC))
     forged |= {"step": 1, "pushed": True, "graph_reused": True, "proof": "trainer"}
+    forged |= {"diverged": True}
     forged |= {"error": Failure("a", "b"), "files": {"a": File("b", 1)}, "warnings": ("a",)}
     forged |= {"trainer_versions": {"a": "b"}}
     fields = Manifest.__struct_fields__

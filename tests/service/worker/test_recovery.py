@@ -35,7 +35,8 @@ def state(backend):
 
 
 def test_after_a_gap_in_its_own_beats_a_worker_judges_nobody_for_a_while(backend, running):
-    second = Recovery(backend, identity("second"), POOL, set())
+    second, recovered = Recovery(backend, identity("second"), POOL, set()), []
+    backend.database.queue.recover = recovered.extend  # DBOS is not launched here.
     with backend.database.read() as tx:
         workers.beat(tx, identity("first"))
     second.beat()
@@ -46,6 +47,7 @@ def test_after_a_gap_in_its_own_beats_a_worker_judges_nobody_for_a_while(backend
     back = time.monotonic()
     eventually(lambda: second.beat() or second.rescue() or state(backend) is State.QUEUED)
     assert time.monotonic() - back > 1
+    assert recovered == ["first"]
 
 
 def test_a_worker_gives_up_a_job_that_none_of_its_threads_has(backend, running):
@@ -80,3 +82,34 @@ def test_a_worker_that_never_heard_of_its_own_commit_does_not_discard_the_export
         backend.lifecycle.finish(tx, running, Result(artifacts={"file": Digest("0" * 64, 0)}))
         lifecycle.discard_draft(tx, JOB, running.draft)
         assert not tx.execute(schema.garbage.select()).all()
+
+
+def test_a_job_that_has_ended_is_not_revived_by_a_ticket_that_its_row_still_names(backend, running):
+    with backend.database.write() as tx:
+        backend.lifecycle.finish(tx, running, Result())
+        tx.execute(schema.jobs.update().values(ticket=running.ticket))
+        assert lifecycle.claim(tx, running.ticket, "second") is None
+    backend.database.queue.withdraw([running.ticket])
+    backend.janitor.sweep()
+    assert state(backend) is State.SUCCEEDED
+
+
+def test_a_job_is_not_put_off_for_ever(backend, running):
+    job = running
+    with backend.database.write() as tx:
+        while job.state is State.RUNNING:
+            backend.lifecycle.put_off(tx, job, "The disk is full.")
+            job = records.find(tx, JOB)
+            job = lifecycle.claim(tx, job.ticket or "", "first") or job
+    assert (job.error.code, job.attempts) == ("too_many_attempts", 51)
+    assert (job.holds_snapshot, job.due) == (True, None)
+
+
+def test_deaths_count_however_often_the_job_changes_its_ticket(backend, running):
+    job = running
+    with backend.database.write() as tx:
+        while job.state is State.RUNNING:
+            backend.lifecycle.lose_attempt(tx, job, "It died.", is_recovered=True)
+            if (job := records.find(tx, JOB)).state is State.QUEUED:
+                job = lifecycle.claim(tx, lifecycle.enqueue(tx, job).ticket, "first")
+    assert (job.error.code, job.attempts) == ("worker_lost", 6)

@@ -11,7 +11,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import BinaryIO, Protocol
 
 import msgspec
 import numpy as np
@@ -71,22 +71,11 @@ def assemble(parts: Sequence[Mapping[str, Source]], folder: Path) -> Description
     The folder gets `snapshot.json`, a `weights.safetensors` with every key whole, and the extras,
     the samples, the code and the files to publish if there are any.
     """
-    descriptions = [_describe(part, rank) for rank, part in enumerate(parts)]
-    stale = any(each.samples_are_stale for each in descriptions)
-    description = msgspec.structs.replace(descriptions[0], shards={}, samples_are_stale=stale)
+    with (folder / WEIGHTS).open("w+b", buffering=0) as weights:
+        description = assemble_weights(parts, weights)
     first = parts[0]
     if isinstance(description.architecture, Captured) and CODE not in first:
         raise SnapshotError(f"The snapshot describes a captured model, but has no {CODE}.")
-
-    tensors: dict[str, _Tensor] = {}
-    pieces = [
-        piece
-        for rank, part in enumerate(parts)
-        for piece in _collect(part, rank, descriptions[rank].shards, tensors)
-    ]
-    for key, tensor in tensors.items():
-        _check_coverage(key, tensor)
-    _write_weights(folder / WEIGHTS, _lay_out(tensors, description), pieces, description.ties)
 
     for name in first.keys() & {EXTRAS, CODE, *filter(is_sample_file, first)}:
         if name != CODE:
@@ -100,6 +89,23 @@ def assemble(parts: Sequence[Mapping[str, Source]], folder: Path) -> Description
         with target.open("wb") as file:
             _copy(source, 0, source.size, file.fileno(), 0)
     (folder / DESCRIPTION).write_bytes(description.encode())
+    return description
+
+
+def assemble_weights(parts: Sequence[Mapping[str, Source]], file: BinaryIO) -> Description:
+    """Write the weights alone, into a file that can be read too."""
+    descriptions = [_describe(part, rank) for rank, part in enumerate(parts)]
+    stale = any(each.samples_are_stale for each in descriptions)
+    description = msgspec.structs.replace(descriptions[0], shards={}, samples_are_stale=stale)
+    tensors: dict[str, _Tensor] = {}
+    pieces = [
+        piece
+        for rank, part in enumerate(parts)
+        for piece in _collect(part, rank, descriptions[rank].shards, tensors)
+    ]
+    for key, tensor in tensors.items():
+        _check_coverage(key, tensor)
+    _write_weights(file, _lay_out(tensors, description), pieces, description.ties)
     return description
 
 
@@ -196,24 +202,23 @@ def _lay_out(tensors: Mapping[str, _Tensor], description: Description) -> Header
 
 
 def _write_weights(
-    path: Path, header: Header, pieces: list[_Piece], ties: Mapping[str, str]
+    file: BinaryIO, header: Header, pieces: list[_Piece], ties: Mapping[str, str]
 ) -> None:
-    with path.open("w+b", buffering=0) as file:
-        # A full disk must be an OSError here, and not a SIGBUS in the mapping below.
-        os.posix_fallocate(file.fileno(), 0, header.file_size)
-        _write(file.fileno(), header.encoded, 0)
-        for piece in pieces:
-            start, entry = header.position(piece.key), piece.entry
-            if entry.shape[1:] == piece.frame[1:]:
-                row = math.prod(piece.frame[1:]) * entry.itemsize
-                start += row * piece.corner[0] if piece.corner else 0
-                _copy(piece.source, piece.position, entry.size, file.fileno(), start)
-            else:
-                _scatter(piece, np.memmap(file, f"u{entry.itemsize}", "r+", start, piece.frame))
-        for key, target in ties.items():
-            size = header.entries[key].size
-            written = Region(file.fileno(), header.position(target), size)
-            _copy(written, 0, size, file.fileno(), header.position(key))
+    # A full disk must be an OSError here, and not a SIGBUS in the mapping below.
+    os.posix_fallocate(file.fileno(), 0, header.file_size)
+    _write(file.fileno(), header.encoded, 0)
+    for piece in pieces:
+        start, entry = header.position(piece.key), piece.entry
+        if entry.shape[1:] == piece.frame[1:]:
+            row = math.prod(piece.frame[1:]) * entry.itemsize
+            start += row * piece.corner[0] if piece.corner else 0
+            _copy(piece.source, piece.position, entry.size, file.fileno(), start)
+        else:
+            _scatter(piece, np.memmap(file, f"u{entry.itemsize}", "r+", start, piece.frame))
+    for key, target in ties.items():
+        size = header.entries[key].size
+        written = Region(file.fileno(), header.position(target), size)
+        _copy(written, 0, size, file.fileno(), header.position(key))
 
 
 def _scatter(piece: _Piece, whole: np.ndarray) -> None:

@@ -1,4 +1,4 @@
-"""Keeps the spool within its limits."""
+"""Keeps each run within its limits in the spool."""
 
 from __future__ import annotations
 
@@ -9,18 +9,18 @@ from offramp.upload.submission import Submission
 
 
 def make_room(index: Index, incoming: Submission, budget: int) -> None:
-    """Evict until `incoming` fits, or until all that is left is protected or being sent."""
+    """Evict from its run until `incoming` fits, or all that is left is protected or being sent."""
     # Visiting an entry costs about as much as writing 64 kB. So a large snapshot can afford a
     # fresher view of what other processes have added, and it is the one that needs it.
     index.refresh(ENTRIES_PER_REFRESH + incoming.size // 2**16)
     outcome = Outcome(
         JobState.SKIPPED,
         "spool_full",
-        f"Newer snapshots needed its room: the spool at {index.spool.folder} is past its budget of "
-        f"{budget} bytes. Raise OFFRAMP_SPOOL_BYTES, or submit less often.",
+        f"Newer snapshots needed its room: its run is past the budget of {budget} bytes in the "
+        f"spool at {index.spool.folder}. Raise OFFRAMP_SPOOL_BYTES, or submit less often.",
     )
     tried: set[str] = set()
-    while index.stored_bytes + incoming.size > budget:
+    while index.stored_bytes[incoming.run] + incoming.size > budget:
         if (victim := index.first_expendable(incoming, but=tried)) is None:
             return
         tried.add(victim.key)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import threading
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from contextlib import suppress
 
 from offramp.upload.eviction import Expendable, SortedKeys
@@ -13,6 +13,8 @@ from offramp.upload.spool.record import Phase, Record
 from offramp.upload.submission import Submission
 
 ENTRIES_PER_REFRESH = 32
+
+_Kind = tuple[str, int, bool]
 
 
 class Index:
@@ -25,14 +27,15 @@ class Index:
 
     def __init__(self, spool: Spool) -> None:
         self.spool = spool
-        self.stored_bytes = 0
+        self.stored_bytes: Counter[str] = Counter()
+        """By run. Each has its own budget, so that none can take another's room."""
         self._lock = threading.RLock()
         self._records: dict[str, Record] = {}
         self._unvisited: deque[str] = deque()
         self._changed: set[str] = set()
-        self._expendable = Expendable()
-        self._stored: dict[tuple[str, int], SortedKeys] = defaultdict(SortedKeys)
-        self._kept: dict[tuple[str, int], SortedKeys] = defaultdict(SortedKeys)
+        self._expendable: dict[str, Expendable] = defaultdict(Expendable)
+        self._stored: dict[_Kind, SortedKeys] = defaultdict(SortedKeys)
+        self._kept: dict[_Kind, SortedKeys] = defaultdict(SortedKeys)
 
     def get(self, key: str) -> Record | None:
         return self._records.get(key)
@@ -68,17 +71,17 @@ class Index:
         """The snapshot that should go first once `incoming` is there too, passing over `but`."""
         with self._lock:
             self._put(incoming.key, None)  # An earlier try may have left it here.
-            key = self._expendable.first(incoming, but)
+            key = self._expendable[incoming.run].first(incoming, but)
             return None if key is None else self._records[key].submission
 
     def best_and_newest(self) -> list[str]:
         with self._lock:
-            return list(self._expendable.protected())
+            return [key for run in self._expendable.values() for key in run.protected()]
 
     def past_keep_local(self, newest: Submission) -> list[Submission]:
-        """The kept snapshots of its run and rank that are not among the last `keep_local`."""
+        """The kept snapshots of its kind that are not among the last `keep_local`."""
         with self._lock:
-            stored, kept = (each[newest.run, newest.rank] for each in (self._stored, self._kept))
+            stored, kept = (each[_kind(newest)] for each in (self._stored, self._kept))
             if not 0 < newest.keep_local < len(stored):
                 return []
             first_ns = self._records[stored[-newest.keep_local]].submission.taken_ns
@@ -105,17 +108,22 @@ class Index:
             self._records[key] = record
         if before is not None and before.chunks:
             submission = before.submission
-            self.stored_bytes -= submission.size
-            self._expendable.remove(submission)
-            self._stored[submission.run, submission.rank].discard(key)
-            self._kept[submission.run, submission.rank].discard(key)
+            self.stored_bytes[submission.run] -= submission.size
+            self._expendable[submission.run].remove(submission)
+            self._stored[_kind(submission)].discard(key)
+            self._kept[_kind(submission)].discard(key)
         if record is not None and record.chunks:
             submission = record.submission
-            self.stored_bytes += submission.size
-            self._expendable.add(submission, is_spare_copy=record.is_spare_copy)
-            self._stored[submission.run, submission.rank].put(key, submission.taken_ns)
+            self.stored_bytes[submission.run] += submission.size
+            self._expendable[submission.run].add(submission, is_spare_copy=record.is_spare_copy)
+            self._stored[_kind(submission)].put(key, submission.taken_ns)
             if record.phase is Phase.KEPT:
-                self._kept[submission.run, submission.rank].put(key, submission.taken_ns)
+                self._kept[_kind(submission)].put(key, submission.taken_ns)
+
+
+def _kind(submission: Submission) -> _Kind:
+    """Among which others `keep_local` counts it."""
+    return submission.run, submission.rank, submission.diverged
 
 
 def _state(record: Record | None) -> tuple[object, ...] | None:

@@ -8,8 +8,10 @@ from contextlib import suppress
 
 import msgspec
 
-from offramp.errors import IntegrityError, RequestRejected
+from offramp.errors import IntegrityError, RequestRejected, SnapshotError
 from offramp.remote.status import JobState
+from offramp.snapshot.format.description import is_weights_file
+from offramp.snapshot.format.divergence import first_diverged
 from offramp.upload import delivery, messages
 from offramp.upload.buffers import BufferReader
 from offramp.upload.spool import Entry, budget
@@ -97,7 +99,7 @@ class Intake:
             if submission.local_only:
                 self._spool.sync(submission.key)
             self._index.reread(submission.key)
-            budget.trim_kept(self._index, submission)
+            budget.trim_kept(self._index, entry.record.submission if entry else submission)
         self._sender.follow(submission, entry.record.outcome if entry else None)
         return True
 
@@ -106,6 +108,7 @@ class Intake:
         if offer.outcome or not reader.is_intact:
             entry.give_up(offer.outcome or _OVERWRITTEN)
             return
+        submission = msgspec.structs.replace(submission, diverged=_has_diverged(offer, reader))
         try:
             budget.make_room(self._index, submission, self._spool_bytes)
             with self._progress.attempt() as attempt, ThreadPoolExecutor(1) as pool:
@@ -114,7 +117,7 @@ class Intake:
                 chunks = hashing.result()
                 if reader.is_intact:
                     phase = Phase.KEPT if submission.local_only else Phase.WAITING
-                    entry.update(phase=phase, chunks=chunks)
+                    entry.update(submission=submission, phase=phase, chunks=chunks)
                 else:
                     entry.give_up(_OVERWRITTEN)
         except OSError:
@@ -154,3 +157,11 @@ class Intake:
             outcome = delivery.rejection(refusal)
         self._sender.settle(submission, outcome)
         return True
+
+
+def _has_diverged(offer: messages.Offer, reader: BufferReader) -> bool:
+    files = ((name, extent.of(reader.memory)) for name, extent in offer.submission.files.items())
+    try:
+        return any(first_diverged(name, data) for name, data in files if is_weights_file(name))
+    except SnapshotError:  # The buffer has just been taken for a newer snapshot.
+        return False

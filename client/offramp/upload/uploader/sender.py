@@ -8,7 +8,7 @@ import time
 from collections import Counter
 from contextlib import suppress
 
-from offramp.errors import AuthenticationError, JobNotFound, ServerUnavailable
+from offramp.errors import AuthenticationError, JobNotFound, ServerTooOld, ServerUnavailable
 from offramp.remote.connection import Connection
 from offramp.upload import delivery, messages
 from offramp.upload.eviction import SortedKeys
@@ -200,7 +200,7 @@ class Sender:
             self._answering = True
 
     def _report(self, problem: Exception | str) -> None:
-        hopeless = isinstance(problem, AuthenticationError)
+        hopeless = isinstance(problem, AuthenticationError | ServerTooOld)
         before, now = self._trouble, messages.Trouble(str(problem), hopeless, self._stuck_in_memory)
         if before is None or (before.hopeless, before.in_memory) != (now.hopeless, now.in_memory):
             self._trouble = now

@@ -10,11 +10,11 @@ from offramp_service.base.logs import log
 from offramp_service.blobs import garbage, snapshots
 from offramp_service.db import records
 from offramp_service.db.database import Transaction
-from offramp_service.db.model import BEST, LATEST, Job, State
+from offramp_service.db.model import BEST, LATEST, Job, Result, State
 from offramp_service.db.schema import tombstones
 from offramp_service.jobs.lifecycle import Lifecycle
 from offramp_service.jobs.reindex.survey import Survey
-from offramp_service.runs import aliases, pointer_objects, pointers, ranking, removal, series
+from offramp_service.runs import marks, pointer_objects, pointers, ranking, removal, series
 from offramp_service.runs.pointers import Pointer
 
 
@@ -44,18 +44,17 @@ class Adoption:
         return True
 
     def protect(self, tx: Transaction, job_id: str) -> None:
-        """Give a job the pin and the aliases that it has in the storage. None is ever lifted."""
-        job = records.find(tx, job_id)
+        """Give a job the marks that it has in the storage. No pin is ever lifted."""
         for pointer in self._names.get(job_id, ()):
+            job = records.find(tx, job_id)
             if job is None or job.run != pointer.run or pointer.name == LATEST:
                 continue
-            is_free = self.is_behind or pointers.target(tx, job.run, pointer.name) is None
-            if pointer.is_pin:
-                job = aliases.pin(tx, job, pinned=True)
-            elif job.state is State.SUCCEEDED and is_free and pointer.name == BEST:
+            if not self.is_behind and pointers.target(tx, job.run, pointer.name):
+                continue
+            if pointer.name != BEST:
+                marks.restore(tx, job, pointer.name)
+            elif job.state is State.SUCCEEDED:
                 pointers.point(tx, job.run, BEST, job.id)
-            elif job.state is State.SUCCEEDED and is_free:
-                job, _ = aliases.move(tx, job, pointer.name)
 
     def drop_missing(self, tx: Transaction, job_id: str, prefix: str) -> bool:
         """Note that a folder is gone, unless the job has another by now."""
@@ -133,10 +132,7 @@ class Adoption:
             artifacts=found.artifacts,
             attempts=max(job.attempts, found.attempts),
             notices=(),
-            warnings=found.warnings,
-            timings=found.timings,
-            graph_reused=found.graph_reused,
-            proof=found.proof,
+            **{name: getattr(found, name) for name in Result.KEPT},
         )
         if job.series is None and found.series:  # Its rank 0 had not arrived.
             job = records.update(

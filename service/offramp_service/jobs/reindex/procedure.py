@@ -15,10 +15,11 @@ from offramp_service.db import records, schema
 from offramp_service.db.database import Database, Transaction, batches
 from offramp_service.db.model import Job, State
 from offramp_service.db.schema import jobs
+from offramp_service.jobs import receipts
 from offramp_service.jobs.lifecycle import Lifecycle, enqueue
 from offramp_service.jobs.reindex import survey
 from offramp_service.jobs.reindex.adoption import Adoption
-from offramp_service.runs import aliases
+from offramp_service.runs import marks
 from offramp_service.storage import Storage
 
 _BATCH = 200
@@ -32,6 +33,8 @@ _ALREADY_REMOVED = Failure(
 @dataclass
 class Summary:
     adopted: int = 0
+    found: int = 0
+    """How many jobs without files were submitted again."""
     missing: int = 0
     """How many jobs' files were gone."""
     passed_over: dict[str, str] = field(default_factory=dict)
@@ -81,6 +84,10 @@ class Reindexing:
             with self._writing() as tx:
                 summary.missing += sum(adoption.drop_missing(tx, owners[p], p) for p in prefixes)
         if self.lag:
+            keys = listing.keys
+            for some in batches(receipts.stored(self.storage), _BATCH):
+                with self._writing() as tx:
+                    summary.found += sum(receipts.redeem(tx, self.lifecycle, r, keys) for r in some)
             self._unite_protections(adoption, pinned)
         with self.database.read() as tx:
             runs = list(tx.execute(sa.select(schema.runs.c.name)).scalars())
@@ -114,7 +121,7 @@ class Reindexing:
         with self._writing() as tx:
             for job_id in pinned:  # The first release kept its pins in the database alone.
                 if (job := records.find(tx, job_id)) and job.pinned:
-                    aliases.pin(tx, job, pinned=True)
+                    marks.pin(tx, job, pinned=True)
 
     def _resume(self, lag: Lag, *, was_restored: bool) -> None:
         """Deal with the jobs that were under way, and let the storage be changed again."""

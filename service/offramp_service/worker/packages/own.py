@@ -29,6 +29,7 @@ def own_pool(settings: Settings) -> Pool:
         *_offer(),
         settings.allowed_packages,
         settings.allowed_factories,
+        settings.pool or "",
     )
 
 
