@@ -108,7 +108,7 @@ class Storm:
         while not self._stopping:
             time.sleep(1)
             with suppress(grpc.RpcError):
-                newest = self._api.ListJobs(newest_first=True, include_removed=True).jobs
+                newest = trained(self._api.ListJobs(newest_first=True, include_removed=True).jobs)
                 self.secured.update(job.id for job in newest)
                 queued = self._api.ListJobs(states=[pb.JOB_STATE_QUEUED], page_size=_LONG_QUEUE)
                 self._is_queue_long = bool(queued.next_page_token)
@@ -131,6 +131,10 @@ class Storm:
         if job.state == pb.JOB_STATE_SUCCEEDED and not job.removed:
             self.problems += audit.artifacts(self._cluster, self._api, job, self._model)
             self.verified.add(job.id)
+
+
+def trained(jobs):
+    return [job for job in jobs if job.spec.run.startswith("seat-")]
 
 
 def all_jobs(api, **fields):
@@ -173,6 +177,8 @@ def run(folder, options):
 
         (folder / "rest").touch()
         (folder / "slow").unlink(missing_ok=True)
+        for process in cluster.old:
+            process.stop()
         problems += flush(cluster)
 
         def unfinished():
@@ -188,7 +194,8 @@ def run(folder, options):
         exits = [trainer.process.wait(_SETTLE_SECONDS) for trainer in cluster.trainers]
         problems += settled(unfinished)
 
-        on_server = all_jobs(api, include_removed=True)
+        on_server = trained(everything := all_jobs(api, include_removed=True))
+        problems += audit.inherited(cluster, api)
         problems += audit.jobs(cluster, on_server, storm.secured)
         problems += audit.runs(cluster, api, on_server)
         for job in on_server:
@@ -198,7 +205,7 @@ def run(folder, options):
             storm.witness.look()
         problems += storm.problems + storm.witness.problems
         problems += settled(lambda: audit.files(cluster))
-        problems += settled(lambda: audit.objects(cluster, on_server))
+        problems += settled(lambda: audit.objects(cluster, everything))
         exits += [service.stop() for service in (*cluster.workers, *cluster.apis)]
         if any(exits):
             problems.append(f"The trainers, workers and API replicas ended with {exits}.")
@@ -219,13 +226,17 @@ def summarise(cluster, storm, on_server, at_first, at_last):
         f"The files of {len(storm.verified)} were checked.",
     )
     absent = submitted - {job.id for job in on_server}
-    forgotten = absent & set().union(*(restore.job_ids for restore in cluster.restores))
+    forgotten = absent & cluster.removed()
     print(
         f"{len(absent - forgotten)} more snapshots never reached a spool, and {len(forgotten)}",
-        "that were newer than a backup had no export to adopt when it was restored.",
+        "came and were removed by retention between a backup and its return.",
     )
-    adopted = sum(len(each.events("job adopted")) for each in (*cluster.apis, *cluster.workers))
-    print(f"{adopted} exports were adopted after {len(cluster.restores)} restores.")
+    adopted, found = (
+        sum(len(each.events(event)) for each in (*cluster.apis, *cluster.workers))
+        for event in ("job adopted", "job found again")
+    )
+    print(f"After {len(cluster.restores)} restores, {adopted} exports were adopted", end=" ")
+    print(f"and {found} jobs found again. {len(cluster.inherited)} jobs came from the old release.")
     print(f"{storm.struck.total()} faults:", dict(storm.struck))
     for (name, kind), count in sorted(at_last.items()):
         print(f"Descriptors of the {name} ({kind}): {at_first[name, kind]} at first, then {count}")

@@ -19,9 +19,10 @@ import torch
 from offramp.v1 import export_pb2 as pb
 from tests.chaos.model import example, formats
 from tests.chaos.witness import keepers
+from tests.support.protocol import tensor_bytes
 
 _FILES = {"onnx": "model.onnx", "torchscript": "model.pt"}
-_POINTER = re.compile(r"runs/[^/]+/(latest|best|release-\d+|pins/\w+)\.json")
+_POINTER = re.compile(r"runs/[^/]+/(latest|best|release-\d+|(pins|released)/\w+)\.json")
 _IN_FLIGHT_SECONDS = 15
 """How long a write that began before a restore can go on, in a process that was frozen."""
 # Pools of connections fill up as a run goes on. A leak of one for each job is far past this.
@@ -29,6 +30,7 @@ _SPARE_DESCRIPTORS = {"socket": 30, "other": 6}
 # A chunk must have exactly as many pins as there are snapshots that name it and will expire.
 _DUE_FOR_DELETION = """
     SELECT key FROM garbage UNION SELECT prefix FROM graphs UNION
+    SELECT 'receipts/' || id || '/' FROM jobs WHERE due IS NOT NULL UNION
     SELECT key FROM chunks WHERE key IS NOT NULL AND pins = (
         SELECT count(*) FROM parts JOIN jobs ON jobs.id = parts.job_id
         WHERE jobs.due IS NOT NULL AND position(convert_to(sha256, 'UTF8') IN parts.record) > 0
@@ -42,7 +44,8 @@ def jobs(cluster, history, secured):
     for (run, name), count in Counter((job.spec.run, job.spec.name) for job in history).items():
         if count > 1:
             yield f"Snapshot {name} of {run} became {count} jobs."
-    forgotten = set().union(*(restore.job_ids for restore in cluster.restores))
+    # A restored database knows nothing of a job that came and was removed after the backup.
+    forgotten = cluster.removed() if cluster.restores else set()
     for job_id in secured - set(ids.values()) - forgotten:
         yield f"Job {job_id} reached a spool or the server, and is gone."
     for trainer in cluster.trainers:
@@ -52,8 +55,17 @@ def jobs(cluster, history, secured):
             if ids.get((trainer.run, serial)) != job_id and not may_be_lost:
                 yield f"Snapshot {serial} of {trainer.run}, job {job_id}, never reached the server."
     for job in history:
-        if job.state != pb.JOB_STATE_SUCCEEDED and job.error.code != "already_removed":
+        was_removed = job.error.code == "already_removed" and job.id in forgotten
+        if job.state != pb.JOB_STATE_SUCCEEDED and not was_removed:
             yield f"Job {job.id} is {pb.JobState.Name(job.state)}: {job.error.message}"
+
+
+def inherited(cluster, api):
+    for job_id, data in cluster.inherited.items():
+        if (job := api.job(job_id)).state != pb.JOB_STATE_SUCCEEDED:
+            yield f"Job {job_id} of the old release is {pb.JobState.Name(job.state)}."
+        elif tensor_bytes(api.read(job_id)) != data:
+            yield f"Job {job_id} of the old release has other weights."
 
 
 def runs(cluster, api, history):

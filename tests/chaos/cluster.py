@@ -6,16 +6,20 @@ import multiprocessing
 import os
 import re
 import secrets
+import threading
+import time
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import grpc
 import psutil
 
 from tests.chaos import SERIALS_PER_LIFE, trainer
 from tests.chaos.balancer import Balancer
-from tests.support import Minio, Postgres, Server, Worker
+from tests.support import Minio, Postgres, Server, Worker, release
 from tests.support.processes import Daemon
+from tests.support.protocol import Api, snapshot
 
 ROOT = Path(__file__).parents[2]
 WORKER_TIMEOUT_SECONDS = 4
@@ -46,9 +50,8 @@ class Life:
 
 @dataclass
 class Restore:
-    """What a restored database is allowed to have forgotten."""
+    """When a write may have been forgotten."""
 
-    job_ids: set
     began: float
     ended: float
 
@@ -150,7 +153,18 @@ class Cluster:
         ]
         self.workers = [Worker(folder / f"worker-{n}", env=self.env) for n in range(2)]
         self.workers[1].env["OFFRAMP_WARM_START"] = False  # It often dies before it would convert.
-        self.balancer = stack.enter_context(closing(Balancer([api.port for api in self.apis])))
+        old_env = self.env | release.installed(folder / "release") | {"OFFRAMP_WARM_START": False}
+        old_api = Server(folder / "old-api", "--workers", 0, env=old_env, token=self.token)
+        self.old = [old_api, Worker(folder / "old-worker", env=old_env)]
+        for process in self.old:
+            stack.callback(process.kill)
+            process.start()
+        self.inherited = {}
+        """The weights of each job that the old release has accepted."""
+        submitting = threading.Thread(target=self._submit_until_upgraded, daemon=True)
+        submitting.start()
+        ports = [api.port for api in (*self.apis, old_api)]
+        self.balancer = stack.enter_context(closing(Balancer(ports)))
         self.spools = [folder / f"spool-{n}" for n in range(2)]
         self.trainers = [
             Trainer(folder, seat, self.client_env(self.spools[seat % 2]), convert_every)
@@ -161,6 +175,21 @@ class Cluster:
             process.start(wait=False)
         for process in self.processes:
             process.wait_until_ready()
+        submitting.join(60)
+        assert self.inherited
+        assert not submitting.is_alive(), "The old release still accepts jobs."
+
+    def _submit_until_upgraded(self):
+        with closing(Api(self.old[0])) as api, suppress(grpc.RpcError):
+            while True:
+                data = secrets.token_bytes(100)
+                self.inherited[api.submit("released", snapshot(data)).id] = data
+                time.sleep(0.1)
+
+    def removed(self):
+        """The ids of the jobs that retention has removed, which the witness judges."""
+        services = (*self.apis, *self.workers)
+        return {event["job_id"] for each in services for event in each.events("job deleted")}
 
     @property
     def processes(self):

@@ -9,7 +9,6 @@ from contextlib import closing, suppress
 
 import grpc
 import psutil
-import psycopg
 
 from offramp.v1 import export_pb2 as pb
 from tests.chaos.cluster import POLICIES, WORKER_TIMEOUT_SECONDS, Restore
@@ -133,6 +132,24 @@ def kill_api(cluster, random):
     return _crash(cluster.apis[1], random.uniform(0, 2))
 
 
+def restart_api(cluster, random):
+    """As a rolling update does, with SIGTERM."""
+    return cluster.apis[1].restart()
+
+
+def restart_worker(cluster, random):
+    worker = cluster.workers[1]
+    return _await_a_job(worker) and worker.restart()
+
+
+def end_the_upgrade(cluster, random):
+    """Stop one of the old release's processes, which have gone on since the migration."""
+    running = [process for process in cluster.old if process.running]
+    if running:
+        random.choice(running).stop()
+    return bool(running)
+
+
 def freeze_api(cluster, random):
     return _freeze(random.choice(cluster.apis), random.uniform(1, 6))
 
@@ -163,9 +180,6 @@ def crash_minio(cluster, random):
 def restore_backup(cluster, random):
     """Under running servers. Between the backup and its return, jobs succeed and are protected."""
     postgres, began = cluster.postgres, time.time()
-    with psycopg.connect(cluster.env["OFFRAMP_DATABASE_URL"]) as database:
-        query = "SELECT id FROM jobs UNION SELECT job_id FROM tombstones"
-        known = {job_id for (job_id,) in database.execute(query)}
     postgres.kill()
     postgres.back_up()
     postgres.start()
@@ -178,10 +192,9 @@ def restore_backup(cluster, random):
             cluster.protected.add(api.PinJob(job="seat-2@latest", pinned=True).job.id)
     time.sleep(random.uniform(0, 3))
     postgres.kill()
-    submitted = {job_id for each in cluster.trainers for job_id in each.submitted().values()}
     postgres.restore()
     postgres.start()
-    cluster.restores.append(Restore(submitted - known, began, time.time()))
+    cluster.restores.append(Restore(began, time.time()))
     return bool(struck)
 
 
@@ -194,8 +207,9 @@ _OF_TRAINERS = (kill_trainer, kill_uploader, kill_trainer_and_uploader, freeze_t
 # Each with the longest calm between two of its faults, in seconds.
 LANES = (
     ((*_OF_TRAINERS, freeze_uploader, launch_again, change_policy), 3),
-    ((kill_api, freeze_api, cut_upload), 6),
-    ((kill_worker, freeze_worker), 10),
+    ((kill_api, restart_api, freeze_api, cut_upload), 6),
+    ((kill_worker, restart_worker, freeze_worker), 10),
     ((crash_postgres, crash_minio, restore_backup), 16),
     ((jump_clock,), 20),
+    ((end_the_upgrade,), 30),
 )

@@ -9,13 +9,14 @@ from offramp.v1 import export_pb2 as pb
 from tests.chaos import audit
 from tests.chaos.cluster import ROOT, Life
 from tests.chaos.witness import Witness
-from tests.support import program
+from tests.support import program, release
 
 
 @pytest.mark.timeout(1200)
 def test_nothing_is_lost_or_leaked_when_every_kind_of_fault_strikes():
     for name in ("minio", "postgres", "initdb"):
         program(name)
+    release.archive()
     with subprocess.Popen([sys.executable, "-m", "tests.chaos", "--jobs", "10"], cwd=ROOT) as run:
         try:
             assert run.wait() == 0
