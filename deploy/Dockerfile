@@ -1,5 +1,6 @@
-# A captured model loads only under the minor version of Python that captured it.
-ARG PYTHON_IMAGE=python:3.11.14-slim-bookworm
+# A captured model loads only under the minor version of Python that captured it. This is the one
+# in NVIDIA's containers.
+ARG PYTHON_IMAGE=python:3.12.12-slim-bookworm
 
 FROM ${PYTHON_IMAGE} AS build
 # The default index has the CUDA build of torch, which is several gigabytes larger.

@@ -57,7 +57,7 @@ services:
       context: ..
       dockerfile: deploy/Dockerfile
       args:
-        PYTHON_IMAGE: ${PYTHON_IMAGE:-python:3.11.14-slim-bookworm}
+        PYTHON_IMAGE: ${PYTHON_IMAGE:-python:3.12.12-slim-bookworm}
         TORCH_INDEX_URL:
     command: [worker]
     environment:

@@ -36,7 +36,7 @@ api:
   env: {}
   scratch: 10Gi
   resources:
-    requests: {cpu: 500m, memory: 512Mi}
+    requests: {cpu: 500m, memory: 1Gi}
     limits: {memory: 2Gi}
   nodeSelector: {}
   tolerations: []
@@ -49,20 +49,20 @@ workers:
   slots: 1
   drainSeconds: 600
   env: {}
+  # The jobs' limits on disk follow from this, and those on memory and threads from `resources`.
   scratch: 100Gi
   resources:
     requests: {cpu: "4", memory: 16Gi}
     limits: {memory: 16Gi}
   nodeSelector: {}
   tolerations: []
+  # It needs KEDA in the cluster.
   autoscaling:
     enabled: false
     minReplicas: 1
     maxReplicas: 8
     # Queued and running jobs for each slot.
     jobsPerSlot: 2
-    # As the cluster's external metrics API names it.
-    metric: offramp_unfinished_jobs
 
 # One entry for each image. Set `default` to null to do without that one.
 pools:

@@ -28,14 +28,46 @@ securityContext:
 
 {{- define "offramp.volumes" -}}
 - {name: data, emptyDir: {sizeLimit: {{ .scratch | quote }}}}
-- {name: tmp, emptyDir: {}}
+- {name: tmp, emptyDir: {sizeLimit: 1Gi}}
 {{- end }}
 
-{{/* The same for a container. It ends in its variables, so that more can follow. */}}
+{{/* A quantity such as 16Gi, 500m or 1.5, as a plain number. */}}
+{{- define "offramp.number" -}}
+{{- $units := dict "" 1 "m" 0.001 "k" 1e3 "M" 1e6 "G" 1e9 "T" 1e12 "Ki" 1024 "Mi" 1048576 "Gi" 1073741824 "Ti" 1099511627776 }}
+{{- $unit := regexFind "[A-Za-z]*$" (toString .) }}
+{{- $number := trimSuffix $unit (toString .) | float64 }}
+{{- if not (and (hasKey $units $unit) (gt $number 0.0)) }}{{ fail (printf "%v is not a quantity such as 16Gi or 500m." .) }}{{ end }}
+{{- mulf $number (get $units $unit) | printf "%f" }}
+{{- end }}
+
+{{/* A pool's limits for its jobs, which the pod cannot find out by itself: it sees the node's cores
+and disk, and the kubelet ends the whole pod when it passes its share. */}}
+{{- define "offramp.jobLimits" -}}
+{{- $given := merge (deepCopy (.resources.requests | default dict)) (.resources.limits | default dict) }}
+{{- $scratch := include "offramp.number" .scratch }}
+{{- with $given.cpu }}
+OFFRAMP_JOB_THREADS: {{ divf (include "offramp.number" .) $.slots | floor | int64 | max 1 | quote }}
+{{- end }}
+{{- with $given.memory }}
+{{- /* The worker and its warm libraries need about 2Gi, and a job is measured only now and then. */}}
+{{- $memory := include "offramp.number" . }}
+{{- $free := minf (mulf $memory 0.75) (subf $memory 2147483648) }}
+{{- if le $free 0.0 }}{{ fail "A worker needs more than 2Gi in `resources.requests.memory`." }}{{ end }}
+OFFRAMP_JOB_MEMORY_BYTES: {{ divf $free $.slots | int64 | quote }}
+{{- end }}
+{{- /* Beside its snapshot and its files, a slot may hold a head start of a quarter that size. */}}
+OFFRAMP_ENVIRONMENTS_BYTES: {{ mulf $scratch 0.15 | int64 | quote }}
+OFFRAMP_JOB_INPUT_BYTES: {{ divf (mulf $scratch 0.32) .slots | int64 | quote }}
+OFFRAMP_JOB_OUTPUT_BYTES: {{ divf (mulf $scratch 0.4) .slots | int64 | quote }}
+{{- end }}
+
+{{/* The same for a container. It also takes `limits`, and ends in its variables so that more can follow. */}}
 {{- define "offramp.container" -}}
 {{- $values := .root.Values -}}
 image: {{ .own.image | default $values.image | required "Set `image` to one built from deploy/Dockerfile." | quote }}
-resources: {{ toJson .own.resources }}
+{{- /* The scheduler must find room for the volumes, and for the log. */}}
+{{- $disk := dict "ephemeral-storage" (addf (include "offramp.number" .own.scratch) 2147483648 | int64 | toString) }}
+resources: {{ merge (deepCopy .own.resources) (dict "requests" $disk "limits" $disk) | toJson }}
 securityContext:
   allowPrivilegeEscalation: false
   readOnlyRootFilesystem: true
@@ -61,7 +93,7 @@ env:
   {{- $_ := set $env "OFFRAMP_S3_CREDENTIALS" $values.storage.credentials }}
   {{- $_ := set $env "OFFRAMP_DATA_DIR" "/var/lib/offramp" }}
   {{- $_ := set $env "OFFRAMP_METRICS_LISTEN" "0.0.0.0:9464" }}
-  {{- range $name, $value := mergeOverwrite $env $values.env .own.env }}
+  {{- range $name, $value := mergeOverwrite $env (.limits | default dict) $values.env .own.env }}
   - {name: {{ quote $name }}, value: {{ kindIs "string" $value | ternary $value (toJson $value) | quote }}}
   {{- end }}
 {{- end }}

@@ -1,3 +1,5 @@
+{{- $default := mergeOverwrite (deepCopy .Values.workers) (.Values.pools.default | default dict) }}
+{{- $defaultScales := and (hasKey .Values.pools "default") $default.autoscaling.enabled }}
 {{- range $poolName, $given := .Values.pools }}
 {{- $pool := mergeOverwrite (deepCopy $.Values.workers) ($given | default dict) }}
 {{- $name := printf "%s-worker-%s" (include "offramp.name" $) $poolName }}
@@ -24,10 +26,10 @@ spec:
       terminationGracePeriodSeconds: {{ add $pool.drainSeconds 30 }}
       containers:
         - name: worker
-          args: [worker, --workers={{ int $pool.slots }}, --drain-seconds={{ int $pool.drainSeconds }}]
+          args: [worker, --pool={{ $poolName }}, --workers={{ int $pool.slots }}, --drain-seconds={{ int $pool.drainSeconds }}]
           ports:
             - {name: metrics, containerPort: 9464}
-          {{- include "offramp.container" (dict "root" $ "own" $pool) | nindent 10 }}
+          {{- include "offramp.container" (dict "root" $ "own" $pool "limits" (include "offramp.jobLimits" $pool | fromYaml)) | nindent 10 }}
           volumeMounts:
             - {name: data, mountPath: /var/lib/offramp}
             - {name: tmp, mountPath: /tmp}
@@ -35,21 +37,27 @@ spec:
         {{- include "offramp.volumes" $pool | nindent 8 }}
 {{- with $pool.autoscaling }}
 {{- if .enabled }}
+{{- if lt (int .minReplicas) 1 }}{{ fail "`minReplicas` must be 1 or more: jobs go only to a pool that has had a worker lately." }}{{ end }}
+{{- /* New jobs wait in a queue that all pools share, until a worker has seen what they need. */}}
+{{- $shared := or (eq $poolName "default") (not $defaultScales) }}
 ---
-apiVersion: autoscaling/v2
-kind: HorizontalPodAutoscaler
+apiVersion: keda.sh/v1alpha1
+kind: ScaledObject
 metadata:
   name: {{ $name }}
   labels: {{- $labels | nindent 4 }}
 spec:
-  scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: {{ $name }}}
-  minReplicas: {{ .minReplicas }}
-  maxReplicas: {{ .maxReplicas }}
-  metrics:
-    - type: External
-      external:
-        metric: {name: {{ quote .metric }}}
-        target: {type: AverageValue, averageValue: {{ mulf .jobsPerSlot $pool.slots | quote }}}
+  scaleTargetRef: {name: {{ $name }}}
+  minReplicaCount: {{ .minReplicas }}
+  maxReplicaCount: {{ .maxReplicas }}
+  triggers:
+    - type: postgresql
+      metadata:
+        connectionFromEnv: OFFRAMP_DATABASE_URL
+        query: >-
+          SELECT count(*) FROM jobs WHERE state IN ('queued', 'running')
+          AND (pool LIKE '{{ $poolName }}.%'{{ if $shared }} OR pool IS NULL{{ end }})
+        targetQueryValue: {{ mulf .jobsPerSlot $pool.slots | quote }}
 {{- end }}
 {{- end }}
 {{- end }}
