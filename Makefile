@@ -22,7 +22,7 @@ quick: $(VENV)/.dev
 # The tests of whole systems: trainers, clusters, language models, browsers and new environments.
 SYSTEMS := tests/chaos \
 	$(addprefix tests/client/,integrations stacks upload cli/test_push.py submit/test_witness.py \
-		test_local.py test_runs.py) \
+		test_defaults.py test_local.py test_runs.py) \
 	$(addprefix tests/export/,generate/test_generate.py test_transformers.py) \
 	$(addprefix tests/project/test_,chart.py install.py limits.py stored.py) \
 	$(addprefix tests/service/,app blobs web api/test_events.py sandbox/test_models.py) \
@@ -59,8 +59,8 @@ test-zoo: .venv-zoo/.installed
 	.venv-zoo/bin/pytest -m zoo tests/zoo
 	.venv-zoo/bin/pytest --numprocesses 2 --dist loadgroup tests/export
 
-# Trainers and a worker in other environments, and two versions of Transformers on one worker.
-test-trainers: $(VENV)/.dev tools $(addsuffix /.installed,.venv-oldest .venv-newest .venv-other)
+# Trainers, a worker and a server in other environments, and several Transformers on one worker.
+test-trainers: $(VENV)/.dev tools $(addsuffix /.installed,.venv-oldest .venv-newest .venv-other .venv-lowest)
 	$(BIN)/pytest -m trainers tests/trainers
 	TRAINER_PYTHON=$(CURDIR)/.venv-newest/bin/python \
 		$(BIN)/pytest -k 'whole or collective' tests/client/integrations/test_sharded.py
@@ -132,6 +132,12 @@ UV = $(BIN)/uv pip install --quiet --python $(@D)/bin/python
 .venv-oldest/.installed: pyproject.toml | $(VENV)/.dev
 	[ -d $(@D) ] || $(CONDA) python=3.11 pytorch-cpu=2.6
 	$(UV) --resolution lowest-direct --reinstall-package numpy --reinstall-package protobuf --editable .
+	touch $@
+
+.venv-lowest/.installed: pyproject.toml | $(VENV)/.dev
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/pip install --quiet --constraint constraints.txt --no-deps torch
+	$(UV) --resolution lowest-direct --editable '.[server]'
 	touch $@
 
 .venv-newest/.installed: pyproject.toml | $(VENV)/.dev

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tomllib
 import venv
 from pathlib import Path
 
@@ -100,3 +101,13 @@ def test_a_client_from_git_exports_through_a_server_from_a_wheel(
     env = os.environ | server.client_env
     output = subprocess.check_output([client, "train.py"], cwd=tmp_path, env=env, text=True)
     assert output == "SUCCEEDED manifest.json model.onnx model.pt weights.safetensors\n"
+
+
+@pytest.mark.parametrize("version", ["2.6.0a0+df5bbc09d1.nv24.12", "2.13.0a0+8145d630e8.nv26.6"])
+def test_the_torch_of_nvidias_containers_is_accepted(version):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    needed = project["dependencies"] + project["optional-dependencies"]["export"] * (
+        "2.13" in version
+    )
+    for requirement in map(Requirement, needed):
+        assert requirement.name != "torch" or version in requirement.specifier

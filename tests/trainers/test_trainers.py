@@ -12,6 +12,7 @@ import pytest
 from offramp import Client, JobState
 from tests.client.integrations import launch
 from tests.support import Server, Worker
+from tests.support.page import Page
 
 pytestmark = [pytest.mark.trainers, pytest.mark.timeout(1200)]
 
@@ -56,6 +57,19 @@ def test_a_trainer_exports_through_the_worker_with_its_python(cluster, tmp_path,
     minor = "3.12." if name == "other" else "3.11."
     assert manifest["versions"]["python"].startswith(minor)
     assert manifest["trainer_versions"]["python"].startswith(minor)
+
+
+def test_a_server_works_on_the_lowest_versions_that_it_declares(
+    cluster_env, start_server, tmp_path
+):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "executable", str(launch.ROOT / ".venv-lowest/bin/python"))
+        server = start_server("--web-listen", "127.0.0.1:0", env=cluster_env)
+    job, tokens, expected = export(server, tmp_path, sys.executable, "lowest")
+    checked_manifest(job, tokens, expected)
+    with Page(server.events("serving the web page")[0]["url"]) as page:
+        assert "model.onnx" in page.sign_in(server.token).get(f"/jobs/{job.id}").text
+    assert "Traceback" not in server.log
 
 
 def test_without_such_a_worker_the_job_says_what_is_missing(server, tmp_path):
