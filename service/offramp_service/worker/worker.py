@@ -179,8 +179,7 @@ class Worker:
             return partial(lifecycle.put_behind, witness=premature.witness)
         except Outage as outage:
             log.warning("job put off by an outage", reason=str(outage))
-            with suppress(Outage):  # However long the storage is away, that costs one attempt.
-                patiently(self._backend.storage.check, math.inf, claim.halted)
+            cleanup.callback(self._await_storage, claim)
             claim.halted.wait(_REST_SECONDS * (job.setbacks + 1))
             return partial(self._backend.lifecycle.put_off, why=str(outage))
         except SandboxError as error:
@@ -190,6 +189,11 @@ class Worker:
             message = f"The worker failed with {type(error).__name__}. Its log has the details."
             result = Result(Failure("internal_error", message), claim.stage)
         return partial(self._backend.lifecycle.finish, result=result)
+
+    def _await_storage(self, claim: Claim) -> None:
+        """The slot stays taken, so that a long outage does not use up its jobs' attempts."""
+        with suppress(Outage):
+            patiently(self._backend.storage.check, math.inf, claim.halted)
 
     def _end(self, claim: Claim, ending: Ending) -> None:
         def end() -> None:
