@@ -17,7 +17,7 @@ from offramp.snapshot.format.tensorfile import DTYPES, lay_out
 from offramp.upload.spool import Spool
 from tests.client.cli.test_cli import offramp as command
 from tests.client.test_runs import steps
-from tests.support import free_port
+from tests.support import eventually, free_port
 
 pytestmark = pytest.mark.usefixtures("client")
 
@@ -38,7 +38,8 @@ def away(**settings):
 
 
 def spooled(exporter, run):
-    exporter.close(patience=1)
+    eventually(lambda: not exporter._session().handoff._offered)
+    exporter.close(patience=0)
     records = Spool(exporter._spool.folder).records()
     return [each.submission.step for each in records if each.submission.run == run]
 
@@ -142,7 +143,7 @@ def test_a_small_spool_budget_costs_no_other_run_its_snapshots():
     for exporter in (with_room, cramped):
         for step in range(4):
             submit(exporter, step)
-        exporter.close(patience=1)
+        spooled(exporter, exporter.run)
     assert (spooled(with_room, "roomy"), spooled(cramped, "cramped")) == ([0, 1, 2, 3], [3])
 
 

@@ -20,7 +20,7 @@ from offramp.config import settings
 from offramp.remote.connection import Connection
 from offramp.upload.flush import flush
 from offramp.upload.spool import Spool
-from offramp.upload.spool.record import Phase
+from offramp.upload.spool.record import Phase, in_memory
 from tests.client.memory import buffer_bytes
 from tests.client.models import fill, is_gone, succeeded, tiny, uploaders
 from tests.support import Server, eventually
@@ -297,7 +297,7 @@ def test_what_is_left_in_the_spool_goes_only_to_its_own_server(down, server, run
 def test_latest_sends_what_no_uploader_is_left_to_send(down, run_name):
     with Exporter(run=run_name) as exporter:
         job = submit(exporter, 0)
-        eventually(spooled)
+        eventually(lambda: spooled() and job.id not in in_memory)  # Or the uploader would linger.
         exporter.close(patience=0)
     down.start()
     with (Spool(settings.spool_dir()).data(spooled()[0].submission).parent / "lock").open() as lock:

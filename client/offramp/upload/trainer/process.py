@@ -17,6 +17,7 @@ from offramp.upload.buffers import memory_file
 log = logging.getLogger("offramp")
 
 _START_SECONDS = 10.0
+_ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1"}  # Or importing NumPy starts one for each core.
 _STOP_SECONDS = 5.0
 _MAX_PAUSE_SECONDS = 30.0
 
@@ -77,7 +78,7 @@ class UploaderProcess:
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=self._errors,
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(_import_path())},
+                env=os.environ | _ONE_THREAD | {"PYTHONPATH": os.pathsep.join(_import_path())},
                 start_new_session=True,  # torchrun kills the trainer's whole process group.
             )
         link = messages.Link(ours)

@@ -11,7 +11,6 @@ import msgspec
 from offramp.errors import IntegrityError, RequestRejected, SnapshotError
 from offramp.remote.status import JobState
 from offramp.snapshot.format.description import is_weights_file
-from offramp.snapshot.format.divergence import first_diverged
 from offramp.upload import delivery, messages
 from offramp.upload.buffers import BufferReader
 from offramp.upload.spool import Entry, budget
@@ -160,6 +159,9 @@ class Intake:
 
 
 def _has_diverged(offer: messages.Offer, reader: BufferReader) -> bool:
+    # The first `submit` waits for this process to start, and must not wait for NumPy's import.
+    from offramp.snapshot.format.divergence import first_diverged
+
     files = ((name, extent.of(reader.memory)) for name, extent in offer.submission.files.items())
     try:
         return any(first_diverged(name, data) for name, data in files if is_weights_file(name))
