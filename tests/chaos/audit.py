@@ -56,8 +56,13 @@ def jobs(cluster, history, secured):
                 yield f"Snapshot {serial} of {trainer.run}, job {job_id}, never reached the server."
     for job in history:
         was_removed = job.error.code == "already_removed" and job.id in forgotten
-        if job.state != pb.JOB_STATE_SUCCEEDED and not was_removed:
+        if job.state != pb.JOB_STATE_SUCCEEDED and not (was_removed or _is_orphan(job, forgotten)):
             yield f"Job {job.id} is {pb.JobState.Name(job.state)}: {job.error.message}"
+
+
+def _is_orphan(job, forgotten):
+    """Its witness went with a restore, and no export is left that says it had passed."""
+    return job.error.code == "no_proof" and any(each in job.error.message for each in forgotten)
 
 
 def inherited(cluster, api):
@@ -70,6 +75,7 @@ def inherited(cluster, api):
 
 def runs(cluster, api, history):
     """Each run is in its true order, and lists just the exports that it should keep."""
+    history = [job for job in history if job.state != pb.JOB_STATE_FAILED]  # `jobs` judges those.
     for trainer in cluster.trainers:
         own = {int(job.spec.name): job for job in history if job.spec.run == trainer.run}
         for earlier, later in pairwise(own):

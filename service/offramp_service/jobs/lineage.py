@@ -7,10 +7,11 @@ from typing import NamedTuple
 from offramp.snapshot.format.description import Lineage
 from offramp_service.db import records
 from offramp_service.db.database import Transaction
-from offramp_service.db.model import Job
+from offramp_service.db.model import Job, State
 
 _REFUTING = ("trainer_mismatch", "unexpected_outputs")
 _INHERITED = " That was found in job "
+_MOST_HEIRS = 100
 
 
 class Inherited(NamedTuple):
@@ -36,4 +37,10 @@ def inherited(tx: Transaction, job: Job, lineage: Lineage | None) -> Inherited:
         is_older = earlier.submit_micros <= job.submit_micros
         if job_id == lineage.witness and is_older and not earlier.state.is_final:
             return Inherited(awaited=earlier)
-    return Inherited(proved_by=lineage.witness if lineage.is_confirmed else "")
+    if lineage.is_confirmed:
+        return Inherited(proved_by=lineage.witness)
+    # A restored database misses the proof of a job that was removed after the backup. The jobs
+    # that relied on it are adopted, and still name it.
+    named = {lineage.witness, *lineage.since}
+    heirs = records.page(tx, job.run, [State.SUCCEEDED], True, None, _MOST_HEIRS)
+    return Inherited(proved_by=next((j.proved_by for j in heirs if j.proved_by in named), ""))

@@ -230,6 +230,8 @@ def cut_off(up, run_name):
         process.stdout.readline()
         (uploader,) = uploaders(process.pid)
         uploader.suspend()
+        # Until one of its threads has taken the signal, the others go on.
+        eventually(lambda: uploader.status() == psutil.STATUS_STOPPED)
         print(file=process.stdin, flush=True)
         job_id = process.stdout.readline().strip()
         data = settings.spool_dir() / "v1" / "live" / f"{job_id}.0" / "data"

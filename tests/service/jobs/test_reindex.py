@@ -9,10 +9,12 @@ from pathlib import Path
 
 import pytest
 
+from offramp.snapshot.format.description import Lineage
 from offramp.v1 import export_pb2 as pb
 from offramp_service.base.errors import Outage
 from offramp_service.db import records, schema
 from offramp_service.jobs import lifecycle
+from offramp_service.jobs.lineage import inherited
 from offramp_service.jobs.reindex.procedure import Lag, Overtaken, Reindexing
 from offramp_service.worker.claim import Halted
 from tests.service.inprocess import BROKEN, RUN
@@ -120,6 +122,21 @@ def test_an_adopted_job_still_proves_those_that_rely_on_it(service):
     service.restore()
     with service.backend.database.read() as tx:
         assert records.find(tx, job.id).proved_by == job.id
+
+
+def test_a_witness_that_came_and_went_after_the_backup_is_known_by_the_jobs_it_proved(service):
+    service.back_up()
+    witness, heir = (service.export(step, policy={"keep_last": 1}) for step in range(2))
+    waiting = service.submit(2)
+    service.sweep()
+    manifest = Path(service.job(heir.id).location, "manifest.json")
+    manifest.write_text(json.dumps(json.loads(manifest.read_bytes()) | {"proved_by": witness.id}))
+    service.restore()
+    with service.backend.database.read() as tx:
+        assert not records.is_gone(tx, witness.id)
+        job = records.find(tx, waiting.id)
+        assert inherited(tx, job, Lineage(witness.id)).proved_by == witness.id
+        assert not inherited(tx, job, Lineage("another")).proved_by
 
 
 def test_a_worker_does_not_write_over_an_export_that_its_database_has_missed(service):
