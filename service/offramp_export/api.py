@@ -129,7 +129,9 @@ def _verified(
         proof=proof,
         inputs=[spec.describe() for spec in reference.signature.inputs],
         outputs=[spec.describe() for spec in reference.outputs()],
-        axes={name: Bounds(axis.min, axis.max) for name, axis in reference.signature.axes.items()},
+        axes={
+            a.name: Bounds(a.min, a.max, a.multiple_of) for a in reference.signature.axes.values()
+        },
         unchecked_axes=reference.unchecked_axes(),
         probes=[each.name for each in reference.probes],
         formats=formats,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import site
 import sys
 import traceback
 from collections.abc import Callable
@@ -51,10 +52,9 @@ def reported(workspace: Workspace, request: Callable[[], Request]) -> Report:
         if cause := error.__cause__ if isinstance(error, Refusal) else error:
             traceback.print_exception(cause, limit=-_FRAMES_LOGGED)
         sys.stderr.flush()
-        report = progress.report(progress.manifest)
-        return replace(
-            report, failure=_failure(error), stage=progress.stage, artifacts=(), proof=None
-        )
+        report, failure = progress.report(progress.manifest), _failure(error)
+        failure = replace(failure, message=_without_folders(failure.message, workspace))
+        return replace(report, failure=failure, stage=progress.stage, artifacts=(), proof=None)
 
 
 class _WrittenProgress(Progress):
@@ -85,6 +85,13 @@ class _WrittenProgress(Progress):
             graph_keys=tuple(path.stem for path in self._workspace.new_graph.glob("*.graph")),
             manifest=manifest,
         )
+
+
+def _without_folders(message: str, workspace: Workspace) -> str:
+    """Where this machine keeps the job and its packages means nothing to whoever reads it."""
+    for folder in (workspace.root, *site.getsitepackages()):
+        message = message.replace(f"{folder}/", "")
+    return message
 
 
 def _failure(error: BaseException) -> Failure:

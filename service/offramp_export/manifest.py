@@ -48,9 +48,10 @@ class Ports(Struct, frozen=True):
     outputs: list[Port]
 
 
-class Bounds(Struct, frozen=True):
+class Bounds(Struct, frozen=True, omit_defaults=True):
     min: int | None
     max: int | None
+    multiple_of: int | None = None
 
 
 class RejectedRoute(Struct, frozen=True):
@@ -85,6 +86,8 @@ class FormatEntry(Struct, frozen=True, omit_defaults=True):
     checked_earlier: CheckedEarlier | None = None
     opset: int | None = None
     checked_packed: bool | None = None
+    rejects_nan: list[str] | None = None
+    """The inputs in which NaN makes the file raise an error."""
     graphs: dict[str, Ports] = {}
     tolerance: float | Literal["accept_reduced"] | None = None
     relative_error: float | None = None

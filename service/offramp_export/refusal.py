@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import traceback
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,18 +20,36 @@ class NoRoom(Exception):
     """The worker's disk is full, and the job must be tried again."""
 
 
+class NotApplicable(Exception):
+    """A route has nothing to offer for this model that an earlier one did not."""
+
+
 class Refusal(Exception):
     """Why a model, or one route for it, gives no artifact. docs/validation.md lists the codes."""
 
     def __init__(
-        self, code: str, message: str, lines: str = "", inputs: Sequence[tuple[Any, ...]] = ()
+        self,
+        code: str,
+        message: str,
+        lines: str = "",
+        inputs: Sequence[tuple[Any, ...]] = (),
+        wrong_at: Sequence[Mapping[str, int]] = (),
     ) -> None:
-        """`inputs` are those on which a file gave a wrong answer."""
+        """A file gave a wrong answer for `inputs`, and for probes with the sizes `wrong_at`."""
         super().__init__(message)
         self.code = code
         self.message = message
         self.lines = lines
         self.inputs = inputs
+        self.wrong_at = wrong_at
+
+
+class TooSlow(Refusal):
+    """An axis that nobody asked for would cost many times the export's usual time."""
+
+    def __init__(self) -> None:
+        message = "Following other sizes through this model is slow. To wait, declare the axes."
+        super().__init__("conversion_failed", message)
 
 
 def place(frames: Iterable[traceback.FrameSummary] | None = None) -> str:
@@ -88,7 +106,18 @@ def summary(error: BaseException) -> str:
     if text.startswith("The following operation failed in the TorchScript interpreter"):
         text = text.splitlines()[-1]
     text = " ".join(text.split("\n\n")[0].split())
+    if "[ONNXRuntimeError]" in text:
+        return _in_runtime(text)
     return f"{type(error).__name__}: {_cut(text, _MAX_SUMMARY)}".rstrip(".: ")
+
+
+def _in_runtime(text: str) -> str:
+    """Without onnxruntime's codes, and the paths and signatures of its source."""
+    node = re.search(r"running (\w+) node\. Name:'(.*?)' Status", text)
+    if node and " must " in node[2]:
+        return f"an error that says: {node[2]}"
+    where = f"in its node {node[1]}" if node else "when it is loaded or called"
+    return f"an error in onnxruntime, {where}"
 
 
 def some(names: Sequence[str]) -> str:

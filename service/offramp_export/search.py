@@ -59,7 +59,7 @@ class Converter:
     folder: Path
     progress: Progress
 
-    def begin(self, choice: Choice) -> Bundle:
+    def begin(self, choice: Choice, before: Conversion | None = None) -> Bundle:
         request, first, trainer = self.request, self.part.first, self.request.trainer
         self.progress.enter("validate")
         reference, calls = probe(self.part, choice)
@@ -71,7 +71,12 @@ class Converter:
         context = versions, trainer.patches, request.inputs.prepare
         key = graph_key(first.coverage, reference, request.options, context, found)
         folder = self.folder / self.part.name
-        conversion = Conversion(reference, key, request, folder, self.progress)
+        code = first.coverage.model_code
+        conversion = Conversion(
+            reference, key, request, folder, self.progress, code, choice.is_hurried
+        )
+        if before is not None:
+            conversion.take_over(before)
         return Bundle(choice, conversion, calls, warnings=choice.notes)
 
 
@@ -89,7 +94,7 @@ def search(converter: Converter, choices: Choices, wanted: Formats) -> Bundle:
             failed = Failed(refusal, bundle.conversion.reference.boundaries)
         for made in bundle.made:
             made.format.discard()
-        bundle = converter.begin(choices.send(failed))
+        bundle = converter.begin(choices.send(failed), bundle.conversion)
     return _finished(bundle, wanted)
 
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 
+from offramp import Axis
 from offramp_export.formats.onnx import convert
 from tests.export.harness import assert_matches, export
 
@@ -125,3 +126,75 @@ def test_a_run_keeps_its_signature_and_its_graph(tmp_path):
 
     assert shapes(second) == shapes(first)
     assert second.report.graph_reused
+
+
+class Padding(nn.Module):
+    """Each stage pads an odd side, which TorchScript cannot compile with `**options`."""
+
+    def forward(self, x, **options):
+        for _ in range(3):
+            if x.shape[2] % 2:
+                x = nn.functional.pad(x, (0, 0, 0, 1), value=1)
+            if x.shape[3] % 2:
+                x = nn.functional.pad(x, (0, 1), value=1)
+            x = nn.functional.avg_pool2d(x, 2)
+        return x
+
+
+def test_a_stride_is_found_as_a_step_between_sizes(tmp_path):
+    outcome = auto(tmp_path, Padding(), torch.randn(2, 3, 32, 32))
+
+    assert [outcome.details["axes"][side]["multiple_of"] for side in ("height", "width")] == [8, 8]
+    assert "The files take 'height' only in multiples of 8." in outcome.report.warnings[0]
+    assert_matches(outcome.open(), Padding(), torch.randn(3, 3, 8, 104))
+
+
+@pytest.mark.parametrize("format", ["onnx", "torchscript", "pt2"])
+def test_every_format_rejects_a_size_between_the_steps(tmp_path, format):
+    axes = {"x": {2: Axis("height", multiple_of=8, min=10, max=100)}}
+    run = export(
+        tmp_path, Padding(), torch.randn(2, 3, 32, 32), dynamic_axes=axes, formats=(format,)
+    ).open(format)
+
+    for height in (16, 96):
+        assert_matches(run, Padding(), torch.randn(2, 3, height, 32))
+    for height in (8, 36, 100, 104):
+        with pytest.raises(Exception, match=r"height|Guard failed|size"):
+            run(torch.randn(2, 3, height, 32))
+
+
+def test_a_refusal_offers_the_step(tmp_path):
+    outcome = export(
+        tmp_path, Padding(), torch.randn(2, 3, 32, 32), dynamic_axes={"x": {2: "rows"}}
+    )
+
+    assert "bound the axis with Axis('rows', multiple_of=8)." in outcome.message
+
+
+class Windows(nn.Module):
+    def forward(self, x, **options):
+        pad = -x.shape[1] % 4
+        if pad > 0:
+            x = nn.functional.pad(x, (0, 0, 0, pad))
+        x = x.unflatten(1, (-1, 4)).softmax(2).flatten(1, 2)
+        return x[:, :-pad] if pad > 0 else x
+
+
+@pytest.mark.parametrize("length", [8, 9])
+def test_the_side_of_a_branch_that_pads_serves_for_both(tmp_path, length):
+    outcome = auto(tmp_path, Windows(), torch.randn(2, length, 1))
+
+    assert not outcome.report.warnings
+    for other in (4, 5, 30):
+        assert_matches(outcome.open(), Windows(), torch.randn(3, other, 1))
+
+
+def test_len_and_int_do_not_fix_an_axis(tmp_path, monkeypatch):
+    class Counts(nn.Module):
+        def forward(self, x):
+            return x.reshape(len(x), -1)[:, : int(x.shape[1] * 1.5)]
+
+    monkeypatch.setattr(convert, "ROUTES", {"dynamo": convert.ROUTES["dynamo"]})
+    outcome = export(tmp_path, Counts(), torch.randn(2, 5, 3), dynamic_axes={"x": {0: "b", 1: "n"}})
+
+    assert_matches(outcome.open(), Counts(), torch.randn(7, 11, 3))

@@ -51,8 +51,7 @@ def assert_right(outcome, formats, model, calls):
         run = outcome.open(format)
         for args in calls:
             assert_matches(run, model, *args, tolerance=tolerance)
-    # onnxruntime's maxima and comparisons pass NaN on in other ways than PyTorch's.
-    assert all("inputs that hold NaN" in warning for warning in outcome.report.warnings)
+    assert all("an error for an infinity" in warning for warning in outcome.report.warnings)
 
 
 @pytest.mark.parametrize(("name", "format"), REFUSED)

@@ -202,6 +202,25 @@ def test_a_branch_in_a_library_is_named_and_not_its_caller(tmp_path, function, l
     assert f"(scaling.py:{line})" in outcome.message
 
 
+def test_a_librarys_branch_on_a_mask_is_guarded(tmp_path):
+    path = tmp_path / "site-packages" / "masking.py"
+    path.parent.mkdir()
+    path.write_text("def masked(x, mask):\n    return -x if (mask > 1).any() else x * mask\n")
+    masked = runpy.run_path(path)["masked"]
+
+    class Net(Head):
+        def forward(self, x, mask, **options):
+            return self.head(masked(x, mask))
+
+    model, x, mask = Net(), torch.randn(4, 6), torch.ones(4, 6, dtype=torch.int64)
+    outcome = export(tmp_path, model, x, mask)
+
+    assert "at masking.py:2" in outcome.report.warnings[0]
+    assert_matches(outcome.open(), model, x, mask.tril())
+    with pytest.raises(Exception, match=r"the branch at masking\.py:2 must go"):
+        outcome.open()(x, mask * 2)
+
+
 @pytest.mark.parametrize("name", ["TwoConditions", "TwoFlags", "CheckCaughtByTheCaller"])
 def test_the_lines_that_a_refusal_offers_to_accept_give_files(tmp_path, name):
     case = ON_VALUES[name]

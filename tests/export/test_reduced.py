@@ -126,3 +126,19 @@ def test_float16_picks_the_same_pixels_as_float32(tmp_path):
     run = outcome.open("onnx-fp16")
     for length in (*range(20, 200), 5001):
         assert_matches(run, model, torch.randn(1, 2, length), tolerance=1e-2)
+
+
+@pytest.mark.parametrize("format", ["onnx-fp16", "onnx-int8"])
+def test_sums_along_a_dynamic_axis_and_the_check_for_nan_survive(tmp_path, format):
+    class Pools(Head):
+        def forward(self, x):
+            x = nn.functional.interpolate(x.mT, scale_factor=0.7).mT
+            return self.head(x - x.mean(1, keepdim=True)).sigmoid().cumsum(1)
+
+    model, axes = Pools(), {"x": {1: "length"}}
+    outcome = export(tmp_path, model, torch.randn(2, 30, 6), dynamic_axes=axes, formats=(format,))
+
+    for length in (7, 90, 5001):
+        assert_matches(outcome.open(format), model, torch.randn(2, length, 6), tolerance=2e-2)
+    with pytest.raises(Exception, match="x must not hold NaN"):
+        outcome.open(format)(torch.full((2, 7, 6), torch.nan))

@@ -12,17 +12,19 @@ FORMATS_GROUP = "offramp.formats"
 
 
 class Axis(Struct, frozen=True, omit_defaults=True):
-    """A dynamic axis with bounds, for `dynamic_axes`. The files reject sizes outside them.
+    """A dynamic axis with limits, for `dynamic_axes`. The files reject other sizes.
 
     Attributes:
         name: Axes of one name have one size.
         min: The smallest size.
         max: The largest size.
+        multiple_of: The step between sizes, such as a network's stride.
     """
 
     name: str
     min: int | None = None
     max: int | None = None
+    multiple_of: int | None = None
 
 
 class Options(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):

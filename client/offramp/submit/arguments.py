@@ -332,6 +332,8 @@ def _axis(owner: str, given: Any) -> Axis:
         raise UsageError(
             f"The bounds of {axis.name!r} must be sizes, the smaller one first: {axis}"
         )
+    if (step := axis.multiple_of) is not None and (type(step) is not int or step < 1):
+        raise UsageError(f"`multiple_of` of {axis.name!r} must be a whole number from 1: {axis}")
     return axis
 
 

@@ -32,6 +32,7 @@ from offramp.snapshot.options import Axis, Options
 from offramp.snapshot.origin import origin, version_of
 from offramp_export.cache.digest import Digest, Undigestable
 from offramp_export.cache.weight_reads import WeightReads
+from offramp_export.model import quantized
 from offramp_export.model.signature import BoundCall, Signature, declare
 from offramp_export.model.state import Variable
 from offramp_export.model.tensors import named_tensors
@@ -125,13 +126,18 @@ class Coverage:
                     gc.enable()
 
     @property
-    def user_code(self) -> dict[CodeType, dict[str, Any]]:
-        """Each function of the user's that ran, with its globals."""
+    def model_code(self) -> dict[CodeType, dict[str, Any]]:
+        """Each function that ran, with its globals, but for those of torch and of the pipeline."""
         return {
             code: namespace
             for code, namespace in self._ran.items()
-            if origin(code.co_filename) == "user" and code.co_name != "<module>"
+            if origin(code.co_filename) != "runtime" or namespace is vars(quantized)
+            if code.co_name != "<module>"
         }
+
+    @property
+    def user_code(self) -> dict[CodeType, dict[str, Any]]:
+        return {c: space for c, space in self.model_code.items() if origin(c.co_filename) == "user"}
 
     def ignore(self, variables: Iterable[Variable]) -> None:
         """Leave out variables that change with every call, to no effect."""

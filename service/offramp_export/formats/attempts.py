@@ -19,7 +19,7 @@ from offramp_export.formats.timing import glance_ms, latencies_ms
 from offramp_export.manifest import FormatEntry, RejectedRoute
 from offramp_export.progress import log, muted
 from offramp_export.reference.artifact import Findings, Runner
-from offramp_export.refusal import NoRoom, Refusal, short_traceback
+from offramp_export.refusal import NoRoom, NotApplicable, Refusal, TooSlow, short_traceback
 from offramp_export.workspace import FULL_BYTES
 
 _CLEARLY, _NOISE_MS = 0.9, 0.05
@@ -73,15 +73,19 @@ def try_route(format: Format, route: str, earlier: Sequence[RouteAttempt]) -> li
     try:
         run = _write_and_load(format, route)
         passed = Passed(run, format.validate(run))
+    except NotApplicable:
+        return [*earlier, RouteAttempt(route)]
     except Refusal as refusal:
         format.discard()
-        if refusal.code not in _MOST_TELLING:
+        if refusal.code not in _MOST_TELLING or isinstance(refusal, TooSlow):
             raise
         log(f"{format.name}: rejected the route '{route}'. {refusal.message}")
         if refusal.__cause__:
             log(textwrap.indent(short_traceback(refusal.__cause__), "    "))
         # A copy, since the traceback holds the loaded artifact and its memory.
-        copy = Refusal(refusal.code, refusal.message, refusal.lines, refusal.inputs)
+        copy = Refusal(
+            refusal.code, refusal.message, refusal.lines, refusal.inputs, refusal.wrong_at
+        )
         return [*earlier, RouteAttempt(route, copy)]
     if format.races:
         return _race(format, route, passed, earlier)
@@ -97,7 +101,7 @@ def _write_and_load(format: Format, route: str) -> Runner:
             format.all_routes[route](format.path)
         progress.enter("validate")
         return format.load_route(route)
-    except MemoryError:
+    except (MemoryError, NotApplicable, TooSlow):
         raise
     except Exception as error:
         if isinstance(error, Refusal) and error.code in _MOST_TELLING:
@@ -171,4 +175,7 @@ def _most_telling(format: Format, refusals: Mapping[str, Refusal]) -> Refusal:
     if worst.code == "size_dependent_branch" and script and script.code == "conversion_failed":
         message += " A model that torch.jit.script compiles keeps both sides of the branch."
     inputs = [each for refusal in refusals.values() for each in refusal.inputs]
-    return Refusal(worst.code, message, lines, inputs)
+    wrong_at = min(
+        (each.wrong_at for each in refusals.values() if each.wrong_at), key=len, default=()
+    )
+    return Refusal(worst.code, message, lines, inputs, wrong_at)

@@ -9,15 +9,16 @@ from typing import Any
 
 import torch
 
-from offramp_export.internals import OperatorMode
+from offramp.snapshot.origin import origin
+from offramp_export.internals import OperatorMode, backward_passes
 from offramp_export.reference.reference import Reference
 from offramp_export.refusal import (
     Refusal,
     causes,
     format_user_lines,
+    frames_of,
     place,
     refusal_for,
-    summary,
 )
 
 _FRAME = re.compile(r'File "(.+)", line (\d+), in (.+)')
@@ -25,12 +26,15 @@ _NO_TRANSLATION = re.compile(
     r"No ONNX function found for <OpOverload\(op='\w+\.(\w+)'|Exporting the operator '\w+::(\w+)'"
 )
 _NO_KERNEL = re.compile(r"Could not find an implementation for (\w+)\(\d+\) node")
+_LOGGED = "The job's log has the details."
 _CURE = "Compute that step another way, or ask for formats=['torchscript']."
 
 
 def route_failed(error: Exception, route: str, reference: Reference) -> Refusal:
     """A refusal with the code `conversion_failed`."""
-    text, node = summary(error), _node_being_translated(error)
+    if gradient := _gradient(reference):
+        return gradient
+    text, node = " ".join(map(str, causes(error))), _node_being_translated(error)
     frames = [
         traceback.FrameSummary(file, int(line), name)
         for file, line, name in _FRAME.findall(getattr(node, "stack_trace", None) or "")
@@ -44,9 +48,9 @@ def route_failed(error: Exception, route: str, reference: Reference) -> Refusal:
         problem = f"onnxruntime has no {found[1]} for this dtype"
     elif node is not None:
         operator = getattr(node.target, "__name__", "").partition(".")[0]
-        problem = f"The route '{route}' raised {text} for the operator {operator}"
+        problem = f"The exporter cannot translate this use of the operator {operator}"
     else:
-        return refusal_for(error, "conversion_failed", f"The route '{route}'")
+        return _stopped(error, route)
     calls = _Calls(operator, frames[-1:])
     with suppress(Exception), calls:
         reference.run(reference.base.inputs)
@@ -56,6 +60,17 @@ def route_failed(error: Exception, route: str, reference: Reference) -> Refusal:
     )
 
 
+def _stopped(error: Exception, route: str) -> Refusal:
+    """What an exporter says is meant for its own developers, and goes to the log."""
+    frames = frames_of(error)
+    if isinstance(error, Refusal) or (frames and origin(frames[-1].filename) == "user"):
+        return refusal_for(error, "conversion_failed", f"The route '{route}'")
+    problem = f"PyTorch's exporter cannot follow the model{place(frames)} by the route '{route}'"
+    if "[ONNXRuntimeError]" in str(error):
+        problem = f"onnxruntime does not accept the graph of the route '{route}'"
+    return Refusal("conversion_failed", f"{problem}. {_LOGGED}", format_user_lines(frames))
+
+
 def _node_being_translated(error: BaseException) -> torch.fx.Node | None:
     """The exporter's error names it only in prose, but its frames still hold it."""
     for cause in causes(error):
@@ -63,6 +78,21 @@ def _node_being_translated(error: BaseException) -> torch.fx.Node | None:
             if frame.f_code.co_name == "_translate_fx_graph":
                 return frame.f_locals.get("node")
     return None
+
+
+def _gradient(reference: Reference) -> Refusal | None:
+    """No exporter records a backward pass, and each fails in its own obscure way."""
+    with suppress(Exception), backward_passes() as passes:
+        reference.run(reference.base.inputs)
+    if not passes:
+        return None
+    return Refusal(
+        "conversion_failed",
+        f"{reference.flat.method}() takes a gradient with torch.autograd{place(passes[0])}, and a "
+        "file can hold only a forward pass. Write the derivative out as a formula, or export a "
+        "method that returns only the value.",
+        format_user_lines(passes[0]),
+    )
 
 
 class _Calls(OperatorMode):

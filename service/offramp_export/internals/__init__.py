@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
@@ -12,6 +13,7 @@ import torch
 import torch.fx.experimental._config as shape_config
 from torch.autograd.function import FunctionCtx, _SingleLevelFunction
 from torch.export import ExportedProgram, _patches
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 Patch = AbstractContextManager[Any]
@@ -75,6 +77,49 @@ def symbolic_sizes() -> Iterator[None]:
         _patches.register_gru_while_loop_decomposition(),
     ):
         yield
+
+
+@contextmanager
+def backward_passes() -> Iterator[list[traceback.StackSummary]]:
+    """Collect the stack of each call into the autograd engine."""
+    stacks, run = [], vars(torch.autograd)["_engine_run_backward"]
+
+    def noted(*args: Any, **kwargs: Any) -> Any:
+        stacks.append(traceback.extract_stack())
+        return run(*args, **kwargs)
+
+    with mock.patch.object(torch.autograd, "_engine_run_backward", noted):
+        yield stacks
+
+
+def idle_moves_skipped() -> Patch:
+    """A `forward` may move a layer to the dtype that it has. torch.export cannot follow that."""
+    move: Any = torch.nn.Module.to
+
+    def to(module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+        dtype = torch._C._nn._parse_to(*args, **kwargs)[1]
+        floats = (t for t in (*module.parameters(), *module.buffers()) if t.is_floating_point())
+        return module if all(dtype in (None, t.dtype) for t in floats) else move(module, dtype)
+
+    return mock.patch.object(torch.nn.Module, "to", to)
+
+
+def traced_value(size: int | torch.SymInt) -> int:
+    """What a size is for the example, without assuming anything of it. Unknown counts as 1."""
+    hint = size.node.hint if isinstance(size, torch.SymInt) else size
+    return 1 if hint is None else int(hint)
+
+
+def searched_length(found: Any) -> int | None:
+    """During an export, if `found` is what `nonzero` gave for a vector of a fixed length: that."""
+    if not isinstance(found, torch.Tensor) or (mode := get_proxy_mode()) is None:
+        return None
+    slot = get_proxy_slot(found, mode.tracer, None)
+    if slot is None or slot.proxy.node.target is not torch.ops.aten.nonzero.default:
+        return None
+    vector: Any = slot.proxy.node.args[0]
+    length, *others = vector.meta["val"].shape
+    return length if type(length) is int and not others else None
 
 
 def drop_assumptions(program: ExportedProgram) -> None:

@@ -105,5 +105,7 @@ def _compile(guard: Any, axis_of: dict[Any, str], innermost_first: Any) -> Assum
     if asker and origin(asker.filename) != "runtime":
         where = f" ({Path(asker.filename).name}:{asker.lineno})"
         return Assumption(axes, holds, where, in_python=True, gaps=gaps)
-    incidental = getattr(guard, "rel_op", "") == "!="
+    # Where an operator's own check fails, PyTorch gives no answer that a file could contradict.
+    is_check = any(frame.name == "_check_with" for frame in innermost_first)
+    incidental = is_check or getattr(guard, "rel_op", "") == "!="
     return Assumption(axes, holds, place(reversed(innermost_first)), incidental)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import itertools
+import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -62,10 +63,12 @@ class Signature:
         return all(within(self.axes[axis], size) for axis, size in sizes.items())
 
 
-def nearest(axis: Axis, size: int) -> int:
-    """The nearest size that the axis takes."""
-    size = max(size, 1 if axis.min is None else axis.min)
-    return size if axis.max is None else min(size, axis.max)
+def nearest(axis: Axis, size: int, *, upwards: bool = False) -> int:
+    """The size that the axis takes just below this one or above, or else its nearest end."""
+    step = axis.multiple_of or 1
+    steps = -(-size // step) if upwards else size // step
+    steps = max(steps, 1 if axis.min is None else -(-axis.min // step))
+    return step * (steps if axis.max is None else min(steps, axis.max // step))
 
 
 def within(axis: Axis, size: int) -> bool:
@@ -160,7 +163,7 @@ def declare(call: BoundCall, dynamic_axes: Mapping[str, Mapping[int, Axis]] | st
                 raise _bad_axes(f"names axis {dim} of {key!r}, of shape {shapes[covered[0]]}")
             for name in fitting:
                 shapes[name][dim] = axis.name
-            axes[axis.name] = narrowed(axes.get(axis.name, axis), axis.min, axis.max)
+            axes[axis.name] = narrowed(axes.get(axis.name, axis), axis)
     specs = tuple(TensorSpec(name, t.dtype, tuple(shapes[name])) for name, t in tensors.items())
     used = {size for spec in specs for size in spec.shape}
     signature = Signature(specs, {name: axis for name, axis in axes.items() if name in used})
@@ -181,10 +184,20 @@ def check_axes_keys(dynamic_axes: Iterable[str], call: BoundCall, outputs: Seque
             raise _bad_axes(f"names {key!r}, but the inputs are: {', '.join(call.tensors())}")
 
 
-def narrowed(axis: Axis, lowest: int | None, highest: int | None) -> Axis:
-    lows = [size for size in (axis.min, lowest) if size is not None]
-    highs = [size for size in (axis.max, highest) if size is not None]
-    return Axis(axis.name, max(lows, default=None), min(highs, default=None))
+def narrowed(axis: Axis, other: Axis) -> Axis:
+    """It takes only the sizes that both take."""
+    lows = [size for size in (axis.min, other.min) if size is not None]
+    highs = [size for size in (axis.max, other.max) if size is not None]
+    step = math.lcm(axis.multiple_of or 1, other.multiple_of or 1)
+    return Axis(
+        axis.name, max(lows, default=None), min(highs, default=None), step if step > 1 else None
+    )
+
+
+def sizes_taken(axis: Axis) -> str:
+    """As in `in multiples of 32 up to 640`."""
+    limits = {"in multiples of": axis.multiple_of, "from": axis.min, "up to": axis.max}
+    return " ".join(f"{words} {size}" for words, size in limits.items() if size)
 
 
 def misfit(signature: Signature, tensors: Sequence[Tensor]) -> str | None:
@@ -202,7 +215,8 @@ def misfit(signature: Signature, tensors: Sequence[Tensor]) -> str | None:
             )
     for name, axis in signature.axes.items():
         if not within(axis, sizes[name]):
-            return f"axis {name!r} has the size {sizes[name]}, which is outside its bounds"
+            taken = sizes_taken(axis) or "from 1"
+            return f"axis {name!r} has the size {sizes[name]}, outside its bounds: {taken}"
     return None
 
 

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from itertools import combinations
+from collections.abc import Generator, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from offramp.snapshot.options import AUTO, GENERATE, Axis
 from offramp_export.cache import store
-from offramp_export.model.signature import Sizes, Tensors, declare, misfit, narrowed
+from offramp_export.model.signature import Sizes, Tensors, declare, misfit, sizes_taken
 from offramp_export.plan.discovery import discover
 from offramp_export.plan.naming import Axes, named
 from offramp_export.plan.part import Part
 from offramp_export.progress import log
+from offramp_export.reference.narrowing import combined, is_fixed, limits
 from offramp_export.reference.sizes import Boundary
-from offramp_export.refusal import Refusal
+from offramp_export.refusal import Refusal, TooSlow
 from offramp_export.request import Request
 
-_MOST_SUBSETS = 8
+_MOST_ROUNDS = 4
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,10 @@ class Choice:
     """Inputs that files with wider axes got wrong. Their values must pass at these sizes too."""
     is_trial: bool = False
     """Whether it only shows that some axes can work, and its files are not wanted."""
+    traced_at: Sizes | None = None
+    """Other sizes than the example's to make the graph at."""
+    is_hurried: bool = False
+    """Whether it has the sides of pictures that were all of one size, and so may be given up."""
 
 
 @dataclass(frozen=True)
@@ -64,62 +68,106 @@ def _found(part: Part, request: Request) -> Choices:
             if earlier.warnings or not any(misfit(signature, each) for each in others):
                 yield Choice(earlier.axes, True, earlier.warnings)
 
-    axes = named(discover(first, others), call.tensors())
-    failed = yield Choice(axes, True)
-    assert failed is not None
-    refusal, signature = failed.refusal, declare(call, axes)
-    log(f"With the axes {', '.join(signature.axes) or 'fixed'}: {refusal.message}")
-    sizes, seen = signature.sizes_of(first.inputs), list(map(signature.sizes_of, others))
-    narrower = Choice({}, True, counterexamples=refusal.inputs)
-    # Spare a model that no choice of axes can help all the other attempts.
-    is_branch = refusal.code == "size_dependent_branch"
-    if sizes and (is_branch or not (yield replace(narrower, is_trial=True))):
-        reason = refusal.message.split(" To export it")[0]
+    yield from _Narrowing(named(discover(first, others), call.tensors()), part, others).choices()
+
+
+class _Narrowing:
+    """From all the axes that PyTorch accepts, down to those that a file gets right."""
+
+    def __init__(self, axes: Axes, part: Part, others: Sequence[Tensors]) -> None:
+        self._axes = axes
+        self._signature = signature = declare(part.first.flat.call, axes)
+        self._sizes = sizes = signature.sizes_of(part.first.inputs)
+        seen = list(map(signature.sizes_of, others))
         varied = {name for name in sizes if any(each[name] != sizes[name] for each in seen)}
-        for choice, notes in _narrower(axes, sizes, varied, failed):
-            note = f"{' '.join(notes)} With every axis dynamic: {reason}"
-            yield replace(narrower, axes=choice, notes=[note])
-    raise refusal
+        self._order = sorted(sizes, key=lambda name: (name != "batch", name not in varied))
+        """First the axis that is most worth keeping."""
+        self._guessed = [name for name in sizes if _is_side(name) and name not in varied]
+        self._tried: list[dict[str, Axis]] = []
+        self._first: Refusal | None = None
+
+    def choices(self) -> Choices:
+        yield from self._from({})
+        assert self._first is not None
+        if self._guessed and self._first.code != "value_dependent_branch":
+            yield from self._from(self._fixing([self._guessed]))
+        # Where no probe shows which axis is at fault, as when an exporter raises, only trying does.
+        main, *rest = self._units() or [[]]
+        if rest and not rest[1:] and self._first.code != "value_dependent_branch":
+            yield from self._from(self._fixing(rest))
+        # Spare a model that no choice of axes can help all the other attempts.
+        if main and (not rest or (yield from self._can_be_fixed())):
+            for units in (*([unit] for unit in reversed(rest)), rest, [main], [main, *rest]):
+                yield from self._from(self._fixing(units))
+        raise self._last if isinstance(self._first, TooSlow) else self._first
+
+    def _can_be_fixed(self) -> Generator[Choice, Failed | None, bool]:
+        if (chosen := self._fixing(self._units())) in self._tried:
+            return False
+        if failed := (yield self._choice(chosen, is_trial=True)):
+            self._last = failed.refusal
+        return failed is None
+
+    def _from(self, chosen: dict[str, Axis]) -> Choices:
+        """These limits, and then those that each failure calls for."""
+        for _ in range(_MOST_ROUNDS):
+            if chosen in self._tried:
+                return
+            self._tried.append(chosen)
+            failed = yield self._choice(chosen)
+            assert failed is not None
+            self._first, self._last = self._first or failed.refusal, failed.refusal
+            log(f"{' '.join(self._notes(chosen)) or 'With every axis'}: {failed.refusal.message}")
+            free = [name for name in self._order if not is_fixed(chosen.get(name, Axis(name)))]
+            sizes = {name: self._sizes[name] for name in free}
+            more = limits(failed.refusal.wrong_at, failed.boundaries, sizes, free) or {}
+            if not chosen and more.keys() - self._guessed:
+                yield from self._other_side(failed)
+            chosen = combined(chosen, list(more.values()))
+
+    def _other_side(self, failed: Failed) -> Choices:
+        """The side of a branch that pads is often right where there is nothing to pad, too."""
+        usable = [sizes for sizes in failed.refusal.wrong_at if min(sizes.values()) > 1]
+        if usable and failed.refusal.code == "size_dependent_branch":
+            is_hurried, inputs = bool(self._guessed), failed.refusal.inputs
+            yield Choice(self._axes, True, (), inputs, traced_at=usable[0], is_hurried=is_hurried)
+
+    def _units(self) -> list[list[str]]:
+        """The axes in order. The sides of a picture stand or fall together."""
+        units: dict[object, list[str]] = {}
+        for name in self._order:
+            units.setdefault(
+                self._signature.places(name)[0][0] if _is_side(name) else name, []
+            ).append(name)
+        return list(units.values())
+
+    def _fixing(self, units: Sequence[Sequence[str]]) -> dict[str, Axis]:
+        return {n: Axis(n, self._sizes[n], self._sizes[n]) for unit in units for n in unit}
+
+    def _choice(self, chosen: Mapping[str, Axis], *, is_trial: bool = False) -> Choice:
+        axes = {
+            name: {
+                dim: limit
+                for dim, axis in dims.items()
+                if not is_fixed(limit := chosen.get(axis.name, axis))
+            }
+            for name, dims in self._axes.items()
+        }
+        is_hurried = any(not is_fixed(chosen.get(name, Axis(name))) for name in self._guessed)
+        if self._first is None:
+            return Choice(axes, True, is_hurried=is_hurried)
+        reason = self._first.message.split(" To export it")[0]
+        note = f"{' '.join(self._notes(chosen))} With every axis dynamic: {reason}"
+        return Choice(axes, True, [note], self._first.inputs, is_trial, None, is_hurried)
+
+    def _notes(self, chosen: Mapping[str, Axis]) -> list[str]:
+        return [
+            f"The axis {name!r} is fixed at {self._sizes[name]}."
+            if is_fixed(axis)
+            else f"The files take {name!r} only {sizes_taken(axis)}."
+            for name, axis in chosen.items()
+        ]
 
 
-def _narrower(
-    axes: Axes, sizes: Sizes, varied: set[str], failure: Failed
-) -> Iterator[tuple[Axes, list[str]]]:
-    """Bounds first, and then fewer axes. The batch and those that were seen to vary go last."""
-    if failure.refusal.code == "size_dependent_branch":
-        bounds = _bounds(failure.boundaries)
-        if bounds:
-            notes = [
-                f"The files take {name!r} only {_span(axis)}." for name, axis in bounds.items()
-            ]
-            yield _changed(axes, lambda axis: bounds.get(axis.name, axis)), notes
-    order = sorted(sizes, key=lambda name: (name != "batch", name not in varied))[::-1]
-    subsets = [fixed for count in range(1, len(order)) for fixed in combinations(order, count)]
-    subsets.sort(key=lambda fixed: "batch" in fixed)
-    for fixed in dict.fromkeys(
-        [*subsets[:_MOST_SUBSETS], *filter(None, [tuple(order[:-1])]), tuple(order)]
-    ):
-        notes = [f"The axis {name!r} is fixed at {sizes[name]}." for name in fixed]
-        yield _changed(axes, lambda axis, fixed=fixed: None if axis.name in fixed else axis), notes  # type: ignore[misc]
-
-
-def _bounds(boundaries: Sequence[Boundary]) -> dict[str, Axis]:
-    bounds: dict[str, Axis] = {}
-    for each in boundaries:
-        if each.where and not (each.incidental or each.others):
-            limits = (None, each.inside) if each.outside > each.inside else (each.inside, None)
-            bounds[each.axis] = narrowed(bounds.get(each.axis, Axis(each.axis)), *limits)
-    is_range = all(axis.min is None or axis.min != axis.max for axis in bounds.values())
-    return bounds if is_range else {}
-
-
-def _span(axis: Axis) -> str:
-    ends = (f"from {axis.min}" if axis.min else "", f"up to {axis.max}" if axis.max else "")
-    return " ".join(filter(None, ends))
-
-
-def _changed(axes: Axes, change: Callable[[Axis], Axis | None]) -> Axes:
-    return {
-        name: {dim: changed for dim, axis in dims.items() if (changed := change(axis))}
-        for name, dims in axes.items()
-    }
+def _is_side(name: str) -> bool:
+    return name.endswith(("depth", "height", "width"))

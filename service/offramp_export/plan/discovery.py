@@ -111,7 +111,8 @@ def _smallest_groups(trials: _Trials, first: FirstCall, places: list[Place]) -> 
             group = tuple(sorted(place for unit in chosen for place in unit))
             is_free = all(unit in units for unit in chosen)
             # A part of a group may pass one way by chance, as when a longer mask is cut to size.
-            if is_free and trials.accepts(group, both_ways=count < len(units)):
+            is_part = count < len(units) and len({i for unit in units for i, _ in unit}) > 1
+            if is_free and trials.accepts(group, both_ways=is_part):
                 units = [unit for unit in units if unit not in chosen]
                 yield group
     rest = tuple(sorted(place for unit in units for place in unit))

@@ -52,6 +52,8 @@ def probe(part: Part, choice: Choice) -> tuple[Reference, list[ProbedCall]]:
         if misfit(signature, inputs):
             _add_pieces(reference, "an input that wider axes got wrong", inputs, _MOST_PIECES)
     reference.probe_values()
+    if choice.traced_at is not None:
+        reference.traced = reference.first_accepted([choice.traced_at]) or reference.traced
     return reference, calls
 
 

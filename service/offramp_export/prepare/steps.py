@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
 from offramp.snapshot.weights.wrappers import inner_module, inner_name
+from offramp_export.model import quantized
 from offramp_export.refusal import Refusal
 
 MERGING = "merging its adapters"
@@ -21,6 +23,8 @@ def needed(model: nn.Module, *, merge_lora: bool) -> dict[str, Callable[[nn.Modu
         steps["removing its wrappers"] = unwrapped
     if merge_lora:
         steps[MERGING] = _merged
+    if any(map(quantized.is_dynamic, model.modules())):
+        steps["spelling out its quantized layers"] = partial(_replace_all, change=quantized.plain)
     if _configs_with_cache(model):
         steps["turning off its key-value cache"] = _without_cache
     return steps

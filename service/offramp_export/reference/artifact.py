@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from offramp_export.model.flat import copies
 from offramp_export.model.signature import Tensors
 from offramp_export.reference.compare import AverageTolerance
 from offramp_export.reference.extremes import NanWatch, extremes_of
@@ -47,7 +48,7 @@ def validate_artifact(
         reference: The probes, with PyTorch's answers.
         average: The tolerance of a format with reduced precision. Such a format is made from a
             file that has passed, and is judged only on values like the example's.
-        checks_axes: Whether it must reject sizes outside the declared axes.
+        checks_axes: Whether it can raise, and so must reject sizes outside the declared axes.
 
     Raises:
         Refusal: It does not.
@@ -56,7 +57,7 @@ def validate_artifact(
     if average:
         probes = [probe for probe in probes if probe.in_range and not is_extreme(reference, probe)]
     else:
-        probes += extremes_of(reference).large
+        probes += extremes_of(reference).integers
     probes = [probe for probe in probes if reference.signature.allows(probe.sizes)]
     verdicts: dict[Probe, Verdict] = {}
     for probe in probes:
@@ -67,7 +68,7 @@ def validate_artifact(
             raise mismatch(run, reference, probes, probe, verdict)
         if verdict.differences and not verdict.problem:
             verdicts[probe] = verdict
-    caveats = [*_ties(verdicts), *([] if average else _nan_rule(run, reference))]
+    caveats = [*_ties(verdicts), *([] if average else _nan_rule(run, reference, checks_axes))]
     for description, inputs in _forbidden(reference) if checks_axes else ():
         try:
             run(inputs)
@@ -84,19 +85,13 @@ def validate_artifact(
     )
 
 
-def _watch_nan(reference: Reference, probe: Probe) -> NanWatch:
-    watch = NanWatch()
-    with suppress(Exception), watch:
-        reference.run(probe.inputs)
-    return watch
-
-
 def _is_undefined(reference: Reference, probe: Probe, verdict: Verdict) -> bool:
     """Whether the model made NaN of an extreme probe, as by 0 / 0, and then an index of that."""
     shows = verdict.output is not None and probe.outputs[verdict.output].isnan().any()
     if shows or not is_extreme(reference, probe):
         return False
-    watch = _watch_nan(reference, probe)
+    with suppress(Exception), NanWatch() as watch:
+        reference.run(probe.inputs)
     return watch.seen and not watch.test
 
 
@@ -111,26 +106,29 @@ def _ties(verdicts: dict[Probe, Verdict]) -> Iterator[str]:
             return
 
 
-def _nan_rule(run: Runner, reference: Reference) -> Iterator[str]:
-    """A difference on NaN inputs is a caveat, unless the model is meant to get them."""
-    caveat = ""
-    for probe, is_given in extremes_of(reference).with_nan:
-        if not reference.signature.allows(probe.sizes):
+def _nan_rule(run: Runner, reference: Reference, can_raise: bool) -> Iterator[str]:
+    """A file gives NaN just where PyTorch does. Unless the model is meant for it, it may reject."""
+    for probe, reason in extremes_of(reference).with_nan:
+        if not reference.signature.allows(probe.sizes) or (not reason and _rejects(run, probe)):
             continue
         verdict = judge(run, reference, probe, reference.tolerance)
-        if not verdict.problem:
-            continue
-        test = _watch_nan(reference, probe).test
-        if is_given or test:
-            reason = f"the model tests for it with {test}" if test else "the example has it"
-            problem = f"{verdict.problem}. NaN matters here, since {reason}"
+        if verdict.problem and (reason or can_raise):
+            problem = verdict.problem + (f". NaN matters here, since {reason}" if reason else "")
             raise mismatch(run, reference, [probe], probe, replace(verdict, problem=problem))
-        caveat = caveat or (
-            f"differs from PyTorch on inputs that hold NaN, and only on those. With {probe.name}, "
-            f"{verdict.problem}. If NaN can occur, replace it before the model runs."
-        )
-    if caveat:
-        yield caveat
+        if verdict.problem:
+            yield (
+                f"has no way to reject an input that holds NaN. With {probe.name}, "
+                f"{verdict.problem}. If NaN can occur, replace it before the model runs."
+            )
+            return
+
+
+def _rejects(run: Runner, probe: Probe) -> bool:
+    """By raising, or by answering with nothing but NaN."""
+    try:
+        return all(output.isnan().all() for output in run(copies(probe.inputs)))
+    except Exception:
+        return True
 
 
 def _forbidden(reference: Reference) -> Iterator[tuple[str, Tensors]]:
@@ -154,10 +152,12 @@ def _forbidden(reference: Reference) -> Iterator[tuple[str, Tensors]]:
             )
     largest = max(tensor.numel() for tensor in base.inputs)
     for name, axis in signature.axes.items():
-        places = signature.places(name)
+        places, step = signature.places(name), axis.multiple_of or 1
         if len(places) > 1:  # A size of 1 would broadcast.
             yield f"two sizes for {name!r}", with_size(places[-1:], 1 + (base.sizes[name] == 1))
         if axis.min is not None and axis.min > 1:
             yield f"{name}={axis.min - 1}", with_size(places, axis.min - 1)
         if axis.max is not None and largest * axis.max <= _MOST_ELEMENTS * base.sizes[name]:
-            yield f"{name}={axis.max + 1}", with_size(places, axis.max + 1)
+            yield f"{name}={axis.max + step}", with_size(places, axis.max + step)
+        if step > 1:
+            yield f"{name}={base.sizes[name] + 1}", with_size(places, base.sizes[name] + 1)

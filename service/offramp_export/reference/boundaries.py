@@ -9,11 +9,12 @@ from itertools import combinations
 
 from offramp_export.internals.guards import Assumption, Search
 from offramp_export.internals.symbolic import OfSizes
-from offramp_export.model.signature import Signature, Sizes
+from offramp_export.model.signature import Signature, Sizes, nearest
 from offramp_export.reference.sizes import Boundary
 
 _FARTHEST = 2**30
 _COINCIDENCES = 5
+_TURNS = (*range(12), *range(12, 500, 37))
 
 
 def find_boundaries(
@@ -28,7 +29,7 @@ def find_boundaries(
         pinned: Those among them without which the model does not come to these assumptions.
     """
     ranges = {
-        name: range(max(axis.min or 1, 1), (axis.max or _FARTHEST) + 1)
+        name: range(max(nearest(axis, 1), 1), (axis.max or _FARTHEST) + 1, axis.multiple_of or 1)
         for name, axis in signature.axes.items()
     }
     found: list[Boundary] = []
@@ -62,7 +63,25 @@ class _Search:
             assumption.incidental,
             dict(corner),
             assumption.in_python,
+            self._period(axis, outside[axis]),
         )
+
+    def _period(self, axis: str, outside: int) -> int:
+        """A step between the sizes at which it holds, as for `if height % 32: pad()`."""
+        size = self._traced[axis]
+        if self._assumption.incidental or self._assumption.search.factor != Search().factor:
+            return 0
+        steps = (n for n in range(2, size + 1) if size % n == 0 and outside % n)
+
+        def holds_throughout(step: int) -> bool:
+            sizes = (size + turns * step for turns in _TURNS)
+            return all(self._assumption.holds({**self._traced, axis: each}) for each in sizes)
+
+        if self._assumption.holds({**self._traced, axis: outside}) or all(
+            self._assumption.holds({**self._traced, axis: size + n}) for n in range(size)
+        ):
+            return 0
+        return next(filter(holds_throughout, steps), 0)
 
     def along_each_axis(self) -> Iterator[Boundary]:
         largest = dict(self._traced)
@@ -73,29 +92,32 @@ class _Search:
             if not growing and largest != self._traced and self._assumption.holds(largest):
                 growing = self._from(largest, axis, 1)
             yield from growing
-            if self._ranges[axis][-1] < _FARTHEST:
+            if self._ranges[axis].stop <= _FARTHEST:
                 largest[axis] = self._ranges[axis][-1]
 
-    def _from(self, start: Sizes, axis: str, step: int) -> list[Boundary]:
+    def _from(self, start: Sizes, axis: str, direction: int) -> list[Boundary]:
+        step = direction * self._ranges[axis].step
+
         def at(distance: int) -> Sizes:
             return {**start, axis: start[axis] + step * distance}
 
         def fails(distance: int) -> bool:
             return not self._assumption.holds(at(distance))
 
-        reach = step * (self._ranges[axis][-1 if step > 0 else 0] - start[axis])
-        nearest = _first(fails, reach, self._assumption.search)
-        if nearest is None or nearest > self._assumption.search.scan:
-            zeros = {_zero(gap, at, nearest or reach) for gap in self._assumption.gaps}
-            nearest = next(filter(fails, sorted(filter(None, zeros))), nearest)
-        if nearest is None:
+        reach = (self._ranges[axis][-1 if step > 0 else 0] - start[axis]) // step
+        first = _first(fails, reach, self._assumption.search)
+        if first is None or first > self._assumption.search.scan:
+            zeros = {_zero(gap, at, first or reach) for gap in self._assumption.gaps}
+            first = next(filter(fails, sorted(filter(None, zeros))), first)
+        if first is None:
             return []
         corner = self._corner() if len(self._axes) > 1 else {}
-        return [self._boundary(axis, at(nearest - 1)[axis], at(nearest), corner)]
+        return [self._boundary(axis, at(first - 1)[axis], at(first), corner)]
 
     def _corner(self) -> Sizes:
         def grown(sixteenths: int) -> dict[str, int]:
-            return {axis: self._traced[axis] * (16 + sixteenths) // 16 for axis in self._axes}
+            sizes = {axis: self._traced[axis] * (16 + sixteenths) // 16 for axis in self._axes}
+            return {axis: size - size % self._ranges[axis].step for axis, size in sizes.items()}
 
         def fails(sixteenths: int) -> bool:
             return not self._assumption.holds({**self._traced, **grown(sixteenths)})
@@ -116,7 +138,7 @@ class _Search:
         for size in self._ranges[first][: Search().scan]:
 
             def at(distance: int, size: int = size) -> Sizes:
-                return {**self._traced, first: size, second: seconds[0] + distance}
+                return {**self._traced, first: size, second: seconds[0] + distance * seconds.step}
 
             distance = _zero(gap, at, len(seconds) - 1)
             if distance is None or holds(at(distance)):

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 PRECISION = {torch.bfloat16: 5e-2, torch.float16: 1e-2, torch.float32: 1e-4, torch.float64: 1e-6}
+PRECISION[torch.quint8] = 5e-2  # The last digit can move an activation by one of its 128 steps.
 """The error allowed, as a share of an element's size plus the same share of the output's scale."""
 
 _BLOCK = 2**17  # Temporaries of this many elements stay in the cache.

@@ -6,11 +6,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from offramp.snapshot.nesting import Steps, dotted
 from offramp.snapshot.options import Options
 from offramp_export.cache.key import Coverage
+from offramp_export.model import quantized
 from offramp_export.model.flat import FlatModel, Outputs, copies
 from offramp_export.model.signature import Signature, Tensors, check_axes_keys, name_outputs
 from offramp_export.model.state import State, Variable
@@ -69,8 +71,10 @@ def first_call(
     chosen = options.output_names or tuple(flat.kept.values()) or None
     names = name_outputs(list(outputs), chosen, list(flat.call.tensors()))
     check_axes_keys(options.dynamic_axes, flat.call, names)
-    health.check_outputs(names, tuple(outputs.values()))
-    precision = max((PRECISION.get(dtype, 0) for dtype in seen.dtypes), default=0)
+    health.check_outputs(names, tuple(outputs.values()), may_be_infinite=seen.fills_infinity)
+    is_quantized = any(isinstance(each, quantized.Linear) for each in flat.model.modules())
+    dtypes = seen.dtypes | ({torch.quint8} if is_quantized else set())
+    precision = max((PRECISION.get(dtype, 0) for dtype in dtypes), default=0)
     return FirstCall(
         flat,
         given,

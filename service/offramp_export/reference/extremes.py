@@ -1,4 +1,4 @@
-"""Probes with large integers and with NaN.
+"""Probes with large and negative integers, infinities and NaN.
 
 They are kept apart from the others, because a model may not survive them: an integer can be a
 number of steps, and NaN may never converge. So each first runs under a guard.
@@ -31,6 +31,7 @@ _CHEAP = 100_000  # Elements computed, up to which NaN is tried in several place
 _NAN_TESTS = frozenset(
     {"isnan", "nan_to_num", "nan_to_num_", "nansum", "nanmedian", "fmax", "fmin"}
 )
+_CHECKED = frozenset({"embedding", "index", "index_select", "gather", "cat", "copy_", "bucketize"})
 _ARITHMETIC = frozenset(
     """
     add sub rsub mul div floor_divide remainder fmod pow neg abs sign sum cumsum prod max min amax
@@ -42,9 +43,11 @@ _ARITHMETIC = frozenset(
 
 @dataclass(frozen=True)
 class Extremes:
-    large: list[Probe]
-    with_nan: list[tuple[Probe, bool]]
-    """Each with whether the user gave NaN in those inputs too."""
+    integers: list[Probe]
+    with_nan: list[tuple[Probe, str]]
+    """Each with the reason why the model is meant to get NaN there, if there is one."""
+    meant_for_nan: set[str]
+    """The names of those inputs."""
 
 
 _made: WeakKeyDictionary[Reference, Extremes] = WeakKeyDictionary()
@@ -53,7 +56,8 @@ _made: WeakKeyDictionary[Reference, Extremes] = WeakKeyDictionary()
 def extremes_of(reference: Reference) -> Extremes:
     """The probes, which are made once for all of a job's artifacts."""
     if reference not in _made:
-        _made[reference] = Extremes(list(_large_integers(reference)), list(_with_nan(reference)))
+        integers = [*_large_integers(reference), *_narrow_integers(reference)]
+        _made[reference] = Extremes(integers, *_with_nan(reference))
     return _made[reference]
 
 
@@ -80,13 +84,45 @@ def _timestamps(signed: bool, example: Tensor, generator: torch.Generator) -> Te
     return times.to(example.dtype).view(example.shape)
 
 
-def _with_nan(reference: Reference) -> Iterator[tuple[Probe, bool]]:
-    cheap = reference.planner.cost(reference.base.sizes) <= _CHEAP
+def _narrow_integers(reference: Reference) -> Iterator[Probe]:
+    """Samples and pixels use the whole range of their dtype, though an example may not."""
+
+    def whole_range(example: Tensor, generator: torch.Generator) -> Tensor:
+        limits = torch.iinfo(example.dtype)
+        drawn = torch.randint(limits.min, limits.max + 1, example.shape, generator=generator)
+        return drawn.to(example.dtype)
+
+    for group in _groups(reference, Kind.INDEX, (torch.int8, torch.uint8, torch.int16)):
+        probe = _probe(reference, "the whole range", group, whole_range, _Guard(torch.is_tensor))
+        yield from [probe] if probe else []
+
+
+def with_infinity(reference: Reference) -> Iterator[tuple[Probe, list[str]]]:
+    """Each with the inputs that it changes. Most models make NaN of one, and then there is none."""
     for group in _groups(reference, Kind.REAL):
-        given = [probe.inputs[i] for probe in reference.probes if probe.given for i in group]
+        for value in (torch.inf, -torch.inf):
+            guard = _Guard(lambda tensor: not tensor.isfinite().all(), ends_at_nan=True)
+            change = partial(_holed, _NAN_PLACES[0], value)
+            if probe := _probe(reference, str(value), group, change, guard):
+                yield probe, [reference.signature.inputs[index].name for index in group]
+
+
+def _with_nan(reference: Reference) -> tuple[list[tuple[Probe, str]], set[str]]:
+    names = [spec.name for spec in reference.signature.inputs]
+    calls = [probe.inputs for probe in reference.probes if probe.given]
+    given = {name for index, name in enumerate(names) if any(_has_nan(c[index]) for c in calls)}
+    cheap = reference.planner.cost(reference.base.sizes) <= _CHEAP
+    probes, meant = [], set(given)
+    for group in _groups(reference, Kind.REAL):
+        own, made = {names[index] for index in group}, []
+        reason = "the example has it" if own & given else ""
         for where in _NAN_PLACES if cheap else _NAN_PLACES[:1]:
-            if probe := _probe(reference, "NaN", group, partial(_holed, where), _Guard(_has_nan)):
-                yield probe, any(map(_has_nan, given))
+            guard = _Guard(_has_nan)
+            made.append(_probe(reference, "NaN", group, partial(_holed, where, torch.nan), guard))
+            reason = f"the model tests for it with {guard.nan_test}" if guard.nan_test else reason
+        probes += [(probe, reason) for probe in made if probe]
+        meant |= own if reason else set()
+    return probes, meant
 
 
 # Whether a maximum in onnxruntime passes NaN on depends on where in its row the NaN is.
@@ -99,9 +135,9 @@ _NAN_PLACES: Sequence[Callable[[int], slice]] = (
 )
 
 
-def _holed(where: Callable[[int], slice], example: Tensor, generator: torch.Generator) -> Tensor:
+def _holed(where: Callable[[int], slice], value: float, example: Tensor, _: object) -> Tensor:
     holed = example.clone()
-    holed.view(-1)[where(holed.numel())] = torch.nan
+    holed.view(-1)[where(holed.numel())] = value
     return holed
 
 
@@ -150,14 +186,17 @@ class _Unsafe(Exception):
 class _Guard(OperatorMode):
     """Ends a call before an extreme value becomes a size, a count of steps, or an address."""
 
-    def __init__(self, is_extreme: Callable[[Tensor], bool]) -> None:
+    def __init__(self, is_extreme: Callable[[Tensor], bool], *, ends_at_nan: bool = False) -> None:
         super().__init__()
         self.computed_integers = False
+        self.nan_test = ""
+        """The first operator that tested for NaN and found it, with its line."""
+        self._ends_at_nan = ends_at_nan
         self._is_extreme = is_extreme
         self._reads = 0
 
     def run(self, name: str, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        tensors = list(tensors_in(args))
+        tensors = list(tensors_in([*args, *kwargs.values()]))
         if name in (
             "_local_scalar_dense",
             "repeat_interleave",
@@ -168,14 +207,27 @@ class _Guard(OperatorMode):
             if self._reads > _MOST_READS or any(map(_is_large, tensors)):
                 raise _Unsafe
         # Other packages' kernels, such as torchvision's roi_align, index with unchecked values.
-        if operator.namespace not in ("aten", "higher_order") and any(
-            map(self._is_extreme, tensors)
-        ):
+        # So do some of torch's own, with integers that come beside floats, as `ctc_loss` does.
+        unchecked = tensors if operator.namespace not in ("aten", "higher_order") else []
+        is_checked = name in _CHECKED or torch.Tag.pointwise in getattr(operator, "tags", ())
+        if not is_checked and any(tensor.is_floating_point() for tensor in tensors):
+            unchecked = unchecked or [each for each in tensors if not each.is_floating_point()]
+        if any(map(self._is_extreme, unchecked)):
             raise _Unsafe
         if name.removesuffix("_") in _ARITHMETIC or name in _ARITHMETIC:
             integers = [t for t in tensors if t.dtype in (torch.int32, torch.int64)]
             self.computed_integers = self.computed_integers or any(map(_is_large, integers))
-        return operator(*args, **kwargs)
+        self.nan_test = self.nan_test or _nan_test(name, args)
+        result = operator(*args, **kwargs)
+        is_computed = "empty" not in name and not getattr(operator, "is_view", False)
+        if self._ends_at_nan and is_computed and any(map(_has_nan, tensors_in(result))):
+            raise _Unsafe
+        return result
+
+
+def _nan_test(name: str, args: Any) -> str:
+    is_test = name in _NAN_TESTS or (name in ("eq", "ne") and args[0] is args[1])
+    return f"{name}{place()}" if is_test and any(map(_has_nan, tensors_in(args))) else ""
 
 
 class _NoLists(TorchFunctionMode):
@@ -206,6 +258,5 @@ class NanWatch(OperatorMode):
         )
         if any(map(_has_nan, tensors_in(read))):
             self.seen = True
-            if name in _NAN_TESTS or (name in ("eq", "ne") and args[0] is args[1]):
-                self.test = self.test or f"{name}{place()}"
+            self.test = self.test or _nan_test(name, args)
         return operator(*args, **kwargs)

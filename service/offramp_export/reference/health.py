@@ -72,14 +72,15 @@ def _is_broken(name: str, tensor: Tensor) -> bool:
     )
 
 
-def check_outputs(names: Sequence[str], outputs: Tensors) -> None:
+def check_outputs(names: Sequence[str], outputs: Tensors, *, may_be_infinite: bool) -> None:
     if not outputs:
         raise Refusal("bad_outputs", "The model returns no tensor, so there is nothing to export.")
     for name, output in zip(names, outputs, strict=True):
         if not output.is_floating_point() or output.sum().isfinite():
             continue
         # Masked logits are -inf.
-        if output.isnan().any() or output.isposinf().any() or not output.isfinite().any():
+        overflows = not may_be_infinite and output.isposinf().any()
+        if output.isnan().any() or overflows or not output.isfinite().any():
             raise Refusal(
                 "non_finite_output",
                 f"The output {name!r} holds NaN or infinity for the example, already in PyTorch. "

@@ -5,16 +5,23 @@ A cure is offered only after the probes have shown that it works.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 
+from msgspec.structs import asdict
+
+from offramp.snapshot.options import Axis
+from offramp_export.model.flat import copies
+from offramp_export.model.signature import Sizes
 from offramp_export.reference.compare import Tolerance, scale_of
 from offramp_export.reference.culprit import first_difference
+from offramp_export.reference.narrowing import is_fixed, limits
 from offramp_export.reference.reference import Probe, Reference
 from offramp_export.reference.sizes import Boundary
 from offramp_export.reference.verdict import Runner, Verdict, judge
 from offramp_export.refusal import Refusal, some
 
+_CLEARLY = 10
 _TOLERABLE = (1e-3, 1e-2)  # Shares of the output's scale. A larger error is a fault.
 
 Passes = Callable[[Iterable[Probe], Tolerance], bool]
@@ -36,28 +43,50 @@ def mismatch(
         except Refusal:
             return False
 
-    culprit = ""
-    if verdict.output is not None:
-        with suppress(Exception):  # The mismatch stands without it.
-            culprit = first_difference(run, reference, probe, verdict.output)
-    text = finding(probe, verdict.problem)
-    text += f" The first operator whose result differs is {culprit}." if culprit else ""
-    fixing = _fixing(reference, probes, probe, passes)
-    for boundary in reference.boundaries:
-        if _is_past(boundary, probe):
-            cures = [*_bounding(reference, probes, boundary, passes), *fixing]
-            return Refusal(
-                "size_dependent_branch",
-                f"{reference.flat.method}() has control flow that depends on the size of "
-                f"{boundary.axis!r}{boundary.where}, and the exported branch ends at size "
-                f"{boundary.inside}. {text}{_offer(cures)}",
-                inputs=[probe.inputs],
-            )
-    cures = [] if probe.given else fixing  # A real call's values can come at any size.
-    cures += ["compute that step another way"] if culprit else []
-    if verdict.output is not None:
-        cures += _loosening(reference, [probe, *probes], passes)
-    return Refusal("mismatch", text + _offer(cures), inputs=[probe.inputs])
+    text, given = finding(probe, verdict.problem), reference.example.sizes
+    # If the example's own sizes fail, no limit on an axis helps.
+    later = probes[probes.index(probe) + 1 :]
+    wrong_at = [] if probe.sizes == given else _wrong_sizes(run, reference, probe, later)
+    limiting = _limiting(limits(wrong_at, reference.boundaries, given, list(given)))
+    if boundary := next((each for each in reference.boundaries if _is_past(each, probe)), None):
+        ends = f"ends at size {boundary.inside}"
+        ends = f"holds for multiples of {boundary.step}" if boundary.step else ends
+        code, cures, text = (
+            "size_dependent_branch",
+            limiting,
+            f"{reference.flat.method}() has control flow that depends on the size of "
+            f"{boundary.axis!r}{boundary.where}, and the exported branch {ends}. {text}",
+        )
+    else:
+        culprit = ""
+        if verdict.output is not None:
+            with suppress(Exception):  # The mismatch stands without it.
+                culprit = first_difference(run, reference, probe, verdict.output)
+        text += f" The first operator whose result differs is {culprit}." if culprit else ""
+        # A real call's values can come at any size.
+        code, cures = "mismatch", [] if probe.given else limiting
+        cures += ["compute that step another way"] if culprit else []
+        if verdict.output is not None:
+            cures += _loosening(reference, [probe, *probes], passes)
+    return Refusal(code, text + _offer(cures), inputs=[probe.inputs], wrong_at=wrong_at)
+
+
+def _wrong_sizes(
+    run: Runner, reference: Reference, first: Probe, later: list[Probe]
+) -> list[Sizes]:
+    """At a glance. A smaller error shows in the next round, where rounding is allowed for."""
+    coarse = Tolerance(_CLEARLY * reference.tolerance.precision)
+
+    def is_wrong(probe: Probe) -> bool:
+        try:
+            found = map(coarse.compare, probe.outputs, run(copies(probe.inputs)))
+            return not all(difference.passes for difference in found)
+        except Exception:
+            return True
+
+    passed = (reference.example.sizes, reference.base.sizes, first.sizes)
+    others = {tuple(each.sizes.values()): each for each in later if each.sizes not in passed}
+    return [first.sizes, *(each.sizes for each in others.values() if is_wrong(each))]
 
 
 def _offer(cures: list[str]) -> str:
@@ -66,34 +95,26 @@ def _offer(cures: list[str]) -> str:
 
 def _is_past(boundary: Boundary, probe: Probe) -> bool:
     size = probe.sizes[boundary.axis]
+    if boundary.step:
+        return size % boundary.step != 0
     return (
         size >= boundary.outside if boundary.outside > boundary.inside else size <= boundary.outside
     )
 
 
-def _bounding(
-    reference: Reference, probes: list[Probe], boundary: Boundary, passes: Passes
-) -> list[str]:
-    """A bound helps with a branch. It hides an operator that is wrong at scattered sizes."""
-    inside = [probe for probe in probes if not _is_past(boundary, probe)]
-    is_branch = boundary.where and not boundary.incidental and not boundary.others
-    if is_branch and reference.example in inside and passes(inside, reference.tolerance):
-        side = "max" if boundary.outside > boundary.inside else "min"
-        return [f"bound the axis with Axis({boundary.axis!r}, {side}={boundary.inside})"]
-    return []
-
-
-def _fixing(reference: Reference, probes: list[Probe], failed: Probe, passes: Passes) -> list[str]:
-    """The fewest axes that must keep the example's size."""
-    given, base = reference.example.sizes, reference.base.sizes
-    moved = [axis for axis, size in given.items() if failed.sizes[axis] not in (size, base[axis])]
-    for axes in (*([axis] for axis in moved), list(given)) if moved else ():
-        kept = [
-            p for p in probes if all(p.sizes[axis] in (given[axis], base[axis]) for axis in axes)
-        ]
-        if passes(kept, reference.tolerance):
-            return [f"leave {some(axes)} out of dynamic_axes"]
-    return []
+def _limiting(axes: Mapping[str, Axis] | None) -> list[str]:
+    """As a cure."""
+    steps = []
+    for axis in (axes or {}).values():
+        given = (f"{key}={size}" for key, size in asdict(axis).items() if type(size) is int)
+        steps += (
+            []
+            if is_fixed(axis)
+            else [f"bound the axis with Axis({axis.name!r}, {', '.join(given)})"]
+        )
+    if fixed := [axis.name for axis in (axes or {}).values() if is_fixed(axis)]:
+        steps.append(f"leave {some(fixed)} out of dynamic_axes")
+    return [" and ".join(steps)] if steps else []
 
 
 def _loosening(reference: Reference, probes: list[Probe], passes: Passes) -> list[str]:

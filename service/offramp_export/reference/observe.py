@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -37,11 +38,14 @@ class Observation(OperatorMode):
         self.dtypes: set[torch.dtype] = set()
         self.table_sizes: dict[int, int] = {}
         """For the address of indices, the rows of the smallest embedding that they index."""
+        self.fills_infinity = False
+        """Whether an operator was given +inf as a number, and so the model means to have it."""
         self.first_draw = ""
         """The first operator that drew random numbers, with its line."""
 
     def run(self, name: str, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         self.read.update(map(address, tensors_in(args)))
+        self.fills_infinity |= any(type(each) is float and each == math.inf for each in args)
         may_draw = torch.Tag.nondeterministic_seeded in getattr(operator, "tags", ())
         before = torch.get_rng_state() if may_draw and not self.first_draw else None
         result = operator(*args, **kwargs)

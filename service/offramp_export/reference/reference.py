@@ -103,6 +103,8 @@ class Reference:
             tuple(example.sizes.values()): example
         }
         self._fresh: Variation = values.fresh
+        self.traced = example
+        """The probe from which graphs are made, if exporters can take it."""
         self.base = example
         """The probe at whose sizes most others are made."""
         self.base = self.first_accepted(planner.bases()) or example
@@ -173,8 +175,8 @@ class Reference:
     ) -> None:
         """Go by what an earlier job found of the same graph."""
         self._earlier = [*(self._earlier or ()), *summaries]
-        for name, axis in axes.items():
-            self._narrow(name, axis.min, axis.max)
+        for axis in axes.values():
+            self._narrow(axis)
         for caveat in caveats:
             self.warn(caveat)
 
@@ -274,9 +276,10 @@ class Reference:
         for axis in self.unchecked_axes():
             size = self.example.sizes[axis]
             if any(
-                e.axis == axis and e.outside == size + 1 and not e.others for e in self.boundaries
+                e.axis == axis and e.inside == size < e.outside and not e.others
+                for e in self.boundaries
             ):
-                self._narrow(axis, size, size)
+                self._narrow(Axis(axis, size, size))
 
     def beyond(self, boundary: Boundary) -> Probe | None:
         """The probe just past a boundary that was covered, if the artifacts take its sizes."""
@@ -298,7 +301,7 @@ class Reference:
     def _stop_short_of(self, boundary: Boundary) -> None:
         bounds = boundary.corner or {boundary.axis: boundary.inside}
         for axis, size in bounds.items():
-            self._narrow(axis, None, size)
+            self._narrow(Axis(axis, max=size))
         beyond = " or ".join(f"{axis!r} exceeds {size}" for axis, size in bounds.items())
         self.warn(
             f"The model may take another path when {beyond}{boundary.where}, which is too large to "
@@ -320,12 +323,12 @@ class Reference:
                 return
             work.append(seen.work + _elements(inputs))
         # Doubling the axis doubles the linear part of the work, and quadruples the rest.
-        share = max(work[1] / max(work[0], 1) / 2 - 1, 0)
+        share = max(work[1] / max(work[0], 1) / 2 - 1, -0.45)
         self.planner = replace(self.planner, squared={**self.planner.squared, axis: share})
 
-    def _narrow(self, axis: str, lowest: int | None, highest: int | None) -> None:
-        bounds = narrowed(self.signature.axes[axis], lowest, highest)
-        self.signature = replace(self.signature, axes={**self.signature.axes, axis: bounds})
+    def _narrow(self, limit: Axis) -> None:
+        axis = narrowed(self.signature.axes[limit.name], limit)
+        self.signature = replace(self.signature, axes={**self.signature.axes, axis.name: axis})
 
     def unchecked_axes(self) -> list[str]:
         """Those of which PyTorch has accepted one size only, though others were tried."""
@@ -341,11 +344,11 @@ class Reference:
         return [*(probe.summary() for probe in self.probes), *(self._earlier or ())]
 
     def for_tracing(self) -> Probe:
-        """The example, with no dynamic axis of size 1: exporters take that for a broadcast.
+        """`traced`, with no dynamic axis of size 1: exporters take that for a broadcast.
 
         If it selects nothing, a probe that does: the model may have a short cut for that.
         """
-        sizes = self.example.sizes
+        sizes = self.traced.sizes
         grown = [{axis: n if size == 1 else size for axis, size in sizes.items()} for n in (2, 3)]
         probe = self.first_accepted(filter(self.signature.allows, grown)) or self.example
         others = [other for other in self.probes if self.can_be_traced(other)]

@@ -36,6 +36,8 @@ _ILL_CONDITIONED = re.compile(r"linalg_(?!vector_norm)|cholesky|logdet|(layer|gr
 _SAMPLING = re.compile(r"upsample_(bi|tri)?(linear|cubic)|grid_sampler")
 """They round a coordinate, which moves the sample by more, the more pixels there are."""
 _SUMS = frozenset({"sum", "mean", "cumsum"})
+_DRIFTING = frozenset({"linalg_vector_norm", "_softmax", "_log_softmax"})
+"""PyTorch itself may add their terms one by one, so a file can be nearer to the truth."""
 _ORDERING = frozenset({"sort", "topk"})
 _SELECTING = re.compile(r"nonzero|masked_select|unique|nms|_local_scalar_dense")
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "convolution", "mkldnn_rnn_layer")
@@ -88,7 +90,12 @@ class Rounding(OperatorMode):
         elif name in _SUMS and args[0].is_floating_point():
             # Terms that cancel leave their errors behind. Counts have none.
             args = (self._moved(args[0], (args[0] != args[0].round()) / 4), *args[1:])
+        if name in _DRIFTING and args[0].dtype == torch.float32 and not kwargs:
+            return self._moved(operator(args[0].double(), *args[1:]).float(), 1)
         result = operator(*args, **kwargs)
+        if name.startswith("_fft_"):  # A quiet band has the error of the loud ones.
+            real = torch.view_as_real(result) if result.is_complex() else result
+            real += self._noise(real) * (scale_of(real) / _ULPS)
         if _SAMPLING.search(name) and result.is_floating_point():
             pixels = max(args[0].shape[2:])
             result += self._noise(result) * (pixels / _ULPS * scale_of(args[0]))

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 
 from msgspec import Struct, structs
 
-from offramp_export.model.signature import Signature, Sizes, within
+from offramp.snapshot.options import Axis
+from offramp_export.model.signature import Signature, Sizes, nearest, within
 from offramp_export.refusal import some
 
 # Budgets count elements computed. BERT-base computes about 0.13 million for a token.
@@ -34,6 +35,8 @@ class Boundary(Struct, frozen=True):
     """For an assumption about several axes, how far they can grow together before it fails."""
     in_python: bool = False
     """Whether it is a branch of the model's own code, behind which more branches may lie."""
+    step: int = 0
+    """If the assumption holds again at every multiple of some number: the least such."""
 
     def explained(self, caches: Sequence[str]) -> Boundary:
         """The same, with the other axes' sizes and the caches that it renews added to `where`."""
@@ -49,6 +52,7 @@ class Boundary(Struct, frozen=True):
     def adds_nothing_to(self, known: Boundary) -> bool:
         """Whether the probes of a known boundary serve for this one too."""
         same = (self.axis, self.outside, self.others) == (known.axis, known.outside, known.others)
+        same = same and self.step == known.step
         return same and self.in_python <= known.in_python and known.incidental <= self.incidental
 
 
@@ -58,7 +62,10 @@ class SizePlanner:
     example: Sizes
     work: int
     squared: Mapping[str, float] = field(default_factory=dict)
-    """The share of the work that grows with the square of an axis, where that was measured."""
+    """The share of the work that grows with the square of an axis, where that was measured.
+
+    It is negative where much of the work does not grow at all, as with padding.
+    """
 
     def cost(self, sizes: Sizes) -> float:
         """An estimate of the work. Beyond the example, any axis but a batch may cost its square."""
@@ -66,7 +73,10 @@ class SizePlanner:
         for axis, size in sizes.items():
             ratio = size / max(self.example[axis], 1)
             share = self.squared.get(axis, 0 if self.is_batch(axis) else 1)
-            cost *= ratio * (1 + share * max(ratio - 1, 0))
+            if share < 0 < ratio - 1:
+                cost *= 1 + (1 + 2 * share) * (ratio - 1)
+            else:
+                cost *= ratio * (1 + share * max(ratio - 1, 0))
         return cost
 
     def is_batch(self, axis: str) -> bool:
@@ -76,8 +86,10 @@ class SizePlanner:
         )
 
     def _clamp(self, axis: str, size: int) -> int:
-        bounds = self.signature.axes[axis]
-        return min(max(size, bounds.min or 1), bounds.max or size or 1)
+        return nearest(self.signature.axes[axis], size)
+
+    def _step(self, axis: str) -> int:
+        return self.signature.axes[axis].multiple_of or 1
 
     def bases(self) -> Iterator[Sizes]:
         """Sizes for the routine probes, best first: the example's own, unless it is costly."""
@@ -110,11 +122,13 @@ class SizePlanner:
         """One list for each probe. The first of its sizes that the model accepts is used."""
         for axis in self.signature.axes:
             for wish in self._wishes(base, axis):
-                allowed = (size for size in wish if within(self.signature.axes[axis], size))
-                yield [self.around(base, axis, size) for size in allowed]
+                steps = Axis(axis, multiple_of=self._step(axis))
+                sizes = (nearest(steps, n, upwards=n > base[axis]) for n in wish if n > 0)
+                options = (self.around(base, axis, size) for size in sizes)
+                yield [each for each in options if within(self.signature.axes[axis], each[axis])]
         if len(base) > 1:
             # All at once: each by another step, or in proportion if the axes depend on each other.
-            apart = {axis: size + step for step, (axis, size) in enumerate(base.items(), 1)}
+            apart = {a: size + n * self._step(a) for n, (a, size) in enumerate(base.items(), 1)}
             doubled = {axis: 2 * size for axis, size in base.items()}
             yield [sizes for sizes in (apart, doubled) if self.signature.allows(sizes)]
 
@@ -124,7 +138,7 @@ class SizePlanner:
         def affordable(budget: int, *sizes: int) -> list[int]:
             return [size for size in sizes if self.cost(self.around(base, axis, size)) <= budget]
 
-        yield [1 if bounds.min is None else bounds.min]
+        yield [nearest(bounds, 1)]
         yield [small - 1, small - 2, small // 2]
         yield affordable(WIDE, small + 1, small + 2, 2 * small)
         yield affordable(ROUTINE, small + 2, small + 3)
@@ -136,7 +150,7 @@ class SizePlanner:
         # Whatever it costs, one probe is larger than the example.
         yield [*sorted((size for size in far if size > given), reverse=True), *larger]
         if bounds.max is not None:
-            yield affordable(LARGE, bounds.max)
+            yield affordable(LARGE, nearest(bounds, bounds.max))
 
     def past(self, boundary: Boundary, base: Sizes) -> Iterator[list[Sizes]]:
         """Probes on both sides of a boundary. The first list lies just outside."""
@@ -145,15 +159,20 @@ class SizePlanner:
             options = ({**self.around(base, boundary.axis, n), **boundary.others} for n in wish)
             return [s for s in options if self.signature.allows(s) and self.cost(s) <= budget]
 
+        # A model that exports in seconds must not take minutes to validate.
+        most_work = min(BOUNDARY, (4 * LARGE if boundary.in_python else WIDE) + 1000 * self.work)
         size, further = boundary.outside, affordable(WIDE, 2 * boundary.outside)
         if size > boundary.inside and not boundary.incidental:
             steps = (8, 32, max(self.example[boundary.axis], 1))
-            yield affordable(BOUNDARY, size, size + 1, *(_next_multiple(size, n) for n in steps))
+            yield affordable(most_work, size, size + 1, *(_next_multiple(size, n) for n in steps))
             if boundary.in_python and not further:  # Two paths may meet at the boundary.
                 most = self.signature.axes[boundary.axis].max or 2 * size
-                further = affordable(BOUNDARY, min(_next_multiple(size + size // 8, 32), most))
+                further = affordable(
+                    most_work,
+                    self._clamp(boundary.axis, min(_next_multiple(size + size // 8, 32), most)),
+                )
         else:
-            yield affordable(WIDE if boundary.incidental else BOUNDARY, size)
+            yield affordable(WIDE if boundary.incidental else most_work, size)
         yield affordable(WIDE, boundary.inside)
         yield further
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 from torch import Tensor
@@ -18,13 +19,13 @@ from offramp.snapshot.origin import origin
 from offramp_export.cache.key import GraphKey
 from offramp_export.internals.guards import Assumption
 from offramp_export.model.flat import FlatModel, copies, plain
-from offramp_export.model.signature import Signature, Sizes, Tensors
+from offramp_export.model.signature import Signature, Sizes, Tensors, narrowed
 from offramp_export.model.state import State
 from offramp_export.progress import Progress
 from offramp_export.reference.boundaries import find_boundaries
 from offramp_export.reference.reference import Probe, Reference
 from offramp_export.reference.sizes import Boundary
-from offramp_export.refusal import Refusal
+from offramp_export.refusal import NotApplicable, Refusal, TooSlow
 from offramp_export.request import Request
 from offramp_export.trace.caches import holds_on_probes, probe_to_trace
 from offramp_export.trace.decisions import Decisions
@@ -47,6 +48,10 @@ class Conversion:
     folder: Path
     """Where the formats write."""
     progress: Progress
+    code: Collection[CodeType]
+    """The model's functions that the example ran."""
+    is_hurried: bool = False
+    """Whether some of the axes are only worth having if they come cheap."""
     _probed_boundaries: bool = False
     _sites: set[Any] = field(default_factory=set)
     """Where Python reads tensors, on the paths whose sizes are accounted for."""
@@ -88,6 +93,17 @@ class Conversion:
     def tracing_inputs(self) -> Tensors:
         return copies(self._probe.inputs)
 
+    def take_over(self, wider: Conversion) -> None:
+        """A program for the same axes serves for narrower limits on them too."""
+        made = {k: v for k, v in vars(wider).items() if k in ("_plain_export", "_export")}
+        if wider.signature.inputs == self.signature.inputs and isinstance(
+            made.get("_export"), Exported
+        ):
+            axes = made["_export"].signature.axes
+            is_narrower = all(narrowed(a, axes[a.name]) == a for a in self.signature.axes.values())
+            if is_narrower and wider._probe.sizes == self._probe.sizes:
+                vars(self).update(made)
+
     @cached_property
     def _plain_export(self) -> Exported | Exception:
         return self._try_export(())
@@ -101,24 +117,54 @@ class Conversion:
         plain = self._plain_export
         if not isinstance(plain, NeedsValue):
             return plain
-        decisions = self._decisions
-
-        def is_settled(read: Read) -> bool:
-            return self._is_accepted(read) or decisions.is_on_axes(read)
-
-        reads = [read for read in decisions.reads if read.is_truth]
-        stops = [read for read in reads if read.line in plain.places]
-        if not stops or not all(map(is_settled, stops)):
+        stops = [read for read in self._truths if read.line in plain.places]
+        if not stops or not all(map(self._is_settled, stops)):
             return plain
-        return self._try_export([r for r in reads if is_settled(r) or decisions.is_check(r)])
+        return self._try_export(self._answerable)
+
+    @property
+    def _truths(self) -> list[Read]:
+        return [read for read in self._decisions.reads if read.is_truth]
+
+    def _is_settled(self, read: Read) -> bool:
+        return self._is_accepted(read) or self._decisions.is_on_axes(read)
+
+    @property
+    def _answerable(self) -> list[Read]:
+        return [r for r in self._truths if self._is_settled(r) or self._decisions.is_check(r)]
 
     def _try_export(self, answered: Sequence[Read]) -> Exported | Exception:
-        inputs = self.tracing_inputs()
         try:
-            with State(self.flat.model):
-                return export(self.flat, self.signature, inputs, answered)
+            return self._export_with(self.code, answered)
+        except TooSlow:
+            raise
         except Exception as error:
             return error
+
+    def _export_with(
+        self, code: Collection[CodeType], answered: Sequence[Read], guarded: Sequence[Read] = ()
+    ) -> Exported:
+        given = self.flat, self.signature, self._probe.inputs
+        return export(*given, code, answered, guarded, is_hurried=self.is_hurried)
+
+    def guarded(self) -> Exported:
+        """A program that keeps the example's side of each branch, and forbids the other.
+
+        That is only for branches on masks and ids, which tell how a model is used and not what it
+        meets, and only in a library's code, which the user has no way to rewrite.
+        """
+        frozen = self._frozen if isinstance(self._export, NeedsValue) else None
+        if frozen is None or not all(
+            r.is_truth and r.is_in_library and r.is_on_masks for r in frozen
+        ):
+            raise NotApplicable
+        exported = self._export_with(self.code, self._truths, frozen)
+        if lines := ", ".join(dict.fromkeys(read.line for read in frozen)):
+            self.reference.warn(
+                f"The model branches on a tensor's value at {lines}, and always went the same way. "
+                "The ONNX files raise an error for an input that would go the other."
+            )
+        return exported
 
     @cached_property
     def _survey(self) -> Decisions:
@@ -172,26 +218,38 @@ class Conversion:
         """The same, for a format that has no other route, and leaves checking sizes to it."""
         if isinstance(self._export, Exported):
             self.probe_boundaries()
-        if isinstance(self._export, Exported) and self._export.signature != self.signature:
-            del self._export, self._plain_export  # An axis was bounded since.
         if isinstance(self._export, Exception):
             raise self._export
+        if self._export.effects.kept_loops:
+            return self._unrolled.program
+        if self._export.signature != self.signature:  # An axis was bounded since.
+            del self._export, self._plain_export
+            return self.standalone_program()
         return self._export.program
 
-    def probe_boundaries(self, *, again: bool = False) -> None:
-        """Probe wherever the model or an operator takes another path at another size.
+    @cached_property
+    def _unrolled(self) -> Exported:
+        answered = self._answerable if isinstance(self._plain_export, NeedsValue) else ()
+        exported = self._export_with((), answered)
+        self.probe_assumptions(exported)
+        return exported if exported.signature == self.signature else self._export_with((), answered)
 
-        Args:
-            again: Decomposing the exported program may have added assumptions.
+    def probe_assumptions(self, exported: Exported) -> None:
+        """Call it again once the program is decomposed, which may add some."""
+        self._probe_past(exported.assumptions(), self._probe, {})
+
+    def probe_boundaries(self) -> None:
+        """Probe wherever the model or an operator takes another path at another size.
 
         Raises:
             Refusal: At such a size the model branches on values.
         """
-        if self.signature.axes and (again or not self._probed_boundaries):
+        if self.signature.axes and not self._probed_boundaries:
             self._probed_boundaries = True
             if isinstance(self._export, Exported):
-                self._probe_past(self._export.assumptions(), self._probe, {})
-            self._account_for_sizes(self._survey)
+                self.probe_assumptions(self._export)
+            # torch.export has seen to the sizes that became numbers, whose search is slow.
+            self._account_for_sizes(self._survey, numbers=not isinstance(self._export, Exported))
         self._refuse(self._frozen_elsewhere)
 
     @contextmanager
@@ -221,18 +279,18 @@ class Conversion:
 
     def _account_for_trace(self) -> None:
         self.probe_boundaries()
-        if self._decisions is not self._survey:
-            self._account_for_sizes(self._decisions)
+        self._account_for_sizes(self._decisions)
         self._refuse([*self._frozen, *self._frozen_elsewhere])
 
-    def _account_for_sizes(self, decisions: Decisions) -> None:
+    def _account_for_sizes(self, decisions: Decisions, *, numbers: bool = True) -> None:
         if not self.signature.axes:
             return
         # torch.export has seen the checks, which are most of what a model reads.
         with_checks = not isinstance(self._plain_export, Exported)
-        self._assume(decisions, self._probe, {}, with_checks=with_checks)
+        later = {read.site for read in decisions.reads if not (numbers or read.is_truth)}
+        self._assume(decisions, self._probe, {}, with_checks=with_checks, later=later)
         while len(self._followed) < _MOST_OTHER_PATHS and (path := self._next_path()):
-            self._follow(decisions.base, *path)
+            self._follow(decisions.base, *path, later)
 
     def _next_path(self) -> tuple[Boundary, Probe] | None:
         for boundary in self.reference.boundaries:
@@ -241,23 +299,31 @@ class Conversion:
                 return boundary, probe
         return None
 
-    def _follow(self, first: Trace, boundary: Boundary, probe: Probe) -> None:
+    def _follow(self, first: Trace, boundary: Boundary, probe: Probe, later: set[Any]) -> None:
         """Account for the decisions behind a branch, of which the first trace saw nothing."""
         self._followed.append(probe)
-        if not first.error and not holds_on_probes(self.reference, first.module, probe):
+        # A program from rewritten code may well pass a probe that its trace fails.
+        is_alike = not (isinstance(self._export, Exported) and self._export.effects.any)
+        if (
+            is_alike
+            and not first.error
+            and not holds_on_probes(self.reference, first.module, probe)
+        ):
             return  # This probe already rejects a graph that keeps one side.
         self.reference.note_harmless(boundary)
         other = trace(self.reference, probe, conceal=first.concealed)
         decisions, known = Decisions(self.reference, probe, other), set(self._sites)
         pinned = {axis: probe.sizes[axis] for axis in (boundary.axis, *boundary.others)}
-        self._assume(decisions, probe, pinned, with_checks=True)
+        self._assume(decisions, probe, pinned, with_checks=True, later=later)
         if frozen := self._frozen_by(decisions, self._unaccepted(decisions.on_values(known))):
             self._frozen_elsewhere += frozen
             self.key = None  # A job that reuses the graph would not look here.
 
-    def _assume(self, decisions: Decisions, at: Probe, pinned: Sizes, *, with_checks: bool) -> None:
-        assumptions = decisions.on_sizes(self._sites, with_checks=with_checks)
-        self._sites.update(read.site for read in decisions.reads)
+    def _assume(
+        self, decisions: Decisions, at: Probe, pinned: Sizes, *, with_checks: bool, later: set[Any]
+    ) -> None:
+        assumptions = decisions.on_sizes(self._sites | later, with_checks=with_checks)
+        self._sites |= {read.site for read in decisions.reads} - later
         if decisions.compares_with_weights:
             self.key = None  # The next step's boundaries may lie elsewhere.
         self._probe_past(assumptions, at, pinned)

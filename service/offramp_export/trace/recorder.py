@@ -22,6 +22,7 @@ from offramp_export.internals.arguments import substituted
 from offramp_export.model.flat import FlatModel, as_tuple
 from offramp_export.model.signature import Tensors
 from offramp_export.reference.observe import tensors_in
+from offramp_export.trace import markers
 from offramp_export.trace.tape import (
     Count,
     Depends,
@@ -220,19 +221,42 @@ class Recorder(TorchFunctionMode):
 class ReadReplayer(TorchFunctionMode):
     """Answers for torch.export, whose tensors have no elements, what a trace has read from them."""
 
-    def __init__(self, reads: Iterable[Read]) -> None:
+    def __init__(
+        self, reads: Iterable[Read], guarded: Collection[Read], check: Callable[[], None]
+    ) -> None:
+        """For those that are `guarded`, the program forbids the other answer.
+
+        `check` raises where no read may be answered.
+        """
         super().__init__()
-        self._answers: dict[tuple[Any, ...], deque[bool]] = defaultdict(deque)
+        self._guarded, self._check = guarded, check
+        self._forbidden: list[tuple[Tensor, str]] = []
+        self._reads: dict[tuple[Any, ...], deque[Read]] = defaultdict(deque)
         for read in reads:
-            if read.step.name == "__bool__":
-                self._answers[read.stack[0], read.instruction].append(read.answer)
+            if read.step.name in ("__bool__", "item"):
+                self._reads[_spot(*read.site)].append(read)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is Tensor.__bool__ and (frames := _model_frames()):
-            stack, instruction = _site(frames)
-            if answers := self._answers.get((stack[0], instruction)):
-                return answers.popleft()
-        return func(*args, **(kwargs or {}))
+        frames = _model_frames() if func in (Tensor.__bool__, Tensor.item) else None
+        if not (reads := frames and self._reads.get(_spot(*_site(frames)))):
+            return func(*args, **(kwargs or {}))
+        self._check()
+        if (read := reads.popleft()) in self._guarded:
+            message = f"the branch at {read.line} must go as it did for the example"
+            self._forbidden.append((args[0].bool() != read.answer, message))
+        return read.answer
+
+    def guard(self, module: Any, inputs: Any, outputs: Any) -> Any:
+        """A hook for the model. torch.export would drop a condition that leads to no output."""
+        first, *others = as_tuple(outputs)
+        while self._forbidden:
+            first = markers.forbid(first, *self._forbidden.pop())
+        return (first, *others) if others else first
+
+
+def _spot(stack: Stack, instruction: int) -> tuple[str, int, int]:
+    """It stays the same when a function's loops are rewritten."""
+    return stack[0][0].co_filename, stack[0][1], instruction
 
 
 def _without_elements(result: Any, index: int, dim: int) -> Any:

@@ -109,3 +109,5 @@ def _violations(signature: Signature, names: Sequence[str]) -> Iterator[tuple[st
             yield f"{first} < {axis.min}", f"The axis {axis.name} must be at least {axis.min}"
         if axis.max is not None:
             yield f"{first} > {axis.max}", f"The axis {axis.name} must be at most {axis.max}"
+        if step := axis.multiple_of:
+            yield f"{first} % {step} != 0", f"The axis {axis.name} must be a multiple of {step}"

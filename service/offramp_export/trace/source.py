@@ -6,6 +6,7 @@ import ast
 import linecache
 from dataclasses import dataclass
 from functools import lru_cache
+from types import CodeType
 
 
 @dataclass(frozen=True)
@@ -25,14 +26,26 @@ def condition_at(filename: str, line: int) -> Condition | None:
 
 def goes_only_to_torch(filename: str, line: int) -> bool:
     """Whether the line is `n = len(...)`, and `n` is used only as an argument of `torch.*`."""
-    tree = _tree("".join(linecache.getlines(filename)))
-    for function in (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)):
+    for function in _definitions("".join(linecache.getlines(filename))):
         for node in ast.walk(function):
             match node:
                 case ast.Assign([ast.Name(name)], ast.Call(ast.Name("len"), [ast.Name()])):
                     if node.lineno == line:
                         return _loads(function, name) <= _arguments_of_torch(function)
     return False
+
+
+def definition_of(code: CodeType) -> ast.FunctionDef | None:
+    for node in _definitions("".join(linecache.getlines(code.co_filename))):
+        first = min([node.lineno, *(each.lineno for each in node.decorator_list)])
+        if (node.name, first) == (code.co_name, code.co_firstlineno):
+            return node
+    return None
+
+
+@lru_cache(maxsize=64)
+def _definitions(source: str) -> list[ast.FunctionDef]:
+    return [node for node in ast.walk(_tree(source)) if isinstance(node, ast.FunctionDef)]
 
 
 def _loads(function: ast.AST, name: str) -> set[ast.AST]:

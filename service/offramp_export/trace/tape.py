@@ -136,6 +136,20 @@ class Read:
         return f"/{code.co_filename}:{number}".endswith(f"/{line}")
 
     @property
+    def is_in_library(self) -> bool:
+        return origin(self._place[0].co_filename) == "library"
+
+    @property
+    def is_on_masks(self) -> bool:
+        """Whether no input of real numbers, and no weight, decides it."""
+        steps = ancestry([self.step], lambda step: step.sources)
+        roots = (value for step in steps for value in step.sources if value.step is None)
+        return not any(
+            value.dtype.is_floating_point and (value.constant is None or value.shape)
+            for value in roots
+        )
+
+    @property
     def _place(self) -> tuple[CodeType, int]:
         own = (frame for frame in self.stack if origin(frame[0].co_filename) != "runtime")
         return next(own, self.stack[0])

@@ -159,7 +159,7 @@ class LoopOverSteps(Head):
         return total
 
 
-@case(refused="size_dependent_branch", **SCRIPT_ONLY)
+@case()
 class SizeThroughLen(Head):
     def forward(self, x):
         return self.head(x) / len(x)

@@ -63,7 +63,7 @@ class CountOfWindows(Head):
         return self.head(x) / math.ceil(x.shape[1] / 5000)
 
 
-@among(ON_SIZES, "len(x)", example=(3, 6), axes=BATCH)
+@among(ON_SIZES, "rows > 3000", example=(3, 6), axes=BATCH)
 class LengthAsPlainNumber(Head):
     def forward(self, x, **options):
         rows = len(x)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 from torch.testing._internal.common_methods_invocations import op_db
+from torch.testing._internal.opinfo.core import UnaryUfuncInfo
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from offramp_export.reference.observe import Observation
@@ -38,6 +39,7 @@ class Call(nn.Module):
 class Sample:
     name: str
     model: Call
+    is_pointwise: bool
 
 
 def samples(dtype, names=None):
@@ -54,7 +56,9 @@ def samples(dtype, names=None):
             calls = [_as_model(info, sample) for sample in drawn]
             if calls := list(filter(None, calls)):
                 richest = max(calls, key=_richness)
-                yield Sample(f"{info.full_name}-{str(dtype).removeprefix('torch.')}", richest)
+                name = f"{info.full_name}-{str(dtype).removeprefix('torch.')}"
+                is_unary = isinstance(info, UnaryUfuncInfo) and len(richest.example) == 1
+                yield Sample(name, richest, is_unary and dtype.is_floating_point)
 
 
 def _as_model(info, sample):
@@ -99,14 +103,16 @@ def awkward_inputs(example):
         return torch.rand(tensor.shape, generator=generator) < share
 
     def large(tensor):
-        drawn = torch.randint(2**24, 2**40, tensor.shape, generator=generator)
-        return torch.where(chance(tensor, 0.4), -drawn, drawn)
+        top = min(torch.iinfo(tensor.dtype).max, 2**40)
+        drawn = torch.randint(min(top // 2, 2**24), top, tensor.shape, generator=generator)
+        return torch.where(chance(tensor, 0.4), -drawn, drawn).to(tensor.dtype)
 
     floats = {
         "zeros": lambda t: t.masked_fill(chance(t, 0.5), 0),
         "all zeros": torch.zeros_like,
         "ties": lambda t: (t / t.abs().max().clamp(min=1e-6) * 2).round(),
         "negative": lambda t: -t.abs(),
+        "infinite": lambda t: t.masked_fill(chance(t, 0.15), torch.inf) * t.sign().add(0.5).sign(),
         "NaN": lambda t: t.masked_fill(chance(t, 0.15), torch.nan),
     }
     integers = {

@@ -4,6 +4,8 @@ import pytest
 import torch
 from torch import nn
 
+from offramp_export.formats.onnx import finish
+from offramp_export.formats.onnx.repairs import nan
 from tests.export.cases.case import BATCH
 from tests.export.harness import assert_matches, export
 from tests.export.operators.function import Function
@@ -76,15 +78,21 @@ def test_another_packages_kernel_is_never_given_nan(tmp_path):
     assert not any(seen)
 
 
-def test_a_difference_on_nan_alone_is_a_warning(tmp_path):
-    (warning,) = export(tmp_path, Function(lambda x: x.amax(1)), X).report.warnings
+@pytest.fixture
+def extremes_skip_nan(monkeypatch):
+    monkeypatch.setattr(nan, "REPAIRS", {})
 
-    assert warning.startswith("model.onnx differs from PyTorch on inputs that hold NaN")
-    assert "where PyTorch gives nan" in warning
+
+def test_a_file_that_neither_rejects_nan_nor_passes_it_on_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(finish, "guard_values", lambda *_: None)
+    outcome = export(tmp_path, Function(lambda x: x.amax(1)), X)
+
+    assert outcome.code == "mismatch"
+    assert "where PyTorch gives nan" in outcome.message
 
 
 @pytest.mark.parametrize("test", [torch.nan_to_num, torch.isnan, torch.isfinite, lambda x: x != x])
-def test_it_is_a_mismatch_if_the_model_tests_for_nan(tmp_path, only_route, test):
+def test_it_is_a_mismatch_if_the_model_tests_for_nan(tmp_path, only_route, extremes_skip_nan, test):
     only_route("trace")
     outcome = export(tmp_path, Function(lambda x: test(x.amax(1))), X)
 
@@ -93,7 +101,7 @@ def test_it_is_a_mismatch_if_the_model_tests_for_nan(tmp_path, only_route, test)
     assert "first operator whose result differs is amax (test_probes.py" in outcome.message
 
 
-def test_it_is_a_mismatch_if_the_example_has_nan(tmp_path, only_route):
+def test_it_is_a_mismatch_if_the_example_has_nan(tmp_path, only_route, extremes_skip_nan):
     only_route("trace")
     x = X.clone()
     x[0, 0] = torch.nan

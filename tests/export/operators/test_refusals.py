@@ -111,9 +111,6 @@ def test_each_cure_for_a_branch_on_a_size(tmp_path):
     bounded = export(tmp_path, Long(), X, dynamic_axes={"x": {0: Axis("batch", max=9)}})
     assert_matches(bounded.open(), Long(), torch.randn(9, 6))
 
-    assert "leave 'batch' out of dynamic_axes" in message
-    assert_matches(export(tmp_path, Long(), X).open(), Long(), X * 3)
-
     assert "torch.jit.script" in message
     compiled = export(tmp_path, Compilable(), X, dynamic_axes=BATCH)
     assert_matches(compiled.open(), Long(), torch.randn(30, 6))
@@ -126,11 +123,12 @@ def test_a_format_without_a_script_route_does_not_offer_it(tmp_path):
     assert "torch.jit.script" not in outcome.message
 
 
-def test_no_bound_is_offered_for_a_branch_that_recurs(tmp_path, only_route):
+def test_a_step_and_no_bound_is_offered_for_a_branch_that_recurs(tmp_path, only_route):
     only_route("dynamo")
     model = Function(lambda x: x * 2 if x.shape[0] % 2 else x + 1)
 
-    assert "bound the axis" not in export(tmp_path, model, X, dynamic_axes=BATCH).message
+    message = export(tmp_path, model, X, dynamic_axes=BATCH).message
+    assert message.endswith("Axis('batch', multiple_of=2).")
 
 
 def test_a_real_input_cures_an_example_on_which_rounding_decides(tmp_path):

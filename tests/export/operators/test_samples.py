@@ -24,7 +24,8 @@ def results(folder, floats, integers):
     from tests.export.operators.judging import judge
     from tests.export.operators.samples import NAMES, samples
 
-    for dtype, choose in ((torch.float32, floats), (torch.int64, integers)):
+    widths = torch.int8, torch.int16, torch.int32, torch.int64
+    for dtype, choose in ((torch.float32, floats), *((width, integers) for width in widths)):
         for sample in samples(dtype, choose(NAMES)):
             with contextlib.redirect_stdout(io.StringIO()) as log, contextlib.redirect_stderr(log):
                 result = judge(sample, folder)
@@ -36,7 +37,7 @@ def results(folder, floats, integers):
 def test_a_seeded_sample_of_operators(tmp_path):
     draw = random.Random(0).sample
     integers = INTEGER_ARITHMETIC.split()
-    counts = Counter(results(tmp_path, lambda names: draw(names, 14), lambda _: draw(integers, 3)))
+    counts = Counter(results(tmp_path, lambda names: draw(names, 14), lambda _: draw(integers, 1)))
 
     assert not counts["wrong"]
     assert counts["refused"] <= counts.total() / 4
@@ -50,3 +51,14 @@ def test_every_operator(tmp_path):
 
     assert not counts["wrong"]
     assert 1 - counts["refused"] / counts.total() >= LEAST_DELIVERED
+
+
+@pytest.mark.operators
+@pytest.mark.timeout(3600)
+def test_the_fallback_route_delivers_no_operator_that_is_wrong_in_it(tmp_path, only_route):
+    only_route("trace")
+    counts = Counter(results(tmp_path, list, lambda _: INTEGER_ARITHMETIC.split()))
+    print(f"{counts.total()} samples: {dict(counts)}")
+
+    assert counts["right"]
+    assert not counts["wrong"]

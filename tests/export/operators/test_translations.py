@@ -36,7 +36,8 @@ def test_atan2_and_logsigmoid_on_the_axes_and_far_out(tmp_path, only_route, rout
             return torch.atan2(x[:, 0], x[:, 1]), functional.logsigmoid(x)
 
     only_route(route)
-    run = export(tmp_path, Angle(), torch.randn(5, 2), dynamic_axes=BATCH, opset=opset).open()
+    options = {"dynamic_axes": BATCH, "opset": opset, "check_inputs": [((pairs(1, NAN),), {})]}
+    run = export(tmp_path, Angle(), torch.randn(5, 2), **options).open()
 
     x = pairs(0.0, -0.0, 1.0, -1.0, 15.0, -200.0, 1e-30, INF, -INF, NAN)
     torch.testing.assert_close(run(x), eager(Angle(), x), rtol=1e-5, atol=1e-12, equal_nan=True)
@@ -140,7 +141,8 @@ def test_running_products_and_extremes_at_any_length(tmp_path):
 
     with_nan = torch.tensor([[1, NAN, 3], [NAN, 0, 2]])
     others = torch.randn(1, 1), with_nan, *rows_with_ties()
-    check(tmp_path, running, torch.randn(2, 5), *others, axes=SEQUENCE)
+    options = {"axes": SEQUENCE, "check_inputs": [((with_nan,), {})]}
+    check(tmp_path, running, torch.randn(2, 5), *others, **options)
 
 
 def test_searchsorted_takes_either_side_of_equal_values(tmp_path):

@@ -36,6 +36,7 @@ from offramp.snapshot.format.inputs import Inputs
 from offramp.snapshot.memo import per_class
 from offramp.snapshot.origin import import_path, is_importable, is_user_globals, is_user_module
 from offramp.snapshot.rebuild import absent, makers
+from offramp.snapshot.weights import quantized
 from offramp.snapshot.weights.collecting import Weights, check_copyable, is_dense
 from offramp.snapshot.weights.inventory import Inventory
 from offramp.snapshot.weights.sharding import Shard
@@ -198,6 +199,8 @@ class ModelPickler(cloudpickle.Pickler):  # type: ignore[misc]
                 "state dict holds, such as a buffer that is not persistent. Give it real values, "
                 "or have the worker build the model, with `architecture=`."
             )
+        elif tensor.is_quantized:
+            return makers.quantized, (quantized.parts_of(tensor),)
         elif is_dense(tensor):
             requires_grad = isinstance(tensor, nn.Parameter) and tensor.requires_grad
             reduced = makers.extra, (self._add_extra(tensor), cls, requires_grad)

@@ -64,6 +64,12 @@ def weight(key: str, cls: type[torch.Tensor] | None, requires_grad: bool) -> tor
     return _typed(_find(_tensors.get()[0], key), cls, requires_grad)
 
 
+def quantized(parts: Mapping[str, Any]) -> torch.Tensor:
+    if "axis" in parts:
+        return torch._make_per_channel_quantized_tensor(*parts.values())
+    return torch._make_per_tensor_quantized_tensor(*parts.values())
+
+
 def extra(key: str, cls: type[torch.Tensor] | None, requires_grad: bool) -> torch.Tensor:
     return _typed(_find(_tensors.get()[1], key), cls, requires_grad)
 

@@ -12,7 +12,7 @@ from torch import nn
 from offramp.errors import CaptureError
 from offramp.snapshot.format import tree
 from offramp.snapshot.format.description import Placement
-from offramp.snapshot.weights import repacked, wrappers
+from offramp.snapshot.weights import quantized, repacked, wrappers
 from offramp.snapshot.weights.inventory import EXTRA_STATE, Inventory
 from offramp.snapshot.weights.sharding import Shard
 from offramp.snapshot.weights.topology import identity
@@ -39,6 +39,7 @@ class Weights:
     def add(self, key: str, value: Any, like: Any = None) -> None:
         """Add an entry. `like` is the model's own tensor, where `value` replaces that."""
         own = value if like is None else like
+        value = quantized.unpacked(value)
         if isinstance(value, Shard) or is_dense(value):
             self._store(value, key)
             self.keys.setdefault(id(own), self.ties.get(key, key))

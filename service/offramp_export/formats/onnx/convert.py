@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.export import ExportedProgram
 
-from offramp_export.formats.onnx import sparse
+from offramp_export.formats.onnx import marked, sparse
 from offramp_export.formats.onnx.internals import (
     decomposing,
     exact_constants,
@@ -25,22 +25,35 @@ from offramp_export.formats.onnx.internals import (
     translation_table,
 )
 from offramp_export.formats.onnx.legacy import legacy_translations
-from offramp_export.formats.onnx.translations import DECOMPOSITIONS, TRANSLATIONS
+from offramp_export.formats.onnx.translations import DECOMPOSITIONS, ON_COMPLEX, TRANSLATIONS
 from offramp_export.internals import symbolic_sizes
 from offramp_export.internals.speed import linear_in_nodes, translations_listed_once
 from offramp_export.model.flat import PREFIX
 from offramp_export.model.signature import Tensors
 from offramp_export.model.tensors import named_tensors
-from offramp_export.reference.observe import address
+from offramp_export.reference.observe import address, tensors_in
+from offramp_export.refusal import NotApplicable
 from offramp_export.trace.conversion import Conversion
+from offramp_export.trace.exported import Exported
 from offramp_export.trace.scripted import around_trace, compiled
 
 
 def _dynamo(conversion: Conversion) -> ir.Model:
     sparse.make_exportable(conversion.flat.model)
-    model = translated(conversion.exported().program, conversion.options.opset)
-    conversion.probe_boundaries(again=True)
-    return without_weights(model, named_tensors(conversion.flat.model))
+    return _from_program(conversion, conversion.exported())
+
+
+def _guarded(conversion: Conversion) -> ir.Model:
+    return _from_program(conversion, conversion.guarded())
+
+
+def _from_program(conversion: Conversion, exported: Exported) -> ir.Model:
+    if "onnx" not in exported.derived:
+        model = translated(exported.program, conversion.options.opset)
+        exported.derived["onnx"] = without_weights(model, named_tensors(conversion.flat.model))
+    conversion.probe_assumptions(exported)
+    conversion.probe_boundaries()
+    return exported.derived["onnx"].clone()  # type: ignore[no-any-return]
 
 
 def translated(exported: ExportedProgram, opset: int | None) -> ir.Model:
@@ -49,7 +62,7 @@ def translated(exported: ExportedProgram, opset: int | None) -> ir.Model:
         symbolic_sizes(),
         translations_listed_once(),
         signatures_read_once(),
-        decomposing(DECOMPOSITIONS),
+        decomposing(DECOMPOSITIONS, ON_COMPLEX if _has_complex(exported) else {}),
     ):
         program = torch.onnx.export(
             exported,
@@ -59,7 +72,14 @@ def translated(exported: ExportedProgram, opset: int | None) -> ir.Model:
             verbose=False,
         )
     assert program is not None
+    marked.resolve(program.model)
     return program.model
+
+
+def _has_complex(exported: ExportedProgram) -> bool:
+    modules = (each for each in exported.graph_module.modules() if hasattr(each, "graph"))
+    values = [node.meta.get("val") for module in modules for node in module.graph.nodes]
+    return any(tensor.is_complex() for tensor in tensors_in(values))
 
 
 def without_weights(model: ir.Model, tensors: Mapping[str, Tensor]) -> ir.Model:
@@ -92,6 +112,8 @@ def _trace(conversion: Conversion) -> ir.Model:
 
 def _torchscript(conversion: Conversion) -> ir.Model:
     """For a model with a TorchScript child, which the exporter's own tracer cannot enter."""
+    if not any(isinstance(each, torch.jit.ScriptModule) for each in conversion.flat.modules()):
+        raise NotApplicable
     module = around_trace(conversion.trace(), conversion.signature, guarded=False)
     return _legacy(conversion, module, conversion.tracing_inputs(), PREFIX * 2)
 
@@ -140,4 +162,5 @@ ROUTES: dict[str, Callable[[Conversion], ir.Model]] = {
     "trace": _trace,
     "torchscript": _torchscript,
     "script": _script,
+    "guarded": _guarded,
 }

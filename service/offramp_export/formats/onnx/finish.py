@@ -1,22 +1,29 @@
-"""Gives a converted graph its input and output names, shapes, and checks of the declared axes."""
+"""Gives a converted graph its repairs, the names and shapes of its ports, and its guards."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import onnx_ir as ir
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass, NameFixPass
 from onnx_ir.tensor_adapters import from_torch_dtype
 
 from offramp_export.formats.onnx.graph import Graph, Weight
+from offramp_export.formats.onnx.guards import Rejects, guard_axes, guard_values
+from offramp_export.formats.onnx.marked import take_forbidden
+from offramp_export.formats.onnx.repairs import infer_types, repair
 from offramp_export.model.signature import Signature, TensorSpec
 from offramp_export.refusal import Refusal
 
 
 def finish(
-    model: ir.Model, signature: Signature, outputs: Sequence[TensorSpec], opset: int | None
+    model: ir.Model,
+    signature: Signature,
+    outputs: Sequence[TensorSpec],
+    opset: int | None,
+    rejects: Rejects | None = None,
 ) -> Graph:
+    """With `rejects`, the file passes NaN on from each input in which it does not reject that."""
     graph = model.graph
     _check_expressible(model, opset, [*signature.inputs, *outputs])
     inputs, weights = graph.inputs[: len(signature.inputs)], graph.inputs[len(signature.inputs) :]
@@ -28,8 +35,12 @@ def finish(
     for value, spec in zip(inputs, signature.inputs, strict=True):
         value.name, value.shape = spec.name, ir.Shape(spec.shape)
         value.dtype = from_torch_dtype(spec.dtype)
+    floats = {spec.name for spec in signature.inputs if spec.dtype.is_floating_point}
+    repair(model, gets_nan=rejects is not None and bool(floats - {*rejects.nan}))
+    branches = take_forbidden(graph)
     _name_outputs(graph, outputs)
-    _guard(graph, inputs, signature)
+    guard_axes(graph, inputs, signature)
+    guard_values(graph, inputs, rejects or Rejects(), branches)
     taken = {spec.name for spec in (*signature.inputs, *outputs)}
     for value in weights:
         value.name = f"{value.name}.value" if value.name in taken else value.name
@@ -38,6 +49,7 @@ def finish(
     for number, body in enumerate(graph.subgraphs()):
         for value in (*body.inputs, *(value for node in body for value in node.outputs)):
             value.name = value.name and f"body{number}/{value.name}"
+    infer_types(model)  # The conversion to float16 casts only values whose type is listed.
     # Nodes carry stack traces, with the paths of the user's machine.
     ClearMetadataAndDocStringPass()(model)
     del graph.inputs[len(inputs) :]
@@ -100,73 +112,10 @@ def _name_outputs(graph: ir.Graph, specs: Sequence[TensorSpec]) -> None:
         inferred = (
             value.shape if value.shape and len(value.shape) == len(spec.shape) else spec.shape
         )
-        value.name = spec.name
+        value.name, value.dtype = spec.name, value.dtype or from_torch_dtype(spec.dtype)
         value.shape = ir.Shape(
             [
                 seen if isinstance(seen, str) or isinstance(known, int) else known
                 for seen, known in zip(spec.shape, inferred, strict=True)
             ]
         )
-
-
-class _Nodes(list[ir.Node]):
-    def add(
-        self, operator: str, *inputs: ir.Value, name: str | None = None, **attributes: Any
-    ) -> ir.Value:
-        self.append(ir.node(operator, inputs, attributes, name=name))
-        self[-1].outputs[0].name = f"guard/{len(self)}"
-        return self[-1].outputs[0]
-
-    def number(self, value: int) -> ir.Value:
-        return self.add("Constant", value=ir.tensor([value], dtype=ir.DataType.INT64))
-
-
-def _guard(graph: ir.Graph, inputs: Sequence[ir.Value], signature: Signature) -> None:
-    """onnxruntime checks ranks and fixed sizes. These nodes check bounds and shared axes.
-
-    ONNX has no assertion. A violation indexes past the end of a table, in a node whose name says
-    what is wrong. The inputs pass through the result, so that no optimizer removes the check.
-    """
-    users = {value: value.uses() for value in inputs}
-    nodes = _Nodes()
-    zero = nodes.number(0)
-    checked = zero
-    for violated, message in _violations(nodes, inputs, signature):
-        index = nodes.add("Cast", violated, to=ir.DataType.INT64)
-        checked = nodes.add("Gather", checked, index, name=message)
-    if checked is zero:
-        return
-    for value, spec in zip(inputs, signature.inputs, strict=True):
-        if users[value] and any(isinstance(size, str) for size in spec.shape):
-            shape = nodes.add("Add", nodes.add("Shape", value), checked)
-            same = nodes.add("Reshape", value, shape)
-            same.type, same.shape = value.type, value.shape
-            for user, slot in users[value]:
-                user.replace_input_with(slot, same)
-    graph.insert_before(graph[0], nodes)
-
-
-def _violations(
-    nodes: _Nodes, inputs: Sequence[ir.Value], signature: Signature
-) -> Iterator[tuple[ir.Value, str]]:
-    for name, axis in signature.axes.items():
-        places = signature.places(name)
-        if len(places) == 1 and axis.min is None and axis.max is None:
-            continue
-        first, *others = (
-            nodes.add("Gather", nodes.add("Shape", inputs[index]), nodes.number(dim))
-            for index, dim in places
-        )
-        for other, (index, dim) in zip(others, places[1:], strict=True):
-            message = f"axis {dim} of {signature.inputs[index].name} must have the size of {name}"
-            yield nodes.add("Not", nodes.add("Equal", first, other)), message
-        if axis.min is not None:
-            yield (
-                nodes.add("Less", first, nodes.number(axis.min)),
-                f"{name} must be at least {axis.min}",
-            )
-        if axis.max is not None:
-            yield (
-                nodes.add("Greater", first, nodes.number(axis.max)),
-                f"{name} must be at most {axis.max}",
-            )

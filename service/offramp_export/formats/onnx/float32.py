@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from pathlib import Path
 
@@ -13,9 +13,13 @@ from offramp_export.formats.base import Route
 from offramp_export.formats.onnx import convert
 from offramp_export.formats.onnx.finish import finish
 from offramp_export.formats.onnx.graph import Graph
+from offramp_export.formats.onnx.guards import Rejects
 from offramp_export.formats.reusable import REUSE, Reusable, Skeleton
 from offramp_export.manifest import FormatEntry
 from offramp_export.reference.artifact import Runner
+from offramp_export.reference.extremes import extremes_of, with_infinity
+from offramp_export.reference.verdict import judge
+from offramp_export.refusal import some
 from offramp_export.runtimes.onnxruntime import open_session
 from offramp_export.trace.conversion import Conversion
 
@@ -35,11 +39,37 @@ class Onnx(Reusable):
         self._write(Graph.decode(graph), path)
 
     def _convert(self, how: Callable[[Conversion], ir.Model], path: Path) -> None:
-        conversion = self.conversion
-        model, opset = how(conversion), conversion.options.opset
-        self._write(
-            finish(model, conversion.signature, conversion.reference.outputs(), opset), path
+        reference, model = self.conversion.reference, how(self.conversion)
+
+        def write(model: ir.Model, finite: Collection[str]) -> None:
+            rejects, opset = Rejects(self._without_nan, finite), self.conversion.options.opset
+            self._write(
+                finish(model, reference.signature, reference.outputs(), opset, rejects), path
+            )
+
+        if not (probes := dict(with_infinity(reference))):
+            write(model, ())
+            return
+        write(model.clone(), ())
+        # A translation that selects by multiplying with zeros makes NaN of an infinity.
+        run = self.load_published()
+        wrong = (
+            probe for probe in probes if judge(run, reference, probe, reference.tolerance).problem
         )
+        if names := sorted({name for probe in wrong for name in probes[probe]}):
+            write(model, names)
+            reference.warn(f"The ONNX files raise an error for an infinity in {some(names)}.")
+
+    @property
+    def _without_nan(self) -> list[str]:
+        """onnxruntime's kernels turn NaN into plausible numbers, and mending them all is slow."""
+        meant = extremes_of(self.conversion.reference).meant_for_nan
+        floats = (spec.name for spec in self.signature.inputs if spec.dtype.is_floating_point)
+        return [name for name in floats if name not in meant]
+
+    @property
+    def settings(self) -> str:
+        return repr(self._without_nan)
 
     def _write(self, graph: Graph, path: Path) -> None:
         self._graph = graph
@@ -58,4 +88,5 @@ class Onnx(Reusable):
 
     def describe(self, entry: FormatEntry, run: Runner) -> FormatEntry:
         entry = replace(entry, opset=self._graph.opset, checked_packed=self._packs)
+        entry = replace(entry, rejects_nan=self._without_nan or None)
         return super().describe(entry, run)

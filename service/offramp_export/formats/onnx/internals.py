@@ -17,6 +17,7 @@ from onnxscript.rewriter import _matcher
 from torch import _meta_registrations
 from torch.onnx._internal.exporter import _building, _decomp, _registration, _schemas, _tensors
 from torch.onnx._internal.torchscript_exporter import registration as legacy_registration
+from torch.utils._pytree import tree_leaves
 
 from offramp_export.internals import Patch
 
@@ -71,11 +72,30 @@ def translation_table(translations: Table) -> dict[Any, Callable[..., Any]]:
     return {operator: with_fallback(name) for operator, name in _by_operator(translations)}
 
 
-def decomposing(decompositions: Table) -> Patch:
+def decomposing(decompositions: Table, on_complex: Table) -> Patch:
     """Add to the exporter's own pass of decompositions. A second pass would take as long again."""
-    stock = _decomp.create_onnx_friendly_decomposition_table
-    ours = {operator: decompositions[name] for operator, name in _by_operator(decompositions)}
-    return mock.patch.object(_decomp, stock.__name__, lambda known: {**stock(known), **ours})
+    create = _decomp.create_onnx_friendly_decomposition_table
+
+    def table(known: Any) -> dict[Any, Callable[..., Any]]:
+        usual = create(known) | {
+            op: decompositions[name] for op, name in _by_operator(decompositions)
+        }
+        return usual | {
+            op: partial(_by_dtype, op, on_complex[name], usual.get(op))
+            for op, name in _by_operator(on_complex)
+        }
+
+    return mock.patch.object(_decomp, create.__name__, table)
+
+
+def _by_dtype(operator: Any, on_complex: Any, usual: Any, *args: Any, **kwargs: Any) -> Any:
+    given = [getattr(each, "dtype", each) for each in tree_leaves((args, kwargs))]
+    makes_complex = operator.overloadpacket in (torch.ops.aten.polar, torch.ops.aten.complex)
+    if makes_complex or any(type(g) is complex or getattr(g, "is_complex", False) for g in given):
+        return on_complex(operator, *args, **kwargs)
+    if usual is None and operator._can_decompose():
+        return operator._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+    return NotImplemented if usual is None else usual(*args, **kwargs)
 
 
 _signatures = lru_cache(maxsize=2048)(_schemas.op_signature_from_function)

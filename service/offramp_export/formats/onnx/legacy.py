@@ -37,12 +37,14 @@ def _symbolic(stock: Callable[..., Any] | None, graph: Any, first: Any, *others:
     node = graph.original_node
     theirs: dict[ir.Value, Any] = {}
     arguments = [
-        # Once converted, a list of floats has lost half its digits.
-        given.toIValue() if isinstance(given.toIValue(), list) else _other(value, theirs)
-        for given, value in zip(list(node.inputs())[1:], others, strict=True)
+        # Once converted, a float has lost half its digits.
+        given.toIValue() if isinstance(given.toIValue(), list | float) else convert(value, theirs)
+        for given, value, convert in zip(
+            node.inputs(), (first, *others), (_tensor, *[_other] * len(others)), strict=True
+        )
     ]
     with recording() as nodes:
-        result = LEGACY[node.kind().removesuffix("_")](_tensor(first, theirs), *arguments)
+        result = LEGACY[node.kind().removesuffix("_")](*arguments)
     if result is NotImplemented:
         if stock is None:
             raise torch.onnx.errors.UnsupportedOperatorError(node.kind(), graph.opset, None)

@@ -5,6 +5,7 @@ The tools are imported where they are used: they configure logging and extend `s
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
@@ -51,7 +52,7 @@ class Original:
         from onnxruntime.transformers.onnx_model import OnnxModel
 
         model: onnx.ModelProto = onnx.load(self._folded)
-        blocked = {*DEFAULT_OP_BLOCK_LIST}
+        blocked, bodies = {*DEFAULT_OP_BLOCK_LIST, "If", "Loop"}, _take_bodies(model.graph)
         positions = _set_apart_positions(model.graph)
         if products_only:
             blocked |= {node.op_type for node in model.graph.node} - {*_PRODUCTS}
@@ -64,6 +65,7 @@ class Original:
             disable_shape_infer=True,
         )
         OnnxModel(model).topological_sort()  # The converter appends its casts at the end.
+        _put_back(bodies, model.graph)
         return model
 
     def dynamic(self, operators: list[str]) -> onnx.ModelProto:
@@ -134,8 +136,6 @@ def _with_integer_products(model: onnx.ModelProto) -> onnx.ModelProto:
 
 def _set_apart_positions(graph: onnx.GraphProto) -> list[str]:
     """The nodes that compute on sizes alone, as for a resize. float16 would pick other pixels."""
-    if _has_subgraphs(graph):
-        return []
     plain = {  # Numbers and vectors. Anything larger is a weight.
         tensor.name
         for tensor in graph.initializer
@@ -158,15 +158,43 @@ def _set_apart_positions(graph: onnx.GraphProto) -> list[str]:
 
 def _set_apart_all_but_products(graph: onnx.GraphProto) -> None:
     """Or a square in a norm would be cast to float16 between two nodes that stay in float32."""
-    if not _has_subgraphs(graph):
-        products = [node for node in graph.node if node.op_type in _PRODUCTS]
-        touched = {name for node in products for name in (*node.input, *node.output)}
-        _unlist(graph, {value.name for value in graph.value_info} - touched)
+    products = [node for node in graph.node if node.op_type in _PRODUCTS]
+    touched = {name for node in products for name in (*node.input, *node.output)}
+    _unlist(graph, {value.name for value in graph.value_info} - touched)
 
 
-def _has_subgraphs(graph: onnx.GraphProto) -> bool:
-    """Those may read any value."""
-    return any(attribute.HasField("g") for node in graph.node for attribute in node.attribute)
+Bodies = dict[str, tuple[list[onnx.AttributeProto], list[str]]]
+"""By the name of a loop or a branch: its attributes, and the outer values that they read."""
+
+
+def _take_bodies(graph: onnx.GraphProto) -> Bodies:
+    """They stay in float32. What they read becomes inputs, which the converter casts."""
+    bodies: Bodies = {}
+    outer = {each.name for each in graph.input} | {each.name for each in graph.initializer}
+    outer |= {name for node in graph.node for name in node.output}
+    for node in graph.node:
+        if node.op_type in ("If", "Loop"):
+            read = sorted({name for each in _inside(node) for name in each.input} & outer - {""})
+            bodies[node.name] = list(map(copy.deepcopy, node.attribute)), read
+            node.input.extend(read)
+            del node.attribute[:]
+    return bodies
+
+
+def _put_back(bodies: Bodies, graph: onnx.GraphProto) -> None:
+    for node in (each for each in graph.node if each.name in bodies):
+        attributes, read = bodies[node.name]
+        own = len(node.input) - len(read)
+        names = dict(zip(read, node.input[own:], strict=True))
+        del node.input[own:]
+        node.attribute.extend(attributes)
+        for each in _inside(node):
+            each.input[:] = [names.get(name, name) for name in each.input]
+
+
+def _inside(node: onnx.NodeProto) -> list[onnx.NodeProto]:
+    own = [inner for attribute in node.attribute for inner in attribute.g.node]
+    return [*own, *(deeper for inner in own for deeper in _inside(inner))]
 
 
 def _unlist(graph: onnx.GraphProto, names: set[str]) -> None:

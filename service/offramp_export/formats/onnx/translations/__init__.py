@@ -6,12 +6,14 @@ Each module has one family, and registers it when it is imported.
 from offramp_export.formats.onnx.translations import (  # noqa: F401
     arithmetic,
     attention,
+    complex,
     cumulative,
     indexing,
     linalg,
     polynomials,
     pooling,
     products,
+    recurrent,
     resizing,
     sizes,
     sorting,
@@ -20,7 +22,8 @@ from offramp_export.formats.onnx.translations import (  # noqa: F401
 from offramp_export.formats.onnx.translations.registry import (
     DECOMPOSITIONS,
     LEGACY,
+    ON_COMPLEX,
     TRANSLATIONS,
 )
 
-__all__ = ["DECOMPOSITIONS", "LEGACY", "TRANSLATIONS"]
+__all__ = ["DECOMPOSITIONS", "LEGACY", "ON_COMPLEX", "TRANSLATIONS"]

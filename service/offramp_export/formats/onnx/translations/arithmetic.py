@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from typing import Any
 
+import onnx_ir as ir
 import torch
+from onnx_ir.tensor_adapters import from_torch_dtype, to_torch_dtype
 from torch import Tensor
 
-from offramp_export.formats.onnx.translations.nodes import Value, like, op
-from offramp_export.formats.onnx.translations.registry import decomposes, translates
+from offramp_export.formats.onnx.translations.nodes import INT64, Value, cast, like, op
+from offramp_export.formats.onnx.translations.registry import LEGACY, decomposes, translates
 
 
 @translates("aten::signbit", "prims::signbit")
@@ -26,16 +30,17 @@ def _atan2(y: Value, x: Value) -> Value:
     return op.Atan(slope) + op.Where(_has_minus_sign(x), half_turn, like(0, y))
 
 
-@translates("aten::log1p", "prims::log1p")
+@translates("aten::log1p", "prims::log1p", legacy=True)
 def _log1p(x: Value) -> Value:
     near_zero = op.Abs(x) < like(0.5, x)
     return op.Where(near_zero, _log1p_finite(x, x), op.Log(like(1, x) + x))
 
 
-@translates("aten::expm1", "aten::special_expm1", "prims::expm1")
+@translates("aten::expm1", "aten::special_expm1", "prims::expm1", legacy=True)
 def _expm1(x: Value) -> Value:
     one, power = like(1, x), op.Exp(x)
-    return op.Where(op.Abs(x) < one, op.Tanh(x / like(2, x)) * (power + one), power - one)
+    # Only its last operand comes through onnxruntime's Where with the sign of a zero.
+    return op.Where(op.Abs(x) >= one, power - one, op.Tanh(x / like(2, x)) * (power + one))
 
 
 def _log1p_finite(x: Value, kind: Value) -> Value:
@@ -99,7 +104,56 @@ def _divide(a: Value, b: Value, rounding_mode: str | None = None) -> Value:
     """The stock translation divides integers as float32, which holds only 24 bits."""
     if rounding_mode == "floor":
         return _floor_divide(a, b)
-    return a / like(b, a) if rounding_mode and a.dtype.is_integer() else NotImplemented
+    if not rounding_mode:
+        return NotImplemented
+    quotient = a / like(b, a)
+    if a.dtype.is_integer():
+        return quotient
+    return op.Where(quotient > like(0, a), op.Floor(quotient), op.Ceil(quotient))
+
+
+def _promoting(translate: Callable[..., Value]) -> Callable[..., Value]:
+    """For the TorchScript exporter, which leaves the operands' dtypes to each translation."""
+
+    def promoted(a: Value, b: Value, *others: Value) -> Value:
+        if others == (None,) or (translate is _divide and not others):
+            return NotImplemented  # A true division.
+        operands = [_example_of(each) for each in (a, b)]
+        dtype = from_torch_dtype(torch.result_type(*operands))
+        return translate(cast(a, dtype), cast(b, dtype), *others)
+
+    return promoted
+
+
+def _example_of(operand: Value) -> Any:
+    if not isinstance(operand, ir.Value):
+        return operand
+    if operand.dtype is None:
+        raise NotImplementedError("a division of a tensor whose dtype is not known")
+    is_scalar = operand.shape is not None and not len(operand.shape)
+    return torch.ones(() if is_scalar else (1,), dtype=to_torch_dtype(operand.dtype))
+
+
+for _name, _translate in {
+    "fmod": _fmod,
+    "remainder": _remainder,
+    "floor_divide": _floor_divide,
+    "div": _divide,
+}.items():
+    LEGACY[f"aten::{_name}"] = _promoting(_translate)
+
+
+def _shift_right(a: Value, places: Value) -> Value:
+    """That exporter divides, which rounds a negative number up. 2 ** 63 takes two steps."""
+    wide, places, two, most = (cast(each, INT64) for each in (a, places, 2, 63))
+    places = op.Where(places < cast(0, INT64), most, op.Min(places, most))
+    for part in (places / two, places - places / two):
+        divisor = op.Pow(two, part)
+        wide = op.Div(op.Sub(wide, op.Mod(wide, divisor)), divisor)
+    return like(wide, a)
+
+
+LEGACY["aten::__rshift_"] = LEGACY["aten::bitwise_right_shift"] = _shift_right
 
 
 @decomposes("aten::fmax")

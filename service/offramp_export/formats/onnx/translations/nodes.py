@@ -63,15 +63,19 @@ def bit_length(number: Value) -> Value:
 
 
 def loop(count: Value, step: Callable[..., Sequence[Value]], *state: Value) -> list[Value]:
-    """Replace the state by `step(iteration, *state)`, `count` times. The state needs its dtypes."""
+    """Replace the state by `step(iteration, *state)`, `count` times. The state needs its dtypes.
+
+    Whatever else a step returns is stacked, and follows the last state in the result.
+    """
     iteration, going = new_value(INT64, []), new_value(BOOL, [])
     before = [new_value(value.dtype) for value in state]
     with recording() as nodes:
-        after = [op.Identity(value) for value in (going, *step(iteration, *before))]
-    for new, old in zip(after, (going, *before), strict=True):
+        stepped = step(iteration, *before)
+        after = [op.Identity(value) for value in (going, *stepped)]
+    for new, old in zip(after, (going, *before, *stepped[len(state) :]), strict=True):
         new.dtype = old.dtype
     body = ir.Graph([iteration, going, *before], after, nodes=nodes, name="step")
-    results = [new_value(value.dtype) for value in state]
+    results = [new_value(value.dtype) for value in after[1:]]
     inputs = [count, cast(True, BOOL), *state]
     add_node(ir.node("Loop", inputs, {"body": body}, outputs=results))
     return results

@@ -15,6 +15,8 @@ TRANSLATIONS: dict[str, Callable[..., Any]] = {}
 LEGACY: dict[str, Callable[..., Any]] = {}
 """Those for the routes built on TorchScript. One function takes all overloads of its operator."""
 DECOMPOSITIONS: dict[str, Callable[..., Any]] = {}
+ON_COMPLEX: dict[str, Callable[..., Any]] = {}
+"""Decompositions for calls that take or make complex numbers. Each gets the operator first."""
 
 
 def translates(*operators: str, legacy: bool = False) -> Callable[[Function], Function]:

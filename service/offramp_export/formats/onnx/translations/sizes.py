@@ -13,14 +13,18 @@ import onnx_ir as ir
 from offramp_export.formats.onnx.translations.nodes import (
     DOUBLE,
     FLOAT,
+    INT32,
     INT64,
     Value,
     cast,
+    indices,
     op,
 )
-from offramp_export.formats.onnx.translations.registry import translates
+from offramp_export.formats.onnx.translations.registry import LEGACY, translates
 
 _TWIN = "offramp.float64"
+_ONNX_DTYPES = {None: FLOAT, 3: INT32, 4: INT64, 5: ir.DataType.FLOAT16, 6: FLOAT, 7: DOUBLE}
+"""By TorchScript's numbers for them."""
 
 
 def _exact(number: Value) -> Value:
@@ -59,3 +63,25 @@ def _floor(number: Value) -> Value:
 @translates("math::ceil")
 def _ceil(number: Value) -> Value:
     return cast(op.Ceil(_exact(number)), INT64)
+
+
+@translates("aten::arange.start_step")
+def _arange(start: Value, end: Value, step: Value = 1, dtype: int = -1, **_: object) -> Value:
+    """onnxruntime adds the step again and again, and drifts. PyTorch multiplies, in float64."""
+    if not any(map(_is_float, (start, end, step))):
+        return NotImplemented
+    # As vectors: the TorchScript exporter takes any scalar for a float32.
+    start, end, step = (op.Reshape(_exact(each), [1]) for each in (start, end, step))
+    count = cast(op.Squeeze(op.Ceil((end - start) / step)), INT64)
+    exact = start + cast(indices(count), DOUBLE) * step
+    return cast(exact, FLOAT if dtype in (-1, None) else ir.DataType(dtype))
+
+
+def _legacy_arange(*given: Value) -> Value:
+    """Only the overload with a step has seven arguments."""
+    if len(given) < 7 or given[3] not in _ONNX_DTYPES:
+        return NotImplemented
+    return _arange(given[0], given[1], given[2], _ONNX_DTYPES[given[3]])
+
+
+LEGACY["aten::arange"] = _legacy_arange

@@ -130,3 +130,18 @@ def _searchsorted(
     bounds = (cast(op.Expand(bound, op.Shape(values)), INT64) for bound in (0, length))
     low, _ = loop(bit_length(length), halve, *bounds)
     return cast(low, INT32 if out_int32 else INT64)
+
+
+def _extreme(reduction: str, x: Value, dim: Any = (), keepdim: bool = False) -> Value:
+    """The stock translation insists on `dim`."""
+    return getattr(op, reduction)(x, dim if x.rank and dim else None, keepdims=int(keepdim))
+
+
+translates("aten::amax")(partial(_extreme, "ReduceMax"))
+translates("aten::amin")(partial(_extreme, "ReduceMin"))
+
+
+@decomposes("aten::_is_all_true")
+def _is_all_true(x: Tensor) -> Tensor:
+    """A library's checks of its inputs call it."""
+    return x.all()

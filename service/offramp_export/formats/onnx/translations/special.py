@@ -52,6 +52,27 @@ def _lgamma(x: Tensor) -> Tensor:
     return torch.where(x < 0.5, math.log(math.pi) - _sin_pi(x).abs().log() - value, value)
 
 
+def _scaled_tail(x: Tensor) -> Tensor:
+    """`exp(x * x) * erfc(x)` from 2 on, by Laplace's continued fraction, in float64."""
+    far = fraction = x.double().clamp(min=2)
+    for n in range(_DEGREE, 0, -1):
+        fraction = far + (n / 2) / fraction
+    return (fraction * math.sqrt(math.pi)).reciprocal()
+
+
+@decomposes("aten::erfc", "aten::special_erfc")
+def _erfc(x: Tensor) -> Tensor:
+    """`1 - erf(x)` has no digit left at 4."""
+    near = 1 - x.erf()
+    return torch.where(x > 2, (_scaled_tail(x) / x.double().square().exp()).to(near.dtype), near)
+
+
+@decomposes("aten::special_erfcx")
+def _erfcx(x: Tensor) -> Tensor:
+    near = (1 - x.erf()) * x.square().exp()
+    return torch.where(x > 2, _scaled_tail(x).to(near.dtype), near)
+
+
 @decomposes("aten::digamma")
 @_in_float64
 def _digamma(x: Tensor) -> Tensor:
@@ -139,7 +160,8 @@ def _inverse_erf(x: Tensor, one_minus_square: Tensor) -> Tensor:
 @decomposes("aten::erfinv")
 @_in_float64
 def _erfinv(x: Tensor) -> Tensor:
-    return _inverse_erf(x, (1 - x) * (1 + x))
+    near_zero = math.sqrt(math.pi) / 2 * (x + math.pi / 12 * x**3)
+    return torch.where(x.abs() < 1e-2, near_zero, _inverse_erf(x, (1 - x) * (1 + x)))
 
 
 @decomposes("aten::special_ndtri")
