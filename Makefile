@@ -9,7 +9,7 @@ export ORT_DISABLE_TELEMETRY := 1
 export PATH := $(PATH):$(TOOLS)/bin
 
 .PHONY: demo quick test lint format test-models test-operators test-zoo test-trainers test-compose
-.PHONY: test-systems test-serving chaos bench stubs constraints tools
+.PHONY: test-architectures test-systems test-serving chaos bench stubs constraints tools
 
 demo: $(VENV)/.server
 	$(BIN)/python examples/demo.py
@@ -48,9 +48,13 @@ format: $(VENV)/.dev
 test-models: $(TOOLS)/timm/.installed
 	$(BIN)/pytest -m 'models or large'
 
-# PyTorch's own operator samples, through the whole pipeline.
+# PyTorch's own operator samples through the whole pipeline, and operators at full size.
 test-operators: $(VENV)/.dev
 	$(BIN)/pytest -m operators --capture no tests/export/operators
+
+# Every architecture of Transformers, timm and torchvision. It takes hours, and resumes.
+test-architectures: $(TOOLS)/timm/.installed
+	$(BIN)/python -m tests.architectures $(or $(ARGS),--page docs/supported.md)
 
 # torchvision's operators load only beside the torch that they were built for, so the detectors,
 # PyG and fastai get an environment of their own (6 GB). Its torch is the newest that a worker may
