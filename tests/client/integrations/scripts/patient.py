@@ -20,3 +20,4 @@ driver.begin(torch.nn.Linear(2, 2), torch.ones(1, 2), 0, tuple, print)
 driver.after_epoch(Progress(1, 0, {}), validates=False)
 driver.end()
 print("ended", flush=True)
+dist.destroy_process_group()  # Or a thread of gloo may abort the process as Python exits.
