@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -100,9 +101,9 @@ def _narrow_integers(reference: Reference) -> Iterator[Probe]:
 def with_infinity(reference: Reference) -> Iterator[tuple[Probe, list[str]]]:
     """Each with the inputs that it changes. Most models make NaN of one, and then there is none."""
     for group in _groups(reference, Kind.REAL):
-        for value in (torch.inf, -torch.inf):
+        for value, where in product((torch.inf, -torch.inf), _places(reference)):
             guard = _Guard(lambda tensor: not tensor.isfinite().all(), ends_at_nan=True)
-            change = partial(_holed, _NAN_PLACES[0], value)
+            change = partial(_holed, where, value)
             if probe := _probe(reference, str(value), group, change, guard):
                 yield probe, [reference.signature.inputs[index].name for index in group]
 
@@ -111,12 +112,11 @@ def _with_nan(reference: Reference) -> tuple[list[tuple[Probe, str]], set[str]]:
     names = [spec.name for spec in reference.signature.inputs]
     calls = [probe.inputs for probe in reference.probes if probe.given]
     given = {name for index, name in enumerate(names) if any(_has_nan(c[index]) for c in calls)}
-    cheap = reference.planner.cost(reference.base.sizes) <= _CHEAP
     probes, meant = [], set(given)
     for group in _groups(reference, Kind.REAL):
         own, made = {names[index] for index in group}, []
         reason = "the example has it" if own & given else ""
-        for where in _NAN_PLACES if cheap else _NAN_PLACES[:1]:
+        for where in _places(reference):
             guard = _Guard(_has_nan)
             made.append(_probe(reference, "NaN", group, partial(_holed, where, torch.nan), guard))
             reason = f"the model tests for it with {guard.nan_test}" if guard.nan_test else reason
@@ -133,6 +133,11 @@ _NAN_PLACES: Sequence[Callable[[int], slice]] = (
     lambda count: slice(min(1, count - 1), None, 2),
     lambda count: slice(None),
 )
+
+
+def _places(reference: Reference) -> Sequence[Callable[[int], slice]]:
+    is_cheap = reference.planner.cost(reference.base.sizes) <= _CHEAP
+    return _NAN_PLACES if is_cheap else _NAN_PLACES[:1]
 
 
 def _holed(where: Callable[[int], slice], value: float, example: Tensor, _: object) -> Tensor:

@@ -50,7 +50,14 @@ def test_tiny_results_keep_their_digits(tmp_path, only_route, route):
 def test_negative_integers_round_down(tmp_path, only_route, route, dtype):
     class Reduces(nn.Module):
         def forward(self, x):
-            return x >> 3, x // 5, x % 7, x.clamp(-9, 9), torch.where(x > 0, x, -x).amax(1)
+            return (
+                x >> 3,
+                x // 5,
+                x // 100,
+                x % 7,
+                x.clamp(-9, 9),
+                torch.where(x > 0, x, -x).amax(1),
+            )
 
     only_route(route)
     run = export(tmp_path, Reduces(), torch.randint(100, (4, 6), dtype=dtype)).open()

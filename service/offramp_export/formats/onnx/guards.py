@@ -98,5 +98,7 @@ def guard_values(
     for index, output in enumerate(graph.outputs):
         times = "And" if output.dtype == ir.DataType.BOOL else "Mul"
         same = graph.outputs[index] = nodes.add(times, output, nodes.cast(one, output.dtype))
-        same.name, same.type, same.shape, output.name = output.name, output.type, output.shape, None
+        same.name, same.type, same.shape = output.name, output.type, output.shape
+        # An exporter may give two outputs' sizes one name, and onnxruntime then one buffer.
+        output.name = output.shape = None
     graph.extend(nodes)

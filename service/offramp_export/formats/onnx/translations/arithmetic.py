@@ -92,8 +92,8 @@ def _remainder(a: Value, b: Value) -> Value:
 @translates("aten::floor_divide", "aten::floor_divide.Scalar")
 def _floor_divide(a: Value, b: Value) -> Value:
     b = like(b, a)
-    if a.dtype.is_integer():
-        return (a - op.Mod(a, b)) / b if a.dtype.is_signed() else a / b
+    if a.dtype.is_integer():  # Subtracting the remainder first could overflow.
+        return a / b - like(_rounded_up(_fmod(a, b), b), a) if a.dtype.is_signed() else a / b
     rest = _fmod(a, b)  # 1 // 0.1 is 9, though 1 / 0.1 rounds to 10.
     quotient = op.Round((a - rest) / b) - like(_rounded_up(rest, b), a)
     return op.Where(op.Equal(b, like(0, a)), a / b, quotient)

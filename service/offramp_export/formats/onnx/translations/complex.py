@@ -52,15 +52,20 @@ def _sum(operator: Any, a: Any, b: Any, alpha: Any = 1) -> Any:
     )
 
 
-def _product(operator: Any, a: Any, b: Any) -> Any:
+def _product(times: Any, a: Any, b: Any) -> Any:
     """Of a real factor, the imaginary part is left out: 0 times infinity would be NaN."""
-    times = torch.mul if "mul." in str(operator) and "matmul" not in str(operator) else operator
     (p, q), (r, s) = _parts(a), _parts(b)
     if not _is_complex(a):
         return _joined(times(p, r), times(p, s))
     if not _is_complex(b):
         return _joined(times(p, r), times(q, r))
     return _joined(times(p, r) - times(q, s), times(p, s) + times(q, r))
+
+
+def _einsum(equation: str, operands: list[Tensor], **_: Any) -> Any:
+    if len(operands) == 1:
+        return _part_by_part(torch.einsum, equation, operands)
+    return _product(partial(torch.einsum, equation), *operands)
 
 
 def _is_complex(z: Any) -> bool:
@@ -135,10 +140,12 @@ _register(
 )
 _register("add.Tensor add.Scalar", lambda _, *a, **k: _sum(torch.add, *a, **k))
 _register("sub.Tensor sub.Scalar", lambda _, *a, **k: _sum(torch.sub, *a, **k))
-_register("mul.Tensor mul.Scalar mm bmm matmul", _product)
+_register("mm bmm matmul", _product)
 _register("zeros ones full zeros_like ones_like full_like new_zeros new_ones new_full", _filled)
 _register("empty.memory_format empty_like new_empty", _filled)
 _OTHERS: dict[str, Callable[..., Any]] = {
+    "mul.Tensor mul.Scalar": partial(_product, torch.mul),
+    "einsum": _einsum,
     "div.Tensor div.Scalar": _quotient,
     "reciprocal": _reciprocal,
     "abs": _size,
