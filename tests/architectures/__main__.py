@@ -36,7 +36,7 @@ def main(patterns, folder, sample, seed, again, only, processes, page):
         if any(fnmatch.fnmatch(f"{library}/{name}", pattern) for pattern in patterns)
     }
     # In a random order, a sweep that was stopped is a fair sample too.
-    names = random.Random(seed).sample(list(builders), min(sample or len(builders), len(builders)))
+    names = random.Random(seed).sample(list(builders), len(builders))[:sample]
     records = Records(folder)
     for record in map(records.__getitem__, names):
         if record.offramp and record.offramp.outcome in again:
