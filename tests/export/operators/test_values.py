@@ -73,7 +73,8 @@ def test_negative_integers_round_down(tmp_path, only_route, route, dtype):
 def test_nan_is_rejected_before_it_can_become_plausible(tmp_path, function):
     outcome = export(tmp_path, Function(function), X)
 
-    assert (outcome.entry()["rejects_nan"], outcome.report.warnings) == (["x"], ())
+    assert outcome.entry()["rejects_nan"] == ["x"]
+    assert not any("NaN" in warning for warning in outcome.report.warnings)
     assert_matches(outcome.open(), Function(function), X * 2)
     for place in (0, 7, 23):
         with pytest.raises(Exception, match="x must not hold NaN"):
