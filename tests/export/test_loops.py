@@ -1,5 +1,9 @@
 """A Python loop over a dynamic axis becomes a loop in the graph."""
 
+import itertools
+from functools import partial
+
+import numpy as np
 import onnx
 import pytest
 import torch
@@ -188,6 +192,75 @@ class BranchBehindABranch(Stacks):
 def test_one_turn_hides_nothing_that_happens_only_after_many(tmp_path, kind):
     outcome = export(tmp_path, kind(), torch.randn(2, 5, 6), dynamic_axes=SEQUENCE)
 
+    assert outcome.code == "size_dependent_branch"
+
+
+TICKS = 0
+
+
+def _in_a_global():
+    global TICKS
+    TICKS = 0
+    return _tick
+
+
+def _tick():
+    global TICKS
+    TICKS += 1
+    return TICKS
+
+
+def _in_a_closure():
+    count = 0
+
+    def tick():
+        nonlocal count
+        count += 1
+        return count
+
+    return tick
+
+
+class _InAnObject:
+    def __init__(self, count=0):
+        self.count = count
+
+    def __call__(self):
+        self.count += 1
+        return self.count
+
+
+class _InAClass:
+    def __init__(self):
+        _InAClass.count = 0
+
+    def __call__(self):
+        _InAClass.count += 1
+        return _InAClass.count
+
+
+@pytest.mark.parametrize(
+    "counter",
+    [
+        _in_a_global,
+        _in_a_closure,
+        _InAnObject,
+        _InAClass,
+        lambda: _InAnObject(np.zeros(())),
+        lambda: _InAnObject(torch.zeros(())),
+        lambda: partial(next, itertools.count()),
+    ],
+    ids=["global", "closure", "object", "class", "array", "tensor", "iterator"],
+)
+def test_a_count_that_a_called_function_keeps_is_not_frozen(tmp_path, counter):
+    class Calls(Recurrent):
+        def forward(self, x):
+            state, tick = x[:, 0], counter()
+            for time in range(x.shape[1]):
+                state = state / 2 + x[:, time] * (1 - 2 * (tick() > 4096) * 1.0)
+            return state
+
+    outcome = export(tmp_path, Calls(), torch.randn(2, 5, 6), dynamic_axes=SEQUENCE)
     assert outcome.code == "size_dependent_branch"
 
 

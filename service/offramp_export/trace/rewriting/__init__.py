@@ -22,8 +22,9 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from offramp.snapshot.origin import origin
 from offramp_export.trace.rewriting import syntax
-from offramp_export.trace.rewriting.loops import CannotKeep, Loop
+from offramp_export.trace.rewriting.loops import CannotKeep, Loop, Watch
 from offramp_export.trace.rewriting.sizes import symbolic
+from offramp_export.trace.rewriting.variables import Variables
 
 _NAMES = frozenset({"range", "nonzero", "len", "int"})
 
@@ -50,8 +51,8 @@ class Effects:
     def skip_detour(self) -> None:
         self.skipped_detour = True
 
-    def loop(self, model: nn.Module, *arguments: Any) -> Loop:
-        self._loops.append(loop := Loop(model, *arguments))
+    def loop(self, watch: Watch, *arguments: Any) -> Loop:
+        self._loops.append(loop := Loop(watch, *arguments))
         self.kept_loops |= not loop.is_plain
         self.kept_values |= not loop.is_plain and any(map(_is_from_values, arguments[1:]))
         return loop
@@ -79,10 +80,10 @@ def rewriting(model: nn.Module, ran: Collection[CodeType]) -> Iterator[Effects]:
         if code.co_filename in files or origin(code.co_filename) == "user" or _casts_sizes(code)
     ]
     changes = {code: new for code in likely if (new := syntax.rewritten(code))}
-    effects = Effects()
+    effects, running = Effects(), {*ran, *changes.values()}
     with ExitStack() as stack:
         names = {
-            syntax.LOOP: partial(effects.loop, model),
+            syntax.LOOP: partial(effects.loop, lambda own: Variables([model, *own], running)),
             syntax.SIZES: effects.size,
             syntax.DETOUR: effects.skip_detour,
         }

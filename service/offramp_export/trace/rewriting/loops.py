@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Iterable, Iterator, Mapping, Sequence, ValuesView
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import SymInt, Tensor, nn
+from torch import SymInt, Tensor
 
 from offramp.snapshot.nesting import leaves, map_tensors
 from offramp_export.internals import require, searched_length, traced_value
 from offramp_export.trace import markers
+from offramp_export.trace.rewriting.variables import Variables
+
+Watch = Callable[[Iterable[Any]], Variables]
 
 
 class Names(NamedTuple):
@@ -30,8 +32,8 @@ class CannotKeep(Exception):
 class Loop:
     """Over a `range`, a `reversed` one, or by `iter` over what may be a result of `nonzero`."""
 
-    def __init__(self, model: nn.Module, kind: Any, *arguments: Any) -> None:
-        self._model, self._kind, self._arguments = model, kind, arguments
+    def __init__(self, watch: Watch, kind: Any, *arguments: Any) -> None:
+        self._watch, self._kind, self._arguments = watch, kind, arguments
         self.is_open = False
         self._length = searched_length(arguments[0]) if kind is iter else None
         is_dynamic = kind is not iter and any(isinstance(each, SymInt) for each in arguments)
@@ -44,16 +46,15 @@ class Loop:
         return reversed(items) if self._kind is reversed else items
 
     def turns(self) -> Iterator[Turn]:
-        before, self.is_open = _attributes(self._model), True
+        self.is_open = True
         yield from self._turns()
-        self.is_open, after = False, _attributes(self._model)
-        if len(before) != len(after) or not all(map(operator.is_, before, after)):
-            raise CannotKeep("it calls something that changes the model")
+        self.is_open = False
 
     def _turns(self) -> Iterator[Turn]:
         if self._length:  # Each place that it may have found gets a loop of one turn, or of none.
             for place in range(self._length):
-                yield Turn((self._arguments[0] == place).any().long(), 1, _Row([_Place(place)]))
+                is_found = (self._arguments[0] == place).any().long()
+                yield Turn(self._watch, is_found, 1, _Row([_Place(place)]))
             return
         bounds = self._arguments
         start, stop, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
@@ -62,14 +63,7 @@ class Loop:
         count = torch.sym_max((stop - start + step - (1 if step > 0 else -1)) // step, 0)
         if self._kind is reversed:
             start, step = start + (count - 1) * step, -step
-        yield Turn(torch.full((), count, dtype=torch.int64), count, None, start, step)
-
-
-def _attributes(model: nn.Module) -> list[Any]:
-    """Of every module, with what its lists and dicts hold."""
-    own = [value for module in model.modules() for value in vars(module).values()]
-    lists = (value.values() if isinstance(value, dict) else value for value in own)
-    return own + [item for each in lists if isinstance(each, list | ValuesView) for item in each]
+        yield Turn(self._watch, torch.full((), count, dtype=torch.int64), count, None, start, step)
 
 
 class _Place(int):
@@ -87,8 +81,10 @@ class _Row(list[_Place]):
 class Turn:
     """One run of a loop's body, which stands for all."""
 
-    def __init__(self, count: Tensor, most: Any, item: Any, start: Any = 0, step: int = 1) -> None:
-        self._count, self._most, self._item = count, most, item
+    def __init__(
+        self, watch: Watch, count: Tensor, most: Any, item: Any, start: Any = 0, step: int = 1
+    ) -> None:
+        self._watch, self._count, self._most, self._item = watch, count, most, item
         self._start, self._step = start, step
         self.values: dict[str, Any] = {}
         """What the function is to assign to its variables."""
@@ -108,8 +104,11 @@ class Turn:
         self.once = [self._item]
         self._collectors = {name: _Collector(variables[name], self._item) for name in collected}
         self.values = _with_tensors(self._before, state) | self._collectors
+        self._others = self._watch(variables.values())
 
     def leave(self, variables: Mapping[str, Any]) -> None:
+        if self._others.have_changed():
+            raise CannotKeep("it calls something that changes a variable")
         names = dict.fromkeys([*self._before, *self._names.state])
         after = {name: variables[name] for name in names if name in variables}
         for name, before in self._before.items():
