@@ -72,9 +72,7 @@ class Converter:
         key = graph_key(first.coverage, reference, request.options, context, found)
         folder = self.folder / self.part.name
         code = first.coverage.model_code
-        conversion = Conversion(
-            reference, key, request, folder, self.progress, code, choice.is_hurried
-        )
+        conversion = Conversion(reference, key, request, folder, self.progress, code, choice.hurry)
         if before is not None:
             conversion.take_over(before)
         return Bundle(choice, conversion, calls, warnings=choice.notes)

@@ -94,7 +94,7 @@ def _answer(format: Format, run: Runner, probe: Probe) -> tuple[Tensors, bool]:
         return answers[0]
 
     reference = format.conversion.reference
-    verdict = judge(answer, reference, probe, format.tolerance or reference.tolerance)
+    verdict = judge(answer, reference, probe, format.tolerance or reference.tolerance, run)
     if verdict.problem:
         raise _contradiction(format, probe, verdict.problem)
     return answers[0], verdict.sensitive

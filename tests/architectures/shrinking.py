@@ -64,8 +64,6 @@ def _shrunk(settings, widths, layers, tokens):
         elif type(value) is int:
             caps = [cap for pattern, cap in CAPS.items() if pattern.fullmatch(name)]
             changed[name] = min([value, *caps])
-        elif name == "per_layer_config":
-            changed[name] = None
     numbers = {name: n for name, n in settings.items() if type(n) is int and n > 0}
     if widths is _tiny and "head_dim" in settings:  # Some have no default, and need one.
         numbers.setdefault("head_dim", 16)
@@ -105,6 +103,9 @@ def _shallow(settings, numbers, layers):
         changed[name] = len(kept)
         changed |= {key: [values[i] for i in sorted(kept)] for key, values in lists.items()}
         for key, value in settings.items():  # Such lists name layers by their numbers.
+            if isinstance(value, dict) and key.startswith("per_layer"):
+                own = {int(number): each for number, each in value.items()}
+                changed[key] = {new: own[old] for new, old in enumerate(sorted(kept)) if old in own}
             is_numbers = isinstance(value, list | tuple) and {*map(type, value)} == {int}
             if is_numbers and key not in lists and re.search(r"ind(ic|ex)es|layers|_ids?x?$", key):
                 changed[key] = [min(each, len(kept) - 1) for each in value]

@@ -1,12 +1,17 @@
 """`dynamic_axes="auto"` finds the axes that a person would declare, and names them as one would."""
 
+from contextlib import suppress
+
 import pytest
 import torch
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
 from torch import nn
 
 from offramp import Axis
 from offramp_export.formats.onnx import convert
+from offramp_export.trace import pace
 from tests.export.harness import assert_matches, export
+from tests.export.operators.function import Function
 
 pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.spread]
 
@@ -105,6 +110,25 @@ def test_an_axis_with_a_branch_is_bounded_and_reported(tmp_path):
     assert_matches(outcome.open(), Pooled(), torch.randn(3, 16, 4))
 
 
+@pytest.mark.parametrize(
+    "scale",
+    [
+        lambda n: max(9 / n, 1.0),
+        lambda n: min(n / 9, 1.0),
+        lambda n: 1 if n > 9 else 10 - n,
+        lambda n: 1 if n > 9 else 1 + (9 - n) // 4,
+    ],
+)
+def test_two_paths_that_meet_where_they_part_are_told_apart_further_down(tmp_path, scale):
+    model = Function(lambda x: (x - x[:1]) * scale(x.shape[0]))
+    run = auto(tmp_path, model, torch.randn(12, 2)).open()
+
+    for batch in range(1, 15):
+        with suppress(Fail, InvalidArgument):  # It may reject a size.
+            assert_matches(run, model, torch.randn(batch, 2))
+    assert_matches(run, model, torch.randn(30, 2))
+
+
 def test_an_axis_that_no_route_gets_right_is_fixed_and_reported(tmp_path, monkeypatch):
     monkeypatch.setattr(convert, "ROUTES", {"trace": convert.ROUTES["trace"]})
     outcome = auto(tmp_path, Unrolled(), torch.randn(2, 3, 4))
@@ -169,6 +193,32 @@ def test_a_refusal_offers_the_step(tmp_path):
     )
 
     assert "bound the axis with Axis('rows', multiple_of=8)." in outcome.message
+
+
+class Stages(nn.Module):
+    """Pads to a window of 7 and halves, so the expression of a side doubles in every stage."""
+
+    def forward(self, x):
+        for _ in range(4):
+            x = nn.functional.pad(x, (0, (7 - x.shape[3] % 7) % 7, 0, (7 - x.shape[2] % 7) % 7))
+            x = nn.functional.avg_pool2d(x, 2)
+        return x
+
+
+def test_sides_that_never_varied_are_fixed_if_their_sizes_get_tangled(tmp_path):
+    outcome = auto(tmp_path, Stages(), torch.randn(2, 3, 56, 56))
+
+    assert shapes(outcome) == {"x": ["batch", "channels", 56, 56]}
+    assert "To wait, declare the axes." in outcome.report.warnings[0]
+
+
+def test_only_sides_that_never_varied_get_no_second_attempt_after_a_slow_one(tmp_path, monkeypatch):
+    monkeypatch.setattr(pace, "_SECOND_TRY_SECONDS", 0)
+    x, other = torch.randn(2, 3, 32, 32), torch.randn(2, 3, 16, 24)
+
+    assert shapes(auto(tmp_path, Padding(), x)) == {"x": ["batch", "channels", 32, 32]}
+    varied = auto(tmp_path, Padding(), x, check_inputs=[((other,), {})])
+    assert shapes(varied) == {"x": ["batch", "channels", "height", "width"]}
 
 
 class Windows(nn.Module):

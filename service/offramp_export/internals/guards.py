@@ -100,7 +100,7 @@ def _compile(guard: Any, axis_of: dict[Any, str], innermost_first: Any) -> Assum
         except ArithmeticError:
             return False
 
-    asker = next((f for f in innermost_first if not _SYMBOLIC.search(f.filename)), None)
+    asker = next((f for f in innermost_first if not _only_passes_on(f)), None)
     axes, gaps = frozenset(axis_of[symbol] for symbol in lookups), gaps_of(guard, lookups)
     if asker and origin(asker.filename) != "runtime":
         where = f" ({Path(asker.filename).name}:{asker.lineno})"
@@ -109,3 +109,8 @@ def _compile(guard: Any, axis_of: dict[Any, str], innermost_first: Any) -> Assum
     is_check = any(frame.name == "_check_with" for frame in innermost_first)
     incidental = is_check or getattr(guard, "rel_op", "") == "!="
     return Assumption(axes, holds, place(reversed(innermost_first)), incidental)
+
+
+def _only_passes_on(frame: traceback.FrameSummary) -> bool:
+    """torch.export stands in for Python's `min` and `max`, whose comparison is the caller's."""
+    return bool(_SYMBOLIC.search(frame.filename)) or frame.name == "_tensor_min_max"

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
+import sympy  # type: ignore[import-untyped]
 import torch
 from onnxscript.rewriter import MatchResult
 from onnxscript.rewriter._matcher import SimplePatternMatcher
@@ -44,6 +45,11 @@ def arithmetic_remembered() -> Patch:
 
     patches: dict[str, Any] = {name: remembering(getattr(SymNode, name)) for name in _ARITHMETIC}
     return mock.patch.multiple(SymNode, **patches)  # type: ignore[no-any-return]
+
+
+def constancy_remembered() -> Patch:
+    """At each use of a size, torch has sympy walk all of its expression in search of a symbol."""
+    return mock.patch.object(sympy.Expr, "is_number", property(cache(sympy.Expr.is_number.fget)))
 
 
 @contextmanager

@@ -6,6 +6,7 @@ import operator
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import sympy  # type: ignore[import-untyped]
@@ -47,6 +48,16 @@ def floor_divided(size: Any, divisor: int) -> Any:
 def is_polynomial(size: Any) -> bool:
     """Whether a size has no rounding and no minimum in it, on which sympy spends much time."""
     return not (isinstance(size, sympy.Expr) and size.atoms(Application))
+
+
+def terms_of(size: int | torch.SymInt) -> int:
+    """How many symbols, numbers and operations it takes to write a size."""
+    return _terms(size.node.expr) if isinstance(size, torch.SymInt) else 1
+
+
+@cache
+def _terms(expression: Any) -> int:
+    return 1 + sum(map(_terms, getattr(expression, "args", ())))
 
 
 def gaps_of(condition: Any, lookups: Mapping[Any, OfSizes]) -> tuple[OfSizes, ...]:

@@ -16,6 +16,7 @@ from offramp_export.reference.narrowing import combined, is_fixed, limits
 from offramp_export.reference.sizes import Boundary
 from offramp_export.refusal import Refusal, TooSlow
 from offramp_export.request import Request
+from offramp_export.trace.pace import Hurry
 
 _MOST_ROUNDS = 4
 
@@ -32,8 +33,8 @@ class Choice:
     """Whether it only shows that some axes can work, and its files are not wanted."""
     traced_at: Sizes | None = None
     """Other sizes than the example's to make the graph at."""
-    is_hurried: bool = False
-    """Whether it has the sides of pictures that were all of one size, and so may be given up."""
+    hurry: Hurry | None = None
+    """If it has the sides of pictures that were all of one size, and so may be given up."""
 
 
 @dataclass(frozen=True)
@@ -83,6 +84,7 @@ class _Narrowing:
         self._order = sorted(sizes, key=lambda name: (name != "batch", name not in varied))
         """First the axis that is most worth keeping."""
         self._guessed = [name for name in sizes if _is_side(name) and name not in varied]
+        self._hurry = Hurry() if self._guessed else None
         self._tried: list[dict[str, Axis]] = []
         self._first: Refusal | None = None
 
@@ -129,8 +131,8 @@ class _Narrowing:
         """The side of a branch that pads is often right where there is nothing to pad, too."""
         usable = [sizes for sizes in failed.refusal.wrong_at if min(sizes.values()) > 1]
         if usable and failed.refusal.code == "size_dependent_branch":
-            is_hurried, inputs = bool(self._guessed), failed.refusal.inputs
-            yield Choice(self._axes, True, (), inputs, traced_at=usable[0], is_hurried=is_hurried)
+            inputs = failed.refusal.inputs
+            yield Choice(self._axes, True, (), inputs, traced_at=usable[0], hurry=self._hurry)
 
     def _units(self) -> list[list[str]]:
         """The axes in order. The sides of a picture stand or fall together."""
@@ -153,12 +155,13 @@ class _Narrowing:
             }
             for name, dims in self._axes.items()
         }
-        is_hurried = any(not is_fixed(chosen.get(name, Axis(name))) for name in self._guessed)
+        guesses = any(not is_fixed(chosen.get(name, Axis(name))) for name in self._guessed)
+        hurry = self._hurry if guesses else None
         if self._first is None:
-            return Choice(axes, True, is_hurried=is_hurried)
+            return Choice(axes, True, hurry=hurry)
         reason = self._first.message.split(" To export it")[0]
         note = f"{' '.join(self._notes(chosen))} With every axis dynamic: {reason}"
-        return Choice(axes, True, [note], self._first.inputs, is_trial, None, is_hurried)
+        return Choice(axes, True, [note], self._first.inputs, is_trial, None, hurry)
 
     def _notes(self, chosen: Mapping[str, Axis]) -> list[str]:
         return [

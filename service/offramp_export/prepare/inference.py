@@ -10,7 +10,11 @@ import torch
 from torch.nn import attention
 
 from offramp_export.internals import autocast_disabled, autograd_functions_inlined
-from offramp_export.internals.speed import arithmetic_remembered, linear_in_weights
+from offramp_export.internals.speed import (
+    arithmetic_remembered,
+    constancy_remembered,
+    linear_in_weights,
+)
 
 
 @contextmanager
@@ -28,6 +32,7 @@ def inference() -> Iterator[None]:
             mock.patch.object(attention, "_sdpa_kernel", return_value=None),
             linear_in_weights(),
             arithmetic_remembered(),
+            constancy_remembered(),
         ):
             yield
     finally:

@@ -175,6 +175,8 @@ class SizePlanner:
             yield affordable(WIDE if boundary.incidental else most_work, size)
         yield affordable(WIDE, boundary.inside)
         yield further
+        if size < boundary.inside and not boundary.incidental:  # They may meet below as well.
+            yield from (affordable(WIDE, below) for below in (size - 1, size // 2) if below)
 
 
 def _next_multiple(size: int, step: int) -> int:

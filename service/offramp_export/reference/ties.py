@@ -1,17 +1,27 @@
-"""Equal elements under `topk` and its kin, which PyTorch and ONNX may put in different orders."""
+"""Equal and nearly equal elements under `topk` and its kin, which have no one right order."""
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
 
 from offramp_export.internals import OperatorMode
-from offramp_export.reference.compare import scale_of
+from offramp_export.model.signature import Tensors
+from offramp_export.reference.compare import Tolerance, scale_of
 from offramp_export.refusal import place
 
 _NEAR = 32  # Units in the last place, within which rounding can swap two elements.
+
+
+@runtime_checkable
+class Ranker(Protocol):
+    """A runner that does not rank with PyTorch's operators."""
+
+    def picks(self, inputs: Tensors) -> Sequence[Tensor]:
+        """The indices that each of its own `topk` gives for these inputs."""
 
 
 class StableTies(OperatorMode):
@@ -21,6 +31,8 @@ class StableTies(OperatorMode):
         super().__init__()
         self.first = ""
         """The first operator that met a tie or a near tie, with its line."""
+        self.ranks = False
+        """Whether the model has called `topk`."""
 
     def run(self, name: str, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         result = operator(*args, **kwargs)
@@ -36,9 +48,14 @@ class StableTies(OperatorMode):
         ordered = keys.sort(dim=dim, descending=largest, stable=True)
         self._note(name, ordered.values.narrow(dim, 0, min(k + 1, keys.shape[dim])), dim)
         start, count = (0, k) if name == "topk" else (k - 1, 1)
-        return tuple(
+        values, indices = (
             part.narrow(dim, start, count).contiguous().view(result[0].shape) for part in ordered
         )
+        self.ranks |= name == "topk"
+        return self._top(keys, dim, values, indices) if name == "topk" else (values, indices)
+
+    def _top(self, keys: Tensor, dim: int, values: Tensor, indices: Tensor) -> Tensors:
+        return values, indices
 
     def _note(self, name: str, ordered: Tensor, dim: int) -> None:
         near = 0.0
@@ -47,3 +64,28 @@ class StableTies(OperatorMode):
         # Equal infinities differ by NaN.
         if not self.first and not (ordered.diff(dim=dim).abs() > near).all():
             self.first = f"{name}{place()}"
+
+
+class FollowedTies(StableTies):
+    """Picks what a file picked, wherever PyTorch's own scores of those are the top ones too.
+
+    A detector ranks thousands of scores, and some always lie closer than two runtimes agree. Each
+    swap moves whole rows of the output, which no margin covers without hiding real faults as well.
+    """
+
+    def __init__(self, picks: Sequence[Tensor], tolerance: Tolerance) -> None:
+        super().__init__()
+        self._picks, self._tolerance = list(picks), tolerance
+
+    def _top(self, keys: Tensor, dim: int, values: Tensor, indices: Tensor) -> Tensors:
+        for at, picked in enumerate(self._picks):
+            if picked.shape != indices.shape or not _are_distinct_in(picked, keys, dim):
+                continue
+            if self._tolerance.compare(values, scores := keys.gather(dim, picked)).passes:
+                self.first = self.first or ("" if picked.equal(indices) else f"topk{place()}")
+                return scores, self._picks.pop(at)
+        return values, indices
+
+
+def _are_distinct_in(picked: Tensor, keys: Tensor, dim: int) -> bool:
+    return bool((picked < keys.shape[dim]).all() and picked.sort(dim).values.diff(dim=dim).all())

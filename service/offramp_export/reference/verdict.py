@@ -19,7 +19,7 @@ from offramp_export.reference.compare import (
     scale_of,
 )
 from offramp_export.reference.reference import Probe, Reference
-from offramp_export.reference.ties import StableTies
+from offramp_export.reference.ties import FollowedTies, Ranker, StableTies
 from offramp_export.reference.values import ZEROS
 from offramp_export.refusal import Refusal, refusal_for, summary
 
@@ -49,9 +49,13 @@ def is_extreme(reference: Reference, probe: Probe) -> bool:
 
 
 def judge(
-    run: Runner, reference: Reference, probe: Probe, tolerance: Tolerance | AverageTolerance
+    run: Runner,
+    reference: Reference,
+    probe: Probe,
+    tolerance: Tolerance | AverageTolerance,
+    loaded: object = None,
 ) -> Verdict:
-    """Run an artifact on a probe, and compare.
+    """Run an artifact on a probe, and compare. `loaded` is the artifact, if `run` only wraps it.
 
     Raises:
         Refusal: Rounding alone changes most of PyTorch's answer to an input that the user gave.
@@ -78,16 +82,27 @@ def judge(
     if _all_pass(found):
         return _verdict(reference, found)
 
-    expected, ties = probe.outputs, StableTies()
-    with suppress(Exception), ties:
-        expected = reference.run(probe.inputs)
-    if ties.first:
+    expected, ties = _with_ties(loaded or run, reference, probe)
+    if ties:
         found = list(map(tolerance.compare, expected, outputs))
     # The user's own tolerances are final, for values like those they were chosen for.
     default = Tolerance(tolerance.precision)
     if not _all_pass(found) and (tolerance == default or is_extreme(reference, probe)):
         found = _allow_for_rounding(reference, probe, expected, outputs, found)
-    return replace(_verdict(reference, found), sensitive=True, ties=ties.first)
+    return replace(_verdict(reference, found), sensitive=True, ties=ties)
+
+
+def _with_ties(loaded: object, reference: Reference, probe: Probe) -> tuple[Tensors, str]:
+    """PyTorch's answer if it breaks ties as the artifact does, and where it met the first."""
+    expected, ties = probe.outputs, StableTies()
+    with suppress(Exception):
+        with ties:
+            expected = reference.run(probe.inputs)
+        if ties.ranks and isinstance(loaded, Ranker):
+            picks = loaded.picks(copies(probe.inputs))
+            with (followed := FollowedTies(picks, Tolerance(reference.tolerance.precision))):
+                return reference.run(probe.inputs), followed.first
+    return expected, ties.first
 
 
 def objection(

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -49,25 +50,40 @@ class _Session:
         return tuple(map(torch.from_numpy, _run(self._session, inputs)))
 
     def intermediates(self, inputs: Tensors) -> Iterable[Tensor]:
-        # Beside the file, which names its external data by a relative path.
-        with tempfile.NamedTemporaryFile(dir=self._path.parent, suffix=".onnx") as copy:
-            _expose_values(self._path, Path(copy.name))
-            values = _run(_session(Path(copy.name), _options()), inputs)
+        values = _run(self._exposing(_varying), inputs)
         return [torch.from_numpy(value) for value in values if isinstance(value, numpy.ndarray)]
 
+    def picks(self, inputs: Tensors) -> list[Tensor]:
+        own = len(self._session.get_outputs())
+        return list(map(torch.from_numpy, _run(self._with_picks, inputs)[own:]))
 
-def _expose_values(source: Path, target: Path) -> None:
-    """Make an output of every value that depends on the inputs."""
-    model = onnx.load(source, load_external_data=False)
-    graph = model.graph
-    varying, outputs = {value.name for value in graph.input}, {v.name for v in graph.output}
+    @cached_property
+    def _with_picks(self) -> Any:
+        return self._exposing(lambda graph: [n.output[1] for n in graph.node if _ranks(n)])
+
+    def _exposing(self, names: Callable[[onnx.GraphProto], Iterable[str]]) -> Any:
+        """A session with these values as further outputs."""
+        model = onnx.load(self._path, load_external_data=False)
+        for name in list(names(model.graph)):
+            model.graph.node.add(op_type="Identity", input=[name], output=[f"exposed/{name}"])
+            model.graph.output.add(name=f"exposed/{name}")
+        # Beside the file, which names its external data by a relative path.
+        with tempfile.NamedTemporaryFile(dir=self._path.parent, suffix=".onnx") as copy:
+            onnx.save(model, copy.name)
+            return _session(Path(copy.name), _options())
+
+
+def _ranks(node: onnx.NodeProto) -> bool:
+    return node.op_type == "TopK" and bool(node.output[1])
+
+
+def _varying(graph: onnx.GraphProto) -> Iterator[str]:
+    """Every value that depends on the inputs."""
+    varying = {value.name for value in graph.input}
     for node in graph.node:
         if node.op_type in ("If", "Loop") or varying.intersection(node.input):
-            varying.update(filter(None, node.output))
-            for name in filter(None, node.output):
-                if name not in outputs:
-                    graph.output.add(name=name)
-    onnx.save(model, target)
+            varying.update(names := list(filter(None, node.output)))
+            yield from names
 
 
 def open_session(path: Path, *, packed: bool = True) -> Runner:

@@ -31,6 +31,7 @@ from offramp_export.trace.caches import holds_on_probes, probe_to_trace
 from offramp_export.trace.decisions import Decisions
 from offramp_export.trace.experiments import Trace, matches, trace
 from offramp_export.trace.exported import Exported, NeedsValue, export
+from offramp_export.trace.pace import Hurry
 from offramp_export.trace.recorder import Recorder
 from offramp_export.trace.tape import Read
 
@@ -50,8 +51,8 @@ class Conversion:
     progress: Progress
     code: Collection[CodeType]
     """The model's functions that the example ran."""
-    is_hurried: bool = False
-    """Whether some of the axes are only worth having if they come cheap."""
+    hurry: Hurry | None = None
+    """If some of the axes are only worth having if they come cheap."""
     _probed_boundaries: bool = False
     _sites: set[Any] = field(default_factory=set)
     """Where Python reads tensors, on the paths whose sizes are accounted for."""
@@ -145,7 +146,12 @@ class Conversion:
         self, code: Collection[CodeType], answered: Sequence[Read], guarded: Sequence[Read] = ()
     ) -> Exported:
         given = self.flat, self.signature, self._probe.inputs
-        return export(*given, code, answered, guarded, is_hurried=self.is_hurried)
+        self._before_tracing()
+        return export(*given, code, answered, guarded, is_hurried=self.hurry is not None)
+
+    def _before_tracing(self) -> None:
+        if self.hurry:
+            self.hurry.before_tracing()
 
     def guarded(self) -> Exported:
         """A program that keeps the example's side of each branch, and forbids the other.
@@ -278,6 +284,7 @@ class Conversion:
         return self._trace.module
 
     def _account_for_trace(self) -> None:
+        self._before_tracing()
         self.probe_boundaries()
         self._account_for_sizes(self._decisions)
         self._refuse([*self._frozen, *self._frozen_elsewhere])

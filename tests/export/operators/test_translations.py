@@ -236,3 +236,17 @@ def test_mixtral_exports_with_one_line(tmp_path):
 
     for shape in ((1, 1), (3, 41)):
         assert_matches(outcome.open(), model, torch.randint(50, shape))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: torch.arange(x.shape[0]) * (3 / x.shape[0]) + x[:, 0],
+        lambda x: torch.ops.aten.mul.Scalar(x, x.shape[0] / 3),
+        lambda x: torch.ops.aten.add.Scalar(x, x.shape[0]),
+        lambda x: torch.ops.aten.sub.Scalar(x.long(), x.shape[0]),
+    ],
+)
+def test_a_size_as_the_number_of_an_operator(tmp_path, only_route, function):
+    only_route("dynamo")
+    check(tmp_path, function, torch.randn(4, 2), torch.randn(2, 2), torch.randn(9, 2))

@@ -18,6 +18,7 @@ from offramp_export.formats.onnx.translations.nodes import (
     Value,
     cast,
     indices,
+    like,
     op,
 )
 from offramp_export.formats.onnx.translations.registry import LEGACY, translates
@@ -48,6 +49,18 @@ def _arithmetic(operator: str, a: Value, b: Value) -> Value:
 
 for _name, _operator in {"add": "Add", "sub": "Sub", "mul": "Mul", "truediv": "Div"}.items():
     translates(f"_operator::{_name}")(partial(_arithmetic, _operator))
+
+
+def _with_size(operator: str, tensor: Value, number: Value, alpha: Value = 1) -> Value:
+    """The stock translations of these overloads take only a constant."""
+    if not isinstance(number, ir.Value):
+        return NotImplemented
+    number = like(number, tensor)
+    return getattr(op, operator)(tensor, number if alpha == 1 else number * like(alpha, tensor))
+
+
+for _name in ("add", "sub", "mul"):
+    translates(f"aten::{_name}.Scalar")(partial(_with_size, _name.title()))
 
 
 @translates("math::trunc")
