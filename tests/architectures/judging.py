@@ -20,7 +20,7 @@ from tests.export.harness import Outcome, eager
 SHAPES = {
     "batch": [Size(1, 12), Size(4, 12)],
     "length": [Size(3, 7), Size(3, 37), Size(3, 150)],
-    "picture": [Size(3, 12, zoom=1.5), Size(3, 12, zoom=2)],
+    "picture": [Size(3, 12, zoom=1.5), Size(1, 12, zoom=2)],
 }
 _SHARE = 1e-3
 _LAST_DIGITS = 5e-7

@@ -115,6 +115,31 @@ def test_a_loop_runs_as_often_as_its_input_asks(tmp_path, kind):
         assert_matches(outcome.open(), model, torch.randn(shape))
 
 
+def test_a_long_loop_is_kept_though_its_length_is_fixed(tmp_path):
+    model, x = Stacks(), torch.randn(2, 200, 6)
+    outcome = export(tmp_path, model, x, dynamic_axes="batch")
+
+    assert "Loop" in {node.op_type for node in onnx.load(outcome.path()).graph.node}
+    assert_matches(outcome.open(), model, torch.randn(3, 200, 6))
+
+
+class SkipsTheStart(Recurrent):
+    def forward(self, x):
+        later = []
+        for time in range(9, x.shape[1]):
+            later.append(self.cell(x[:, time]))  # noqa: PERF401
+        return torch.stack(later, 1).sum(1) if later else x[:, 0]
+
+
+def test_asking_whether_a_loop_collected_anything_is_a_branch_on_its_turns(tmp_path):
+    model, x = SkipsTheStart(), torch.randn(2, 14, 6)
+    outcome = export(tmp_path, model, x, dynamic_axes="auto")
+
+    assert "The files take 'length' only from 10" in outcome.report.warnings[0]
+    for length in (10, 50):
+        assert_matches(outcome.open(), model, torch.randn(3, length, 6))
+
+
 def test_a_captured_models_loop_is_kept_and_its_graph_reused(apart, tmp_path):
     first = apart.export(tmp_path, Stacks(), torch.randn(2, 5, 6), dynamic_axes=SEQUENCE)
     model = Stacks()

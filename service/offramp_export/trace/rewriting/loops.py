@@ -15,6 +15,9 @@ from offramp_export.trace.rewriting.variables import Variables
 
 Watch = Callable[[Iterable[Any]], Variables]
 
+_MOST_UNROLLED = 128
+"""A longer loop is no stack of layers, and unrolling it would take minutes."""
+
 
 class Names(NamedTuple):
     """A loop's variables."""
@@ -23,6 +26,8 @@ class Names(NamedTuple):
     """What one turn leaves for the next, or for the code after the loop."""
     collected: list[str]
     """The lists that it appends to, and the tensors of which each turn fills a slice."""
+    tested: list[str]
+    """The lists of which the function asks whether they are empty."""
 
 
 class CannotKeep(Exception):
@@ -37,8 +42,10 @@ class Loop:
         self.is_open = False
         self._length = searched_length(arguments[0]) if kind is iter else None
         is_dynamic = kind is not iter and any(isinstance(each, SymInt) for each in arguments)
+        are_sizes = kind is not iter and all(isinstance(each, int | SymInt) for each in arguments)
+        turns = len(range(*map(traced_value, arguments))) if are_sizes or is_dynamic else 0
         # A body that the example does not run may not be able to run at all.
-        self.is_plain = not (self._length or (is_dynamic and range(*map(traced_value, arguments))))
+        self.is_plain = not (self._length or turns > (0 if is_dynamic else _MOST_UNROLLED))
 
     @property
     def items(self) -> Iterable[Any]:
@@ -93,7 +100,9 @@ class Turn:
         self._names = Names(*names)
         collected = [name for name in self._names.collected if name in variables]
         if self._item is not None:  # With no turn, there would be nothing to collect.
-            self._names, collected = Names([*self._names.state, *collected], []), []
+            self._names, collected = Names([*self._names.state, *collected], [], []), []
+        if self._names.tested:  # The answer is a branch on the number of turns.
+            bool(self._most > 0)
         self._before = {name: variables[name] for name in self._names.state if name in variables}
         self._turn, *state = markers.open_loop(self._count, _tensors(self._before))
         if self._item is None:

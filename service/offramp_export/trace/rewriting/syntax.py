@@ -72,6 +72,8 @@ class _Rewriter(ast.NodeTransformer):
         self._reads = [n for n in ast.walk(function) if isinstance(n, ast.Name) and _is_read(n)]
         calls = (node for node in ast.walk(function) if isinstance(node, ast.Call) and node.args)
         self._joined = [call.args[0] for call in calls if ast.unparse(call.func) in _JOINING]
+        tests = (node.test for node in ast.walk(function) if isinstance(node, ast.If | ast.IfExp))
+        self._tests = [getattr(test, "operand", test) for test in tests]
         self._selects = selects
 
     def visit(self, node: ast.AST) -> Any:
@@ -161,11 +163,12 @@ class _Rewriter(ast.NodeTransformer):
         collected = filled - read - updated - assigned
         outside = [node for node in self._reads if node not in inside]
         lists = {ast.unparse(method.value) for method in methods if method.attr == "append"}
-        if any(n.id in lists and n not in self._joined for n in outside) or lists - collected:
+        others = [node for node in outside if node.id in lists and node not in self._joined]
+        if any(node not in self._tests for node in others) or lists - collected:
             return None  # A slice or the length of such a list would be that of one turn.
         afterwards = {node.id for node in outside}
         state = ((assigned | filled) - collected) & (_read_first(loop.body) | afterwards)
-        return Names(sorted(state), sorted(collected))
+        return Names(sorted(state), sorted(collected), sorted({node.id for node in others}))
 
 
 def _is_read(name: ast.Name) -> bool:
