@@ -132,6 +132,7 @@ def _advance(bundle: Bundle, kinds: Formats) -> Bundle:
     if route := next_route(format, bundle.attempts):
         return replace(bundle, format=format, attempts=try_route(format, route, bundle.attempts))
     made = settle(format, bundle.attempts)
+    bundle.conversion.hurry = None  # The axes have been paid for.
     return replace(bundle, made=[*bundle.made, made], format=None, attempts=())
 
 

@@ -100,6 +100,10 @@ def _judge(built, path, seconds):
                 continue
             actual = list(map(torch.from_numpy, actual))
             problem = _difference(actual, expected)
+            if problem and _difference(eager(built.model, **inputs), expected):
+                return Result(
+                    "refused", "It draws random numbers, so nothing can be judged.", seconds
+                )
             if problem and not _has_no_one_answer(built.model, inputs, actual, expected):
                 return Result("wrong", f"At {size}, {problem}", seconds)
             answers.append(True)

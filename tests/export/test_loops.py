@@ -115,19 +115,11 @@ def test_a_loop_runs_as_often_as_its_input_asks(tmp_path, kind):
         assert_matches(outcome.open(), model, torch.randn(shape))
 
 
-def test_a_long_loop_is_kept_though_its_length_is_fixed(tmp_path):
-    model, x = Stacks(), torch.randn(2, 200, 6)
-    outcome = export(tmp_path, model, x, dynamic_axes="batch")
-
-    assert "Loop" in {node.op_type for node in onnx.load(outcome.path()).graph.node}
-    assert_matches(outcome.open(), model, torch.randn(3, 200, 6))
-
-
 class SkipsTheStart(Recurrent):
     def forward(self, x):
         later = []
         for time in range(9, x.shape[1]):
-            later.append(self.cell(x[:, time]))  # noqa: PERF401
+            later.append(self.cell(x[:, time]))
         return torch.stack(later, 1).sum(1) if later else x[:, 0]
 
 

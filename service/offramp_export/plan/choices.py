@@ -118,6 +118,10 @@ class _Narrowing:
             self._tried.append(chosen)
             failed = yield self._choice(chosen)
             assert failed is not None
+            if (
+                failed.refusal.code == "unstable"
+            ):  # The inputs that show it stay, whatever the axes.
+                raise failed.refusal
             self._first, self._last = self._first or failed.refusal, failed.refusal
             log(f"{' '.join(self._notes(chosen)) or 'With every axis'}: {failed.refusal.message}")
             free = [name for name in self._order if not is_fixed(chosen.get(name, Axis(name)))]

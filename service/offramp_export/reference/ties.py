@@ -75,13 +75,15 @@ class FollowedTies(StableTies):
 
     def __init__(self, picks: Sequence[Tensor], tolerance: Tolerance) -> None:
         super().__init__()
-        self._picks, self._tolerance = list(picks), tolerance
+        self._picks, self._tolerances = list(picks), (tolerance, Tolerance(tolerance.precision))
 
     def _top(self, keys: Tensor, dim: int, values: Tensor, indices: Tensor) -> Tensors:
         for at, picked in enumerate(self._picks):
             if picked.shape != indices.shape or not _are_distinct_in(picked, keys, dim):
                 continue
-            if self._tolerance.compare(values, scores := keys.gather(dim, picked)).passes:
+            scores = keys.gather(dim, picked)
+            is_near = all(each.compare(values, scores).passes for each in self._tolerances)
+            if is_near and scores.isnan().equal(values.isnan()):
                 self.first = self.first or ("" if picked.equal(indices) else f"topk{place()}")
                 return scores, self._picks.pop(at)
         return values, indices

@@ -100,7 +100,7 @@ def _with_ties(loaded: object, reference: Reference, probe: Probe) -> tuple[Tens
             expected = reference.run(probe.inputs)
         if ties.ranks and isinstance(loaded, Ranker):
             picks = loaded.picks(copies(probe.inputs))
-            with (followed := FollowedTies(picks, Tolerance(reference.tolerance.precision))):
+            with (followed := FollowedTies(picks, reference.tolerance)):
                 return reference.run(probe.inputs), followed.first
     return expected, ties.first
 

@@ -261,6 +261,8 @@ class Conversion:
     @contextmanager
     def tracing(self) -> Iterator[Tensors]:
         """Give inputs to an exporter that traces, and refuse its trace if that froze a value."""
+        if self._is_beaten_by_a_probe():
+            raise NotApplicable
         self._account_for_trace()
         recorder, inputs = Recorder(), self.tracing_inputs()
         with State(self.flat.model), recorder.watching(self.flat):
@@ -271,6 +273,13 @@ class Conversion:
         self._account_for_sizes(decisions)
         self._refuse(self._frozen_among(decisions, decisions.on_values(known)))
         self._refuse(self._frozen_elsewhere)
+
+    def _is_beaten_by_a_probe(self) -> bool:
+        """Whether a trace is wrong too, where the program was. Accounting for one takes long."""
+        if not (isinstance(self._export, Exported) and self._export.derived) or self._trace.error:
+            return False
+        has_own_path = any("is_in_onnx_export" in code.co_names for code in self.code)
+        return not (has_own_path or holds_on_probes(self.reference, self._trace.module))
 
     def trace(self) -> Any:
         """The traced module.

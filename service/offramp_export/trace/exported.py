@@ -25,6 +25,7 @@ from offramp_export.refusal import Refusal, TooSlow, frames_of, short_traceback,
 from offramp_export.trace.pace import Pace
 from offramp_export.trace.recorder import ReadReplayer
 from offramp_export.trace.rewriting import Effects, rewriting
+from offramp_export.trace.rewriting.scalars import KnownScalars, settings_of
 from offramp_export.trace.rewriting.sizes import SizeIdioms
 from offramp_export.trace.tape import Read
 
@@ -91,11 +92,13 @@ def export(
         NeedsValue: Python read another value.
         TooSlow: It gave up.
     """
+    settings = settings_of(flat.model)
 
     def attempt(effects: Effects) -> Exported:
         reads = ReadReplayer(answered, guarded, effects.check_outside_loops)
         modes: list[TorchFunctionMode] = [SizeIdioms(divides=bool(answered))]
         modes += [reads] if answered else []
+        modes += [KnownScalars(flat.model, settings)] if settings else []
         modes += [Pace()] if is_hurried else []
         with flat.register_forward_hook(reads.guard) if guarded else nullcontext():
             return replace(_export(flat, signature, inputs, modes), effects=effects)

@@ -15,9 +15,6 @@ from offramp_export.trace.rewriting.variables import Variables
 
 Watch = Callable[[Iterable[Any]], Variables]
 
-_MOST_UNROLLED = 128
-"""A longer loop is no stack of layers, and unrolling it would take minutes."""
-
 
 class Names(NamedTuple):
     """A loop's variables."""
@@ -42,10 +39,8 @@ class Loop:
         self.is_open = False
         self._length = searched_length(arguments[0]) if kind is iter else None
         is_dynamic = kind is not iter and any(isinstance(each, SymInt) for each in arguments)
-        are_sizes = kind is not iter and all(isinstance(each, int | SymInt) for each in arguments)
-        turns = len(range(*map(traced_value, arguments))) if are_sizes or is_dynamic else 0
         # A body that the example does not run may not be able to run at all.
-        self.is_plain = not (self._length or turns > (0 if is_dynamic else _MOST_UNROLLED))
+        self.is_plain = not (self._length or (is_dynamic and range(*map(traced_value, arguments))))
 
     @property
     def items(self) -> Iterable[Any]:
