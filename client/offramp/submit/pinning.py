@@ -32,7 +32,7 @@ def pin(buffer: Buffer, device: torch.device) -> None:
     buffer.unpin = lambda: None
     log.warning("Offramp: %d bytes could not be page-locked (%s).", buffer.capacity, error)
     try:
-        torch.zeros(1, device=device)
+        torch.ones(1, device=device)  # Zeros need no kernel.
     except RuntimeError:
         # CUDA reports the failure again at the next kernel launch. Better here than in training.
         return

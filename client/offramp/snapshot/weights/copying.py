@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -88,9 +89,15 @@ def _copy_on_write(tensor: Tensor) -> Tensor:
     return tensor
 
 
+@functools.cache
+def _own_stream(device: torch.device) -> torch.cuda.Stream:
+    """Torch deals streams from a small pool, so a new one each time would come to be NCCL's."""
+    return torch.cuda.Stream(device)
+
+
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
     """One that begins after all that the trainer has queued so far."""
-    stream = torch.cuda.Stream(device)
+    stream = _own_stream(device)
     stream.wait_stream(torch.cuda.current_stream(device))
     return stream
 
