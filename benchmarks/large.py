@@ -1,4 +1,4 @@
-"""A model of 1.5 billion parameters from two FSDP ranks: each stage's time, memory and disk."""
+"""A model of 1.1 billion parameters from two FSDP ranks: each stage's time, memory and disk."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from benchmarks.bench import Bench
 from benchmarks.results import Row
 from offramp import Client, Exporter, JobStatus
 
-_BILLIONS = 1.5
+_BILLIONS = 1.1
 _RANKS = 2
 _FORMATS = ["onnx", "onnx-generate"]
 
@@ -40,11 +40,15 @@ def llama(bench: Bench) -> Iterator[Row]:
         print(f"{parameters:,} parameters, a {label} export:", file=sys.stderr)
         for stage, taken in status.timings.items():
             print(f"  {stage}: {taken:.0f} s, {memory.get(stage, 0):.1f} GB", file=sys.stderr)
-        weights = 4 * parameters / 1e9
-        peak, allowed = [max(memory.values())], [1.5 * weights + 1.5]
-        yield Row(f"Llama, {label}: memory", peak, "1.5 x float32 + 1.5", allowed, 1, "GB")
-        disk = [(free - least_free) / 1e9]
-        yield Row(f"Llama, {label}: more disk", disk, "float32 weights", [weights], None, "GB")
+        weights = [2 * parameters / 1e9]
+        files = (path.stat() for path in Path(status.location).rglob("*") if path.is_file())
+        stored = sum({file.st_ino: file.st_size for file in files}.values()) / 1e9
+        for what, amount, target in (
+            ("memory", max(memory.values()), 0.75),
+            ("stored", stored, 1.05),
+            ("more disk", (free - least_free) / 1e9, None),
+        ):
+            yield Row(f"Llama, {label}: {what}", [amount], "its weights", weights, target, "GB")
 
 
 def _train(rank: int, run: str, step: int, folder: Path, jobs: SimpleQueue[object]) -> None:

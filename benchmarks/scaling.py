@@ -48,7 +48,7 @@ def _unpacked(bench: Bench) -> Row:
 
     def validate(*, packed: bool) -> float:
         settle()
-        began, run = time.perf_counter(), open_session(path, packed=packed)
+        began, run = time.perf_counter(), open_session(path, lean=not packed)
         for _ in range(_PROBES):
             run((torch.randn(2, _LARGEST_WIDTH),))
         return time.perf_counter() - began

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import platform
 import warnings
 from collections.abc import Sequence
@@ -17,11 +18,12 @@ from offramp_export.evidence.outputs import Comparison
 from offramp_export.evidence.suspects import Lookups
 from offramp_export.formats import registry
 from offramp_export.manifest import Bounds, Manifest
+from offramp_export.model.tensors import is_large
 from offramp_export.plan import choices
 from offramp_export.plan.part import Part, plan
 from offramp_export.plan.probing import probe
 from offramp_export.prepare.inference import inference
-from offramp_export.prepare.preparation import Prepared, prepare
+from offramp_export.prepare.preparation import IN_ONNX, Prepared, prepare
 from offramp_export.progress import Progress, log
 from offramp_export.refusal import Refusal
 from offramp_export.request import Request
@@ -38,6 +40,8 @@ def export(request: Request, folder: Path, progress: Progress) -> Manifest:
     with inference(), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # The exporters warn of much, and validation decides.
         formats = registry.wanted(request.options.formats or ["onnx"])
+        if any(kind.needs and not IN_ONNX.fullmatch(name) for name, kind in formats.items()):
+            request = dataclasses.replace(request, weights=None)  # It needs its source whole.
         with Lookups() as lookups:
             prepared = prepare(request, calls.of(request), formats)
             progress.enter("validate")
@@ -52,7 +56,7 @@ def export(request: Request, folder: Path, progress: Progress) -> Manifest:
         configs = prepared.configs.write(folder, manifest.artifacts, request.users_files)
         manifest = replace(manifest, configs=configs)
 
-        if request.options.formats is None:
+        if request.options.formats is None and not is_large(prepared.method.model):
             progress.reached(manifest)
             bundle = search_optional(bundle, "torchscript")
             manifest = _verified(manifest, bundle, agreement, request)

@@ -12,14 +12,14 @@ import msgspec
 from msgspec.structs import replace
 
 from offramp.errors import RebuildError, SnapshotError
-from offramp.snapshot.format.description import DESCRIPTION, Description
+from offramp.snapshot.format.description import DESCRIPTION, WEIGHTS, Description
 from offramp_export.api import VERSIONS, export
 from offramp_export.load import load
 from offramp_export.manifest import Failure, Manifest
 from offramp_export.progress import Progress
 from offramp_export.refusal import NoRoom, Refusal, frames_of, place, summary, user_lines
 from offramp_export.request import Request, Trainer
-from offramp_export.workspace import DISK_FULL, STAGES, JobConfig, Report, Workspace, to_json
+from offramp_export.workspace import DISK_FULL, STAGES, JobConfig, Report, Workspace, meant, to_json
 
 _FRAMES_LOGGED = 20
 
@@ -54,7 +54,8 @@ def reported(workspace: Workspace, request: Callable[[], Request]) -> Report:
         sys.stderr.flush()
         report, failure = progress.report(progress.manifest), _failure(error)
         failure = replace(failure, message=_without_folders(failure.message, workspace))
-        return replace(report, failure=failure, stage=progress.stage, artifacts=(), proof=None)
+        report = replace(report, artifacts=(), weights_as=(), proof=None)
+        return replace(report, failure=failure, stage=progress.stage)
 
 
 class _WrittenProgress(Progress):
@@ -76,8 +77,11 @@ class _WrittenProgress(Progress):
             self._workspace.interim_report.write_bytes(to_json(self.report(manifest)))
 
     def report(self, manifest: Manifest) -> Report:
+        paths = {name: self._workspace.output / name for name in manifest.artifacts}
+        aliases = [name for name, path in paths.items() if meant(path) != path]
         return Report(
-            artifacts=manifest.artifacts,
+            artifacts=tuple(name for name in manifest.artifacts if name not in aliases),
+            weights_as=tuple(name for name in aliases if name != WEIGHTS),
             warnings=manifest.warnings,
             timings=self.timings(),
             graph_reused=manifest.graph_reused,

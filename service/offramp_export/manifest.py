@@ -162,6 +162,11 @@ class Manifest(Struct, frozen=True):
         """The names of the files that the pipeline wrote."""
         return (*(name for entry in self.formats.values() for name in entry.files), *self.configs)
 
+    def needed_by(self, file: str) -> list[str]:
+        """An ONNX file at the top of the export, and then the file that has its weights, if any."""
+        own = (entry.files for entry in self.formats.values() if entry.file == file)
+        return list(dict.fromkeys([file, *next(own, ()), *{f"{file}.data"} & self.files.keys()]))
+
     def encode(self) -> bytes:
         fields = self.__struct_fields__
         written = fields if self.versions else fields[: fields.index("versions")]

@@ -65,3 +65,5 @@ class Request:
     """The names of those that are published beside the export's own."""
     warnings: Sequence[str] = ()
     """From loading the model."""
+    weights: Path | None = None
+    """The `weights.safetensors` that is published beside the export's files."""

@@ -6,6 +6,7 @@ whatever it finds there as untrusted data.
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,6 +25,8 @@ DISK_FULL = "disk_full"
 """The code of a failure that is the worker's, and returns the job to the queue."""
 FULL_BYTES = 16 * 2**20
 """A disk with less room than this counts as full."""
+
+_STANDS_FOR, _LONGEST_PATH = b"offramp: this stands for ", 2**13
 
 
 class JobConfig(Struct, frozen=True):
@@ -53,6 +56,8 @@ class Report(Struct, frozen=True):
     """The stage in which it failed."""
     artifacts: tuple[str, ...] = ()
     """The files under `output` that passed validation."""
+    weights_as: tuple[str, ...] = ()
+    """Further names under which graphs look for `weights.safetensors`."""
     warnings: tuple[str, ...] = ()
     timings: dict[str, float] = {}
     graph_reused: bool = False
@@ -69,7 +74,7 @@ class Report(Struct, frozen=True):
 
     def beside(self, files: Iterable[str]) -> Report:
         """A failure, if the user's files cannot be published with the artifacts."""
-        if (twice := paths.clash([*self.artifacts, *files])) is None:
+        if (twice := paths.clash([*self.artifacts, *self.weights_as, *files])) is None:
             return self
         message = f"`files` has {twice!r}, where a format writes too. Give it another name."
         return msgspec.structs.replace(self, failure=Failure("bad_options", message), proof=None)
@@ -78,6 +83,21 @@ class Report(Struct, frozen=True):
 def graph_files(key: str) -> tuple[str, str]:
     """The names of a graph without its weights, and of what is known about it."""
     return f"{key}.graph", f"{key}.json"
+
+
+def stand_in(path: Path, weights: Path) -> None:
+    """Write a file in whose place the weights will be published.
+
+    A job's process may make no link, and one to the weights would let it change them.
+    """
+    path.write_bytes(_STANDS_FOR + bytes(weights.absolute()))
+
+
+def meant(path: Path) -> Path:
+    """The weights if the file stands in for them, and else the file itself."""
+    data = path.read_bytes() if path.is_file() and path.stat().st_size < _LONGEST_PATH else b""
+    before, _, weights = data.partition(_STANDS_FOR)
+    return Path(os.fsdecode(weights)) if weights and not before else path
 
 
 def to_json(value: Any) -> bytes:

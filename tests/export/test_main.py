@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch import nn
 
-from offramp.snapshot.format.description import DESCRIPTION
+from offramp.snapshot.format.description import DESCRIPTION, WEIGHTS
 from offramp_export.workspace import STAGES
 from tests.export.cases.case import Stack
 from tests.export.harness import assert_matches, new_workspace
@@ -108,6 +108,7 @@ def test_a_model_past_two_gigabytes_exports_within_its_memory_bound(tmp_path, ap
     peak = apart.peak_bytes
     print(f"{weights / 1e9:.2f} GB of weights, and a peak of {peak / 1e9:.2f} GB")
     assert weights > 2**31
-    assert "model.onnx.data" in outcome.report.artifacts, outcome.report
+    assert outcome.entry()["files"] == ["model.onnx", WEIGHTS]
     assert peak < 3 * weights + 1.5e9
+    (outcome.workspace.snapshot / WEIGHTS).replace(outcome.workspace.output / WEIGHTS)
     assert_matches(outcome.open(), model, torch.randn(3, 4, 4096))

@@ -114,3 +114,48 @@ def test_a_refusal_has_no_raw_error_and_no_path_of_the_server(tmp_path, monkeypa
     assert outcome.code == "conversion_failed"
     assert "Error" not in outcome.message
     assert "/" not in outcome.message
+
+
+@pytest.mark.parametrize("format", ["onnx", "torchscript", "pt2"])
+def test_cuda_means_the_cpu(tmp_path, format):
+    class Placed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.scale = nn.Linear(6, 6).requires_grad_(False)
+
+        def forward(self, x):
+            ramp = torch.arange(x.shape[0], device=torch.device("cuda", 1))[:, None]
+            y = self.scale(x.to("cuda:0", torch.float32)).cuda(non_blocking=True)
+            return y.to(0) + ramp + torch.ones(6, device="cuda").to(device="cuda")
+
+    model, x = Placed(), torch.randn(5, 6)
+    run = export(tmp_path, model, x[:3], dynamic_axes="batch", formats=(format,)).open(format)
+
+    torch.testing.assert_close(run(x), [model.scale(x) + torch.arange(5)[:, None] + 1])
+
+
+class Strided(nn.Module):
+    """As a codec pads to whole frames, with its settings in tensors."""
+
+    def __init__(self, stride=4):
+        super().__init__()
+        self.stride = nn.Buffer(torch.tensor(stride), persistent=False)
+        self.overlap = self.stride // 2
+
+    def forward(self, x, **options):
+        frames = torch.ceil((x.shape[1] - self.overlap) / self.stride + 1).to(torch.int64)
+        x = nn.functional.pad(x, (self.overlap, frames * self.stride - x.shape[1]))
+        if x.shape[1] > 1:
+            x = x[:, : x.shape[1] - self.overlap]
+        return x.cumsum(1) * self.stride
+
+
+def test_sizes_that_follow_from_settings_in_tensors_stay_dynamic(tmp_path):
+    outcome = None
+    for stride in (4, 6):
+        model, axes = Strided(stride), {"x": {0: "batch", 1: "length"}}
+        outcome = export(tmp_path, model, torch.randn(2, 9), dynamic_axes=axes, after=outcome)
+
+        assert (outcome.entry()["route"], outcome.report.graph_reused) == ("dynamo", False)
+        for length in (1, 2, 7, 10, 1001):
+            assert_matches(outcome.open(), model, torch.randn(3, length))

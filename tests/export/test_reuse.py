@@ -115,8 +115,8 @@ def test_weights_beside_the_graph_are_packed_only_in_the_job_that_converts(tmp_p
     second = export(tmp_path, model, X, after=first)
 
     assert "model.onnx.data" in second.report.artifacts
-    *converting, reusing = (call.kwargs["packed"] for call in opened.call_args_list)
-    assert (set(converting), reusing) == ({True}, False)
+    *converting, reusing = (call.kwargs["lean"] for call in opened.call_args_list)
+    assert (set(converting), reusing) == ({False}, True)
     assert [job.entry()["checked_packed"] for job in (first, second)] == [True, False]
     assert_matches(second.open(), model, X * 2)
 

@@ -44,7 +44,11 @@ def download(
     find = {"best": client.best, "latest": client.latest}.get(alias)  # They warn of a missed one.
     found = find(run) if find else client.job(job)
     status = found.status()
-    chosen = triton.files(status, names) if layout == "triton" else names or tuple(status.artifacts)
+    chosen = (
+        triton.files(found, status, names)
+        if layout == "triton"
+        else names or tuple(status.artifacts)
+    )
     size = sum(artifact.size for name, artifact in status.artifacts.items() if name in chosen)
     with display.transfer_bar() as bar:
         progress = functools.partial(bar.advance, bar.add_task(found.id, total=size))

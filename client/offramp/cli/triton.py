@@ -27,16 +27,14 @@ _TYPES = {
 }
 
 
-def files(status: JobStatus, asked: Sequence[str]) -> tuple[str, ...]:
+def files(job: Job, status: JobStatus, asked: Sequence[str]) -> tuple[str, ...]:
     """The files of a version, the model first."""
     if len(asked) > 1 or not all(name.endswith(".onnx") for name in asked):
         raise UsageError("With --layout triton, --file names the one ONNX file to serve.")
     model = asked[0] if asked else "model.onnx"
     if model not in status.artifacts:
         raise ArtifactNotFound(f"Job {status.id} is {status.state}, and has no {model} to serve.")
-    return tuple(
-        name for name in (model, f"{model}.data", manifest.NAME) if name in status.artifacts
-    )
+    return *manifest.decode(job.read(manifest.NAME), job.id).needed_by(model), manifest.NAME
 
 
 def add_version(

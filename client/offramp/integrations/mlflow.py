@@ -14,6 +14,7 @@ from offramp.client import Client
 from offramp.errors import JobNotFound, OfframpError, UsageError
 from offramp.job import Job
 from offramp.remote.status import JobStatus
+from offramp_export import manifest
 
 try:
     import mlflow
@@ -53,7 +54,7 @@ def register(job: Job, name: str) -> str:
     version = _version_of(registry, name, job.id)
     if version is None:
         with tempfile.TemporaryDirectory(prefix="offramp-") as folder:
-            _write_model(job, status, file, Path(folder))
+            _write_model(job, file, Path(folder))
             version = _add_version(registry, name, status, folder)
     with suppress(JobNotFound):
         best = job._of_same_server(f"{status.run}@best").status().id
@@ -82,10 +83,10 @@ def _version_of(registry: mlflow.MlflowClient, name: str, job_id: str) -> str | 
     return next((str(each.version) for each in versions if each.name == name), None)
 
 
-def _write_model(job: Job, status: JobStatus, file: str, folder: Path) -> None:
+def _write_model(job: Job, file: str, folder: Path) -> None:
     """As `mlflow.onnx.save_model` would, which needs onnx here and the whole model in memory."""
-    names = [each for each in status.artifacts if each.startswith(file) or each == "manifest.json"]
-    job.download(folder, names=names)
+    needed = manifest.decode(job.read(manifest.NAME), job.id).needed_by(file)
+    job.download(folder, names=[*needed, manifest.NAME])
     (folder / "requirements.txt").write_text("mlflow\nonnx\nonnxruntime\n")
     model = mlflow.models.Model()
     model.add_flavor("onnx", data=file, providers=["CPUExecutionProvider"])

@@ -163,6 +163,9 @@ def _publish(
     sources |= {name: workspace.output / name for name in report.artifacts}
     sources |= {name: workspace.snapshot / FILES / name for name in description.files}
     artifacts = {name: _artifact(path) for name, path in sources.items()}
+    for index, name in enumerate(report.weights_as):  # Not a link, which `onnx.load` refuses.
+        sources[name] = shutil.copyfile(sources[WEIGHTS], workspace.root / f"weights-{index}")
+        artifacts[name] = artifacts[WEIGHTS]
     described = msgspec.structs.replace(
         report.manifest,
         job_id=status.id,

@@ -7,6 +7,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 from offramp.errors import IntegrityError, ServerUnavailable, UsageError
@@ -61,11 +62,14 @@ def download(
             raise UsageError(f"{(folder / name).parent} is a link that leads out of {folder}.")
     folder.mkdir(parents=True, exist_ok=True)
     drafts = {name: folder / f".offramp-{uuid.uuid4().hex}" for name in artifacts}
+    arrived: dict[Artifact, Path] = {}  # A large model's weights may have several names.
     with ExitStack() as cleanup:
         for name, draft in drafts.items():
             cleanup.callback(draft.unlink, missing_ok=True)
+            twin = arrived.setdefault(artifacts[name], draft)
+            source = stream(connection, job_id, name, artifacts[name])
             with draft.open("xb") as file:
-                for data in stream(connection, job_id, name, artifacts[name]):
+                for data in source if twin is draft else _blocks(twin):
                     file.write(data)
                     if progress is not None:
                         progress(len(data))
@@ -74,3 +78,8 @@ def download(
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
         for name in sorted(drafts, key=lambda name: name == "manifest.json"):  # That comes last.
             drafts[name].replace(folder / name)
+
+
+def _blocks(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        yield from iter(partial(file.read, 2**22), b"")

@@ -12,6 +12,7 @@ from msgspec import Struct
 from torch import nn
 
 from offramp.snapshot.options import Axis
+from offramp_export.internals.widened import as_held
 from offramp_export.model.tensors import named_tensors
 from offramp_export.reference.reference import ProbeSummary, Reference
 
@@ -66,7 +67,7 @@ class Proved(Struct, frozen=True):
 def _magnitudes(model: nn.Module) -> dict[str, float]:
     """The root mean square of each dense tensor of real numbers, where that is finite."""
     found = {
-        name: float(torch.linalg.vector_norm(tensor)) / math.sqrt(tensor.numel())
+        name: float(torch.linalg.vector_norm(as_held(tensor))) / math.sqrt(tensor.numel())
         for name, tensor in named_tensors(model).items()
         if tensor.dtype in (torch.float16, torch.float32, torch.float64)
         if tensor.layout == torch.strided and tensor.numel()

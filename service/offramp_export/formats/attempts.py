@@ -146,7 +146,7 @@ def settle(format: Format, attempts: Sequence[RouteAttempt]) -> Made:
     entry = FormatEntry(
         file=format.file,
         files=[path.relative_to(format.conversion.folder).as_posix() for path in written],
-        size=sum(path.stat().st_size for path in written),
+        size=format.size(),
         route=winner.route,
         rejected_routes=rejected(attempts),
         max_abs_error=findings.max_abs_error,

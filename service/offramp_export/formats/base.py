@@ -15,6 +15,7 @@ from offramp_export.model.signature import Signature, Tensors, misfit
 from offramp_export.reference.artifact import Findings, Runner, validate_artifact
 from offramp_export.reference.compare import AverageTolerance
 from offramp_export.trace.conversion import Conversion
+from offramp_export.workspace import meant
 
 Route = Callable[[Path], None]
 """Writes an artifact that may be wrong."""
@@ -112,6 +113,9 @@ class Format(ABC):
 
     def written(self) -> list[Path]:
         return [path for path in self.files() if path.exists()]
+
+    def size(self) -> int:
+        return sum(meant(path).stat().st_size for path in self.written())
 
     def discard(self) -> None:
         for path in self.written():

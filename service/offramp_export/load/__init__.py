@@ -56,4 +56,5 @@ def load(workspace: Workspace, description: Description, config: JobConfig) -> R
         config,
         description.files,
         warnings,
+        folder / WEIGHTS,
     )

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from offramp.snapshot.nesting import Steps, dotted, leaves, map_tensors
+from offramp_export.model.on_worker import OnWorker
 from offramp_export.model.signature import BoundCall, Tensors, name_outputs
 from offramp_export.model.state import State
-from offramp_export.model.tensors import Float32ForBfloat16
 from offramp_export.refusal import Refusal
 
 PREFIX = "model."
@@ -43,7 +43,7 @@ class Method:
     def results(self, call: Any, around: AbstractContextManager[Any]) -> dict[Steps, Any]:
         # Calling the module itself runs its hooks.
         function = self.model if self.name == "forward" else getattr(self.model, self.name)
-        with around, Float32ForBfloat16() if self.upcast else nullcontext():
+        with around, OnWorker(upcast=self.upcast):
             result = function(*call[0], **call[1])
         return {steps: leaf for steps, leaf in leaves(result) if is_output(leaf)}
 

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-import tempfile
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
+from torch.nn.parameter import is_lazy
 
-_MAPPED_BYTES = 2**22
+from offramp_export.internals.widened import Widened, mapped
+
+PROTOBUF_LIMIT = 2**31 - 2**24
+"""The bytes of weights and graph that one ONNX file holds, with room for the framing."""
+
+_MAPPED_BYTES, _ON_DEMAND_BYTES = 2**21, 2**16
 
 
 def named_tensors(model: nn.Module) -> dict[str, Tensor]:
@@ -29,40 +32,28 @@ def has_bfloat16(tensors: Iterable[Tensor]) -> bool:
     return any(tensor.dtype == torch.bfloat16 for tensor in tensors)
 
 
-def upcast(model: nn.Module, scratch: Path) -> None:
-    """Widen bfloat16 to float32, which is exact. onnxruntime has few CPU kernels for bfloat16.
+def is_large(model: nn.Module) -> bool:
+    """Whether its weights, with bfloat16 widened, are more than one ONNX file holds."""
+    dense = {t for t in named_tensors(model).values() if t.layout == torch.strided}
+    sizes = (t.nbytes * (2 if t.dtype == torch.bfloat16 else 1) for t in dense if not is_lazy(t))
+    return sum(sizes) > PROTOBUF_LIMIT
 
-    Large results lie in files, as the weights did, so the kernel can take their memory back.
-    """
+
+def upcast(model: nn.Module, scratch: Path, *, on_demand: bool) -> None:
+    """Widen bfloat16 to float32, which is exact. onnxruntime has few CPU kernels for bfloat16."""
     for tensor in named_tensors(model).values():
-        if tensor.dtype == torch.bfloat16:
+        if tensor.dtype != torch.bfloat16:
+            continue
+        size = tensor.nbytes if tensor.layout == torch.strided else 0
+        may_wait = on_demand and size >= _ON_DEMAND_BYTES
+        if not (may_wait and type(tensor) is nn.Parameter and Widened.replace(tensor, scratch)):
             wide = tensor.data.float()
-            is_large = wide.layout == torch.strided and wide.nbytes >= _MAPPED_BYTES
-            tensor.data = _mapped(wide, scratch) if is_large else wide
+            tensor.data = mapped(wide, scratch) if size >= _MAPPED_BYTES else wide
 
 
-def _mapped(tensor: Tensor, folder: Path) -> Tensor:
-    with tempfile.NamedTemporaryFile(dir=folder) as file:
-        file.write(tensor.contiguous().numpy().data)
-        file.flush()
-        return torch.from_file(file.name, size=tensor.numel(), dtype=tensor.dtype).view(
-            tensor.shape
-        )
+def is_held_narrow(model: nn.Module) -> bool:
+    return any(isinstance(each, Widened) for each in model.parameters())
 
 
 def widened(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.dtype == torch.bfloat16 else tensor
-
-
-class Float32ForBfloat16(TorchFunctionMode):
-    """Keeps an upcast model in float32 where its code asks for bfloat16 by name."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is Tensor.bfloat16:
-            func = Tensor.float
-        keywords = {name: self._widen(value) for name, value in (kwargs or {}).items()}
-        return func(*map(self._widen, args), **keywords)
-
-    @staticmethod
-    def _widen(value: Any) -> Any:
-        return torch.float32 if value is torch.bfloat16 else value

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -25,6 +26,7 @@ from offramp_export.reference.compare import PRECISION, AverageTolerance, Tolera
 from offramp_export.refusal import Refusal
 from offramp_export.request import Request
 
+IN_ONNX = re.compile(r"onnx(-generate)?(-fp16|-int8)?")
 _ROUNDING = 5
 """Merging changes the order of sums in every layer: the precision times this is allowed, as RMS."""
 
@@ -65,7 +67,10 @@ def prepare(request: Request, calls: Sequence[Call], formats: Collection[str]) -
     """The request's model is changed in place."""
     options, model = request.options, inner_module(request.model).eval()
     replaced = replace_kernels(model)
-    method, calls = _in_float32(Method(model, options.method), calls, request)
+    # The user's own code, and a format that saves PyTorch's tensors, need them as plain ones.
+    is_ours = request.inputs.prepare is None and all(map(IN_ONNX.fullmatch, formats))
+    on_demand = is_ours and tensors.is_large(model)
+    method, calls = _in_float32(Method(model, options.method), calls, request, on_demand=on_demand)
     hooks.install(model, request.trainer.global_hooks, lambda: method.outputs(calls[0].arguments))
 
     applied = None
@@ -76,7 +81,7 @@ def prepare(request: Request, calls: Sequence[Call], formats: Collection[str]) -
         applied = by_user.apply(request.inputs.prepare, comparison, calls)
         if applied.before is not None:
             calls = [call.inputs_only() for call in calls]
-        method, calls = _in_float32(applied.method, calls, request)
+        method, calls = _in_float32(applied.method, calls, request, on_demand=False)
     model = inner_module(method.model)
 
     if GENERATE in formats:
@@ -111,13 +116,13 @@ def prepare(request: Request, calls: Sequence[Call], formats: Collection[str]) -
 
 
 def _in_float32(
-    method: Method, calls: Sequence[Call], request: Request
+    method: Method, calls: Sequence[Call], request: Request, *, on_demand: bool
 ) -> tuple[Method, Sequence[Call]]:
     """This comes before merging, since it is exact, and bfloat16 would round an update away."""
     given = (tensor for call in calls for tensor in call.recorded.tensors)
     if not tensors.has_bfloat16((*tensors.named_tensors(method.model).values(), *given)):
         return method, calls
-    tensors.upcast(method.model, request.scratch)
+    tensors.upcast(method.model, request.scratch, on_demand=on_demand)
     log("bfloat16 was upcast: the artifacts take, compute in and return float32.")
     widened = (map_tensors(call.arguments, tensors.widened) for call in calls)
     return replace(method, upcast=True), [

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from offramp_export.internals import OperatorMode
+from offramp_export.internals.widened import as_held
 from offramp_export.model.flat import copies
 from offramp_export.model.signature import Tensors
 from offramp_export.reference.compare import Tolerance, lost_nan
@@ -76,7 +77,7 @@ class _Steps(OperatorMode):
 
 def _storage(tensor: Tensor) -> int:
     is_plain = tensor.layout == torch.strided and tensor.numel()
-    return tensor.untyped_storage().data_ptr() if is_plain else id(tensor)
+    return as_held(tensor).untyped_storage().data_ptr() if is_plain else id(tensor)
 
 
 def first_difference(run: Runner, reference: Reference, probe: Probe, output: int) -> str:

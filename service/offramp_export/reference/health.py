@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from offramp.errors import RebuildError
+from offramp_export.internals.widened import as_held
 from offramp_export.model.signature import Tensors
 from offramp_export.model.tensors import named_tensors
 from offramp_export.reference.observe import address
@@ -37,8 +38,8 @@ def explaining_failures(method: str, occasion: str) -> Iterator[None]:
             frame.filename.endswith("torch/cuda/__init__.py") for frame in frames_of(error)
         ):
             advice = (
-                "It asks for CUDA or another device by name, and exports run on the CPU. Take the "
-                "device from an input or a weight, as in `.to(x.device)`."
+                "It needs CUDA itself, or names another device, and exports run on the CPU. Take "
+                "the device from an input or a weight, and call `torch.cuda` only `if x.is_cuda`."
             )
             raise refusal_for(error, "hard_coded_device", f"{method}()", advice) from error
         subject = f"On {occasion}, in eval mode on the CPU, {method}()"
@@ -62,7 +63,9 @@ def check_weights(model: nn.Module, read: set[int]) -> list[str]:
 def _is_broken(name: str, tensor: Tensor) -> bool:
     if not tensor.is_floating_point() or nn.parameter.is_lazy(tensor) or tensor.is_meta:
         return False
-    if tensor.layout != torch.strided or tensor.element_size() == 1 or tensor.sum().isfinite():
+    if tensor.layout != torch.strided or tensor.element_size() == 1:
+        return False
+    if as_held(tensor).sum().isfinite():
         return False
     if ".running_" in f".{name}":
         return not tensor.isfinite().all()

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from offramp_export.internals import OperatorMode
+from offramp_export.internals.widened import as_held
 from offramp_export.refusal import place
 
 
@@ -25,7 +26,7 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
 
 
 def address(tensor: Tensor) -> int:
-    return tensor.data_ptr() if tensor.layout == torch.strided else id(tensor)
+    return as_held(tensor).data_ptr() if tensor.layout == torch.strided else id(tensor)
 
 
 class Observation(OperatorMode):

@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from offramp_export.internals import OperatorMode
+from offramp_export.internals.widened import as_held
 from offramp_export.model.signature import Tensors
 from offramp_export.reference.compare import deviation, scale_of
 from offramp_export.reference.observe import tensors_in
@@ -74,6 +75,8 @@ class Rounding(OperatorMode):
 
     def _rounded(self, value: Any) -> Any:
         if not (isinstance(value, Tensor) and value.is_floating_point()) or value.is_sparse:
+            return value
+        if as_held(value).dtype != value.dtype:  # The trainer had these very bits.
             return value
         error = torch.rand(value.shape, generator=self._generator).sub_(0.5).mul_(self._step or 0)
         limits = torch.finfo(value.dtype)  # Masks hold the lowest number, which must stay finite.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
@@ -16,11 +15,14 @@ from torch import Tensor
 
 from offramp_export.model.signature import Tensors
 from offramp_export.reference.artifact import Runner
+from offramp_export.workspace import meant
 
+_CPU = ["CPUExecutionProvider"]
+_MOST_FOLDED = "optimization.constant_folding_max_output_size_in_bytes"
 _FATAL_ONLY = 4  # Errors arrive as exceptions, and some probes are meant to cause them.
 
 
-def _options() -> Any:
+def _options(*, lean: bool = False) -> Any:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
     options.intra_op_num_threads = torch.get_num_threads()
@@ -28,11 +30,29 @@ def _options() -> Any:
     # and idle threads would spin on the cores that PyTorch needs next.
     options.enable_cpu_mem_arena = False
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    if lean:
+        options.add_session_config_entry("session.disable_prepacking", "1")
+        options.add_session_config_entry(_MOST_FOLDED, str(2**20))
     return options
 
 
-def _session(path: Path, options: Any) -> Any:
-    return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+def _session(path: Path, options: Any, model: onnx.ModelProto | None = None) -> Any:
+    """`model` is a changed copy of the file."""
+    if model is None and all(meant(each) == each for each in path.parent.iterdir()):
+        return onnxruntime.InferenceSession(path, options, providers=_CPU)
+    # onnxruntime reads external data only from below one folder, which is then the root.
+    model = model or onnx.load(path, load_external_data=False)
+    for entry in (each for tensor in _initializers(model.graph) for each in tensor.external_data):
+        if entry.key == "location":
+            entry.value = str(meant(path.parent / entry.value).resolve().relative_to("/"))
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", "/")
+    return onnxruntime.InferenceSession(model.SerializeToString(), options, providers=_CPU)
+
+
+def _initializers(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
+    yield from graph.initializer
+    for attribute in (each for node in graph.node for each in node.attribute):
+        yield from _initializers(attribute.g)
 
 
 def _run(session: Any, inputs: Tensors) -> list[Any]:
@@ -42,9 +62,9 @@ def _run(session: Any, inputs: Tensors) -> list[Any]:
 
 
 class _Session:
-    def __init__(self, path: Path, options: Any) -> None:
-        self._path = path
-        self._session = _session(path, options)
+    def __init__(self, path: Path, lean: bool) -> None:
+        self._path, self._lean = path, lean
+        self._session = _session(path, _options(lean=lean))
 
     def __call__(self, inputs: Tensors) -> Tensors:
         return tuple(map(torch.from_numpy, _run(self._session, inputs)))
@@ -67,10 +87,7 @@ class _Session:
         for name in list(names(model.graph)):
             model.graph.node.add(op_type="Identity", input=[name], output=[f"exposed/{name}"])
             model.graph.output.add(name=f"exposed/{name}")
-        # Beside the file, which names its external data by a relative path.
-        with tempfile.NamedTemporaryFile(dir=self._path.parent, suffix=".onnx") as copy:
-            onnx.save(model, copy.name)
-            return _session(Path(copy.name), _options())
+        return _session(self._path, _options(lean=self._lean), model)
 
 
 def _ranks(node: onnx.NodeProto) -> bool:
@@ -86,11 +103,9 @@ def _varying(graph: onnx.GraphProto) -> Iterator[str]:
             yield from names
 
 
-def open_session(path: Path, *, packed: bool = True) -> Runner:
-    """Packing copies each weight into the layout of its kernel, which pays off over many calls."""
-    options = _options()
-    options.add_session_config_entry("session.disable_prepacking", "0" if packed else "1")
-    return _Session(path, options)
+def open_session(path: Path, *, lean: bool = False) -> Runner:
+    """A `lean` one leaves the weights in their file. It does not widen or pack them beforehand."""
+    return _Session(path, lean)
 
 
 def fold_constants(source: Path, target: Path) -> None:

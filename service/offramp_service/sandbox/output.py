@@ -53,9 +53,12 @@ def read_report(workspace: Workspace, *, interim: bool = False) -> Report:
         report = msgspec.json.decode(data, type=Report)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise InvalidOutput(f"left a malformed report ({clip(str(error), 200)})") from None
-    if len(report.artifacts) > MAX_ARTIFACTS or len(report.graph_keys) > _MAX_GRAPHS:
+    names = (*report.artifacts, *report.weights_as)
+    if len(names) > MAX_ARTIFACTS or len(report.graph_keys) > _MAX_GRAPHS:
         raise InvalidOutput("reported more files than a job may have")
-    for name in report.artifacts:
+    if len(report.weights_as) > _MAX_GRAPHS:
+        raise InvalidOutput("reported more names for the weights than a job may have")
+    for name in names:
         if not workspace.is_for_artifacts(name):
             raise InvalidOutput(f"reported {name[:200]!r}, which is not the name of an artifact")
     for key in report.graph_keys:

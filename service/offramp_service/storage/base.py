@@ -52,6 +52,10 @@ class Storage(ABC):
         """Store a file that nobody will write to again, under a key that is new or was its own."""
 
     @abstractmethod
+    def copy(self, source: str, key: str) -> None:
+        """Give an object a second key, without sending its bytes again."""
+
+    @abstractmethod
     def delete(self, key: str) -> None:
         """Remove an object, or all those under a key that ends in `/`. None need exist."""
 

@@ -48,6 +48,9 @@ class FolderStorage(Storage):
                 _sync(target)
                 _sync(target.parent)
 
+    def copy(self, source: str, key: str) -> None:
+        self.put_file(key, self._root / source)
+
     def delete(self, key: str) -> None:
         self.check()  # On a disk that is not mounted, every object would seem to be gone already.
         path = self._root / key

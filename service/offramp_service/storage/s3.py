@@ -12,6 +12,7 @@ from xml.etree.ElementTree import ParseError
 
 import urllib3
 from minio import Minio
+from minio.commonconfig import ComposeSource
 from minio.error import MinioException, S3Error
 from minio.helpers import ObjectWriteResult, check_bucket_name
 
@@ -21,6 +22,7 @@ from offramp_service.storage import s3_access
 from offramp_service.storage.base import Entry, Storage
 
 _PART_BYTES = 8 * 2**20
+_COPIED_BYTES = 2**27  # A server may say nothing while it copies, so each request is short.
 _MAX_PARTS = 10_000
 _PARALLEL_PARTS = 3
 _FULL = ("XMinioStorageFull", "XMinioAdminBucketQuotaExceeded", "QuotaExceeded")
@@ -66,6 +68,20 @@ class S3Storage(Storage):
                 content_type=_content_type(key),
                 part_size=max(_PART_BYTES, math.ceil(path.stat().st_size / _MAX_PARTS)),
                 num_parallel_uploads=_PARALLEL_PARTS,
+            )
+        self._confirm(key, result)
+
+    def copy(self, source: str, key: str) -> None:
+        with self._errors():
+            name = self._prefix + source
+            size = self._client.stat_object(bucket_name=self._bucket, object_name=name).size or 0
+            step = max(_COPIED_BYTES, math.ceil(size / _MAX_PARTS))
+            parts = [
+                ComposeSource(self._bucket, name, offset=at, length=min(step, size - at))
+                for at in range(0, size, step)
+            ]
+            result = self._client.compose_object(
+                bucket_name=self._bucket, object_name=self._prefix + key, sources=parts
             )
         self._confirm(key, result)
 

@@ -123,6 +123,10 @@ class Attempt:
             self._write(graph_cache.keep, self._backend, self._job, self._workspace, key)
         for write in self._writes:
             write.result()
+        for name in () if report.failure or self._job.spec.dry_run else report.weights_as:
+            keys = (f"{self._job.draft}{each}" for each in (WEIGHTS, name))
+            self._claim.patiently(partial(self._backend.storage.copy, *keys))
+            self._digests[name] = self._digests[WEIGHTS]
         diverged = scan.result()
         result = Result(
             failure=report.failure,

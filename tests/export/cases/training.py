@@ -111,16 +111,11 @@ def forward_hook():
     return model
 
 
-@case(refused="hard_coded_device", mentions="CUDA")
-class HardCodedCuda(Head):
-    def forward(self, x):
-        return self.head(x * torch.linspace(0, 1, 6).cuda())
-
-
 @case(refused="hard_coded_device", mentions="training.py")
-class CudaFactory(Head):
+class WaitsForCuda(Head):
     def forward(self, x):
-        return self.head(x + torch.ones(6, device="cuda:0"))
+        torch.cuda.synchronize()
+        return self.head(x)
 
 
 @case(normal((2, 5, 6), (3, 5, 6)))

@@ -1,5 +1,6 @@
 """One contract, for every back end."""
 
+import os
 import secrets
 import stat
 from concurrent.futures import ThreadPoolExecutor
@@ -39,6 +40,16 @@ def test_a_stored_file_outlives_its_source(storage, tmp_path, size):
     storage.put_file("big", source)  # As after an answer that was lost.
     source.unlink()
     assert storage.get("big") == data
+
+
+@pytest.mark.parametrize("size", [4, 11 * 2**20])
+def test_a_copy_outlives_its_source(storage, monkeypatch, size):
+    monkeypatch.setattr("offramp_service.storage.s3._COPIED_BYTES", 5 * 2**20)
+    storage.put("a/weights", data := os.urandom(size))
+    storage.copy("a/weights", "a/onnx/data")
+    storage.delete("a/weights")
+
+    assert storage.get("a/onnx/data") == data
 
 
 def test_reading_starts_at_the_offset_and_comes_in_blocks(storage):

@@ -20,10 +20,11 @@ from offramp_export.formats.generate import trials
 from offramp_export.formats.generate.convert import convert
 from offramp_export.formats.generate.settings import for_genai
 from offramp_export.formats.generate.steps import Decoder, Step, steps_of
-from offramp_export.formats.onnx.graph import Graph
+from offramp_export.formats.onnx.graph import Beside, Graph
 from offramp_export.formats.reusable import Reusable, Skeleton
 from offramp_export.manifest import FormatEntry, Ports
 from offramp_export.model.signature import Tensors
+from offramp_export.model.tensors import is_held_narrow
 from offramp_export.reference.artifact import Findings
 from offramp_export.reference.verdict import judge
 from offramp_export.refusal import Refusal, some
@@ -48,8 +49,9 @@ class Folder(Format):
     def files(self) -> list[Path]:
         return [path for step in self.steps for path in self.graph_files(step)]
 
-    def load(self, path: Path) -> Any:
-        return Graphs(self.steps, [open_session(self.graph_files(step)[0]) for step in self.steps])
+    def load(self, path: Path, *, lean: bool = False) -> Any:
+        paths = (self.graph_files(step)[0] for step in self.steps)
+        return Graphs(self.steps, [open_session(each, lean=lean) for each in paths])
 
     def misfit(self, inputs: Tensors) -> None:
         """Every axis of the folder is dynamic."""
@@ -112,6 +114,12 @@ class Generate(Folder, Reusable):
     def files(self) -> list[Path]:
         return [*super().files(), self._genai_config]
 
+    def load_route(self, route: str) -> Any:
+        return self.load_published()
+
+    def load_published(self) -> Any:
+        return self.load(self.path, lean=is_held_narrow(self.model))
+
     def conversions(self) -> Mapping[str, Route]:
         steps, opset = self.steps, self.conversion.options.opset
         return {"dynamo": lambda path: self._write([convert(s, opset) for s in steps], path)}
@@ -129,7 +137,9 @@ class Generate(Folder, Reusable):
         self._graphs = graphs
         path.mkdir(exist_ok=True)
         for step, (graph, _) in zip(self.steps, graphs, strict=True):
-            graph.write(*self.graph_files(step), self.tensors, self.conversion.labels)
+            file, data = self.graph_files(step)
+            beside = Beside(data, data, self.conversion.request.weights)
+            graph.write(file, beside, self.tensors, self.conversion.labels)
         if isinstance(decoder := self.steps[-1], Decoder) and (config := for_genai(decoder)):
             self._genai_config.write_text(json.dumps(config, indent=2))
 

@@ -7,7 +7,6 @@ those that onnxruntime-genai, transformers.js and optimum-onnx look for.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -15,8 +14,8 @@ from torch import Tensor, nn
 
 from offramp.snapshot import prompts
 from offramp.snapshot.options import GENERATE
+from offramp_export.model.on_worker import OnWorker
 from offramp_export.model.signature import Tensors, TensorSpec
-from offramp_export.model.tensors import Float32ForBfloat16
 from offramp_export.refusal import Refusal
 from offramp_export.runtimes.decoding import BATCH, LENGTH, PAST, PAST_SOURCE, SOURCE, TOTAL
 
@@ -42,7 +41,7 @@ class Step(nn.Module):
         self._upcast = upcast
 
     def forward(self, *tensors: Tensor) -> Tensors:
-        with Float32ForBfloat16() if self._upcast else nullcontext():
+        with OnWorker(upcast=self._upcast):
             return self.compute(dict(zip((s.name for s in self.inputs), tensors, strict=True)))
 
     def compute(self, given: Mapping[str, Tensor]) -> Tensors:

@@ -7,7 +7,6 @@ at once and without a cache, and so shares no fault of the cache or the position
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -17,8 +16,8 @@ from torch import Tensor
 
 from offramp.snapshot import prompts
 from offramp_export.formats.generate.steps import filled, past_of
+from offramp_export.model.on_worker import OnWorker
 from offramp_export.model.state import State
-from offramp_export.model.tensors import Float32ForBfloat16
 from offramp_export.reference.artifact import MORE_PRECISION, Findings
 from offramp_export.reference.compare import AverageTolerance, Difference
 from offramp_export.reference.reference import Reference
@@ -80,7 +79,7 @@ def validate(
 def _undisturbed(reference: Reference, expected: Callable[[], Tensor]) -> tuple[Tensor]:
     with (
         State(reference.flat.model),
-        Float32ForBfloat16() if reference.flat.upcast else nullcontext(),
+        OnWorker(upcast=reference.flat.upcast),
     ):
         return (expected(),)
 

@@ -9,13 +9,15 @@ from pathlib import Path
 import onnx_ir as ir
 from msgspec.structs import replace
 
+from offramp.snapshot.format.description import WEIGHTS
 from offramp_export.formats.base import Route
 from offramp_export.formats.onnx import convert
 from offramp_export.formats.onnx.finish import finish
-from offramp_export.formats.onnx.graph import Graph
+from offramp_export.formats.onnx.graph import Beside, Graph
 from offramp_export.formats.onnx.guards import Rejects
 from offramp_export.formats.reusable import REUSE, Reusable, Skeleton
 from offramp_export.manifest import FormatEntry
+from offramp_export.model.tensors import is_held_narrow
 from offramp_export.reference.artifact import Runner
 from offramp_export.reference.extremes import extremes_of, with_infinity
 from offramp_export.reference.verdict import judge
@@ -27,7 +29,7 @@ from offramp_export.trace.conversion import Conversion
 class Onnx(Reusable):
     file = "model.onnx"
     _graph: Graph
-    _packs = True
+    _is_proved_packed = False
 
     def conversions(self) -> Mapping[str, Route]:
         return {name: partial(self._convert, how) for name, how in convert.ROUTES.items()}
@@ -73,20 +75,29 @@ class Onnx(Reusable):
 
     def _write(self, graph: Graph, path: Path) -> None:
         self._graph = graph
-        graph.write(path, self.files()[1], self.tensors, self.conversion.labels)
+        _, own, alias = self.files()
+        beside = Beside(own, alias, self.conversion.request.weights)
+        graph.write(path, beside, self.tensors, self.conversion.labels)
+
+    def files(self) -> list[Path]:
+        return [*super().files(), self.path.with_name(WEIGHTS)]
+
+    @property
+    def _is_lean(self) -> bool:
+        return self._is_proved_packed or is_held_narrow(self.model)
 
     def load(self, path: Path) -> Runner:
         return open_session(path)
 
+    def load_published(self) -> Runner:
+        return open_session(self.path, lean=self._is_lean)
+
     def load_route(self, route: str) -> Runner:
-        # The job that converted the graph ran it packed. Unpacked, a `.data` is only mapped.
-        self._packs = route != REUSE or not self.files()[1].exists()
+        # By the job that converted the graph. Unpacked, external weights are only mapped.
+        self._is_proved_packed = route == REUSE and len(self.written()) > 1
         return self.load_published()
 
-    def load_published(self) -> Runner:
-        return open_session(self.path, packed=self._packs)
-
     def describe(self, entry: FormatEntry, run: Runner) -> FormatEntry:
-        entry = replace(entry, opset=self._graph.opset, checked_packed=self._packs)
+        entry = replace(entry, opset=self._graph.opset, checked_packed=not self._is_lean)
         entry = replace(entry, rejects_nan=self._without_nan or None)
         return super().describe(entry, run)

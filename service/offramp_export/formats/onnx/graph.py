@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 import onnx
@@ -14,13 +15,16 @@ from onnx_ir.tensor_adapters import from_torch_dtype
 from torch import Tensor
 
 from offramp.transport import protobuf
+from offramp_export.cache.digest import bytes_of
 from offramp_export.formats.onnx.sparse import parts_of
+from offramp_export.formats.onnx.stored import StoredWeights
+from offramp_export.internals.widened import as_held
+from offramp_export.model.tensors import PROTOBUF_LIMIT
 from offramp_export.refusal import Refusal
-
-PROTOBUF_LIMIT = 2**31 - 2**24
-"""The bytes of weights and graph that one file holds, with room for the framing."""
+from offramp_export.workspace import stand_in
 
 _PAGE = 2**16  # Aligned so, external data can be mapped on every system.
+_FLOAT = onnx.TensorProto.FLOAT
 _SMALL = 1024  # Shape inference reads only tensors that lie in the graph's own file.
 
 
@@ -31,6 +35,15 @@ class Weight(Struct, frozen=True, array_like=True):
     shape: tuple[int, ...]
     part: str = ""
     """Of a sparse tensor, `indices` or `values`."""
+
+
+class Beside(NamedTuple):
+    """Where the weights go that a graph's own file cannot hold."""
+
+    own: Path
+    alias: Path
+    """The name by which the graph knows `stored`, if that has nearly all of them."""
+    stored: Path | None
 
 
 @dataclass(frozen=True)
@@ -56,32 +69,35 @@ class Graph:
         return int(next(entry.version for entry in self.model.opset_import if not entry.domain))
 
     def write(
-        self, path: Path, beside: Path, tensors: Mapping[str, Tensor], labels: Mapping[str, str]
+        self, path: Path, beside: Beside, tensors: Mapping[str, Tensor], labels: Mapping[str, str]
     ) -> None:
         """Save a complete model. The weights go from their own memory straight to the file.
 
         Protobuf would copy them three times. But a message is only its fields one after another,
         so the initializers can follow the rest of the graph, each with its bytes as last field.
-        Past 2 GB they go to the file `beside`.
         """
-        data = {name: _bytes_of(weight, tensors) for name, weight in self.weights.items()}
         graph = self.model.graph.SerializeToString()
-        external = len(graph) + sum(map(len, data.values())) > PROTOBUF_LIMIT
-        outside = {name: raw for name, raw in data.items() if external and len(raw) > _SMALL}
-        places = _write_external(beside, outside) if outside else {}
+        room = PROTOBUF_LIMIT - len(graph)
+        bound = {name: _tensor_of(weight, tensors) for name, weight in self.weights.items()}
+        casts, places = onnx.GraphProto(), dict[str, _Place]()
+        if sum(tensor.nbytes for tensor in bound.values()) > room:
+            bound = dict(_as_held(bound, casts))
+            places = _put_outside({n: bytes_of(t) for n, t in bound.items()}, beside, room)
 
-        parts: protobuf.Parts = [graph]
-        for name, weight in self.weights.items():
-            header = onnx.TensorProto(name=name, data_type=weight.dtype, dims=weight.shape)
+        # With the casts first, onnxruntime runs each just before the node that needs it.
+        parts: protobuf.Parts = [casts.SerializeToString(), graph]
+        for name, tensor in bound.items():
+            dtype = from_torch_dtype(tensor.dtype)
+            header = onnx.TensorProto(name=name, data_type=dtype, dims=tensor.shape)
             fields: protobuf.Parts = []
             if name in places:
                 header.data_location = onnx.TensorProto.EXTERNAL
-                for key, value in places[name].items():
-                    header.external_data.add(key=key, value=value)
+                for key, value in places[name]._asdict().items():
+                    header.external_data.add(key=key, value=str(value))
             else:
-                fields = protobuf.field(onnx.TensorProto.RAW_DATA_FIELD_NUMBER, [data[name]])
-            tensor = [header.SerializeToString(), *fields]
-            parts += protobuf.field(onnx.GraphProto.INITIALIZER_FIELD_NUMBER, tensor)
+                fields = protobuf.field(onnx.TensorProto.RAW_DATA_FIELD_NUMBER, [bytes_of(tensor)])
+            initializer = [header.SerializeToString(), *fields]
+            parts += protobuf.field(onnx.GraphProto.INITIALIZER_FIELD_NUMBER, initializer)
 
         shell = onnx.ModelProto()
         shell.CopyFrom(self.model)
@@ -92,7 +108,13 @@ class Graph:
             file.writelines(protobuf.field(onnx.ModelProto.GRAPH_FIELD_NUMBER, parts))
 
 
-def _bytes_of(weight: Weight, tensors: Mapping[str, Tensor]) -> memoryview:
+class _Place(NamedTuple):
+    location: str
+    offset: int
+    length: int
+
+
+def _tensor_of(weight: Weight, tensors: Mapping[str, Tensor]) -> Tensor:
     tensor = tensors.get(weight.source)
     if tensor is not None and weight.part:
         tensor = parts_of(tensor)[weight.part]
@@ -107,18 +129,37 @@ def _bytes_of(weight: Weight, tensors: Mapping[str, Tensor]) -> memoryview:
             f"The graph needs {weight.source!r} with the shape {list(weight.shape)}, and the "
             "model has no such tensor.",
         )
-    return tensor.detach().contiguous().view(-1).view(torch.uint8).numpy().data
+    return tensor
 
 
-def _write_external(path: Path, data: Mapping[str, memoryview]) -> dict[str, dict[str, str]]:
-    places = {}
-    with path.open("wb") as file:
-        for name, raw in data.items():
-            file.write(bytes(-file.tell() % (_PAGE if len(raw) > _PAGE else 64)))
-            places[name] = {
-                "location": path.name,
-                "offset": str(file.tell()),
-                "length": str(len(raw)),
+def _as_held(bound: Mapping[str, Tensor], casts: onnx.GraphProto) -> Iterator[tuple[str, Tensor]]:
+    """Each weight in the dtype that it was trained in, and a node in `casts` that widens it."""
+    for name, tensor in bound.items():
+        if (held := as_held(tensor)).dtype == tensor.dtype:
+            yield name, held
+        else:
+            narrow = f"{name}.bfloat16"
+            casts.node.append(onnx.helper.make_node("Cast", [narrow], [name], narrow, to=_FLOAT))
+            yield narrow, held
+
+
+def _put_outside(data: Mapping[str, memoryview], beside: Beside, room: int) -> dict[str, _Place]:
+    """In one file, since that is all that some runtimes fetch. What it lacks must fit `room`."""
+    large = {name: raw for name, raw in data.items() if len(raw) > _SMALL}
+    if not large:
+        return {}
+    if beside.stored:
+        stored = StoredWeights(beside.stored)
+        found = {name: at for name, raw in large.items() if (at := stored.position(raw))}
+        if found and sum(len(data[name]) for name in large.keys() - found.keys()) <= max(room, 0):
+            stand_in(beside.alias, beside.stored)
+            return {
+                name: _Place(beside.alias.name, at, len(data[name])) for name, at in found.items()
             }
+    places = {}
+    with beside.own.open("wb") as file:
+        for name, raw in large.items():
+            file.write(bytes(-file.tell() % (_PAGE if len(raw) > _PAGE else 64)))
+            places[name] = _Place(beside.own.name, file.tell(), len(raw))
             file.write(raw)
     return places

@@ -37,7 +37,7 @@ class Reduced(Format):
             relative_error=(entry.tolerance_used or 0) * self.tolerance.share,
             latency_ms=ours,
             float32_latency_ms=theirs,
-            float32_size=sum(path.stat().st_size for path in self.made_from.written()),
+            float32_size=self.made_from.size(),
         )
         if self.conversion.reference.accepts:
             return replace(entry, tolerance="accept_reduced", tolerance_used=None)

@@ -16,7 +16,7 @@ from typing import Any
 import onnx
 from onnx import numpy_helper
 
-from offramp_export.formats.onnx.graph import PROTOBUF_LIMIT
+from offramp_export.model.tensors import PROTOBUF_LIMIT
 from offramp_export.refusal import Refusal
 from offramp_export.runtimes.onnxruntime import fold_constants
 
