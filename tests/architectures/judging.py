@@ -37,6 +37,8 @@ class Result:
 
 
 class _Here(Apart):
+    runs_if_unproved = True
+
     def run(self, workspace):
         workspace.config.write_text("{}")
         job.run(workspace)

@@ -22,6 +22,9 @@ from tests.snapshots import save
 
 
 class Apart:
+    runs_if_unproved = False
+    """Whether a watched model with no recorded outputs runs its example, as in a first `submit`."""
+
     def __init__(self):
         self._process = None
         self.peak_bytes = 0
@@ -50,7 +53,8 @@ class Apart:
         inventory = Inventory.of(model)
         weights = take.list_weights(inventory, None)
         evidence = Evidence.of(request, inventory, weights, samples, None)
-        evidence = evidence.with_example_run(Inventory.of) if samples is None else evidence
+        if samples is None or (self.runs_if_unproved and not samples.proving(None, any_shape=True)):
+            evidence = evidence.with_example_run(Inventory.of)
         lineage = Lineage(why_none=evidence.problem or "")
         take.save(workspace.snapshot, evidence.added(), inventory, weights, lineage)
         return self.run(workspace)

@@ -140,6 +140,11 @@ class Recorder:
         }
         if self._rows == self._batch:
             return found
+        # The first rows alone would give other scores for pairs of rows, as CLIP's are. With no
+        # outputs, `submit` runs those rows once, which it cannot do to a sharded model.
+        has_pairs = any(t.shape == (self._batch, self._batch) for t in found.values())
+        if has_pairs and not Inventory.of(self._model).is_sharded:
+            return {}
         return {path: t[: self._rows] for path, t in found.items() if t.shape[:1] == (self._batch,)}
 
 

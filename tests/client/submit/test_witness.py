@@ -236,3 +236,21 @@ def test_rank_zero_alone_starts_no_collective_and_a_sharded_model_needs_a_watch(
         assert (status.error.code, "weights.safetensors" in status.artifacts) == ("no_proof", True)
         assert "require_proof=False" in status.error.message
     assert "exporter.watch(model)" in statuses["sharded"].error.message
+
+
+class Contrastive(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.left, self.right = nn.Linear(400, 3), nn.Linear(400, 3)
+
+    def forward(self, x):
+        return self.left(x) @ self.right(x).T
+
+
+def test_a_model_that_compares_the_rows_of_a_large_batch_is_proved(exporter):
+    model = Contrastive().eval()
+    exporter.watch(model, max_bytes=2**16)
+    with torch.no_grad():
+        model(torch.randn(64, 400))
+
+    assert succeeded(exporter.submit(model, **QUICK)).status().proof == "trainer"

@@ -250,3 +250,12 @@ def test_mixtral_exports_with_one_line(tmp_path):
 def test_a_size_as_the_number_of_an_operator(tmp_path, only_route, function):
     only_route("dynamo")
     check(tmp_path, function, torch.randn(4, 2), torch.randn(2, 2), torch.randn(9, 2))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda x: x.diff(2, 1), lambda x: torch.diff(x.long(), dim=0, prepend=x[:1].long() - 1)],
+)
+def test_diff_in_a_trace(tmp_path, only_route, function):
+    only_route("trace")
+    check(tmp_path, function, 9 * torch.randn(4, 5), 9 * torch.randn(1, 5), 9 * torch.randn(7, 5))

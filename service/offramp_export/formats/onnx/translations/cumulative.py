@@ -21,7 +21,7 @@ from offramp_export.formats.onnx.translations.nodes import (
     op,
     size_of,
 )
-from offramp_export.formats.onnx.translations.registry import translates
+from offramp_export.formats.onnx.translations.registry import LEGACY, translates
 
 Combine = Callable[[Sequence[Value], Sequence[Value]], Sequence[Value]]
 
@@ -76,3 +76,14 @@ def _running_extreme(wins: str, x: Value, dim: int) -> tuple[Value, Value]:
 
 translates("aten::cummax")(partial(_running_extreme, "GreaterOrEqual"))
 translates("aten::cummin")(partial(_running_extreme, "LessOrEqual"))
+
+
+def _diff(x: Value, times: int, dim: int, before: Value, after: Value) -> Value:
+    """Transformers calls it in every decoder, to look for packed sequences."""
+    x = op.Concat(*(part for part in (before, x, after) if part is not None), axis=dim)
+    for _ in range(times):
+        x = op.Sub(op.Slice(x, [1], [2**62], [dim]), op.Slice(x, [0], [-1], [dim]))
+    return x
+
+
+LEGACY["aten::diff"] = _diff
