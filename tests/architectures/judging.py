@@ -1,6 +1,7 @@
 """Exports one model in both ways, and judges each file without the pipeline's own comparison."""
 
 import copy
+import signal
 import time
 from dataclasses import dataclass, field
 
@@ -22,6 +23,7 @@ SHAPES = {
     "length": [Size(3, 7), Size(3, 37), Size(3, 150)],
     "picture": [Size(3, 12, zoom=1.5), Size(1, 12, zoom=2)],
 }
+_JUDGING_SECONDS = 100
 _SHARE = 1e-3
 _LAST_DIGITS = 5e-7
 
@@ -78,6 +80,8 @@ def stock(built, folder):
 
 
 def _judge(built, path, seconds):
+    if signal.getitimer(signal.ITIMER_PROF)[0]:  # The exporter's time is over.
+        signal.setitimer(signal.ITIMER_PROF, _JUDGING_SECONDS)
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, 1
     session = onnxruntime.InferenceSession(path, options)
