@@ -76,6 +76,7 @@ def _compare_with_trainer(
         is_read=first.coverage.names,
         names=dict(zip(first.steps, first.outputs, strict=True)),
         is_selection=bool(first.flat.kept),
+        before_steps=prepared.outputs_before.keys(),
     )
     before = applied.before if applied else None
     try:

@@ -129,6 +129,15 @@ def test_two_paths_that_meet_where_they_part_are_told_apart_further_down(tmp_pat
     assert_matches(run, model, torch.randn(30, 2))
 
 
+def test_squeezing_an_axis_that_is_longer_is_a_branch_on_its_size(tmp_path, monkeypatch):
+    monkeypatch.setattr(convert, "ROUTES", {"dynamo": convert.ROUTES["dynamo"]})
+    model = Function(lambda x: x.squeeze(0) * 2)
+    outcome = auto(tmp_path, model, torch.randn(4, 1))
+
+    assert "The files take 'batch' only from 2" in outcome.report.warnings[0]
+    assert_matches(outcome.open(), model, torch.randn(7, 1))
+
+
 def test_an_axis_that_no_route_gets_right_is_fixed_and_reported(tmp_path, monkeypatch):
     monkeypatch.setattr(convert, "ROUTES", {"trace": convert.ROUTES["trace"]})
     outcome = auto(tmp_path, Unrolled(), torch.randn(2, 3, 4))

@@ -89,6 +89,8 @@ class Comparison:
     """The paths of the outputs, by the names that they have in the files."""
     is_selection: bool = False
     """Whether the worker's outputs are only those that the user wants."""
+    before_steps: Collection[str] = ()
+    """The outputs that the worker's model had while its cache was still on."""
 
     def of(self, call: Call, ours: Outputs) -> list[Expected]:
         """The trainer's outputs for a call, if the worker's model gives the same.
@@ -144,7 +146,8 @@ class Comparison:
         elif sample.had_labels and len(paths) == len(ours) and not self.is_selection:
             paths = list(ours) if set(paths) - set(ours) else paths  # From (loss, y) to (y,).
         # A cache is no output of a file.
-        lacking = [p for p in paths if p not in ours and not p.startswith("past_key_values")]
+        known = {*ours, *self.before_steps}
+        lacking = [p for p in paths if p not in known and not p.startswith("past_key_values")]
         if lacking and not (sample.had_labels or self.is_selection):
             raise Differs(f"the outputs {some(lacking)} are missing")
         surplus = [path for path, output in ours.items() if path not in paths and output.dim()]

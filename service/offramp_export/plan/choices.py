@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Generator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from offramp.snapshot.options import AUTO, GENERATE, Axis
 from offramp_export.cache import store
@@ -127,16 +127,20 @@ class _Narrowing:
             free = [name for name in self._order if not is_fixed(chosen.get(name, Axis(name)))]
             sizes = {name: self._sizes[name] for name in free}
             more = limits(failed.refusal.wrong_at, failed.boundaries, sizes, free) or {}
-            if not chosen and more.keys() - self._guessed:
-                yield from self._other_side(failed)
+            if chosen in ({}, self._fixing([self._guessed])) and more.keys() - self._guessed:
+                yield from self._other_side(failed, chosen)
             chosen = combined(chosen, list(more.values()))
 
-    def _other_side(self, failed: Failed) -> Choices:
+    def _other_side(self, failed: Failed, chosen: Mapping[str, Axis]) -> Choices:
         """The side of a branch that pads is often right where there is nothing to pad, too."""
-        usable = [sizes for sizes in failed.refusal.wrong_at if min(sizes.values()) > 1]
-        if usable and failed.refusal.code == "size_dependent_branch":
-            inputs = failed.refusal.inputs
-            yield Choice(self._axes, True, (), inputs, traced_at=usable[0], hurry=self._hurry)
+        own = {name: size for name, size in self._sizes.items() if name not in chosen}
+        # An exporter takes a size of 1 for a rule, and a probe may have it only to be cheap.
+        wrong = sorted(failed.refusal.wrong_at, key=lambda at: 1 in at.values())
+        others = ({n: s if s > 1 else max(own[n], 2) for n, s in at.items()} for at in wrong)
+        sizes = next((each for each in others if each != own), None)
+        if sizes and failed.refusal.code == "size_dependent_branch":
+            choice = replace(self._choice(chosen), counterexamples=failed.refusal.inputs)
+            yield replace(choice, notes=choice.notes if chosen else (), traced_at=sizes)
 
     def _units(self) -> list[list[str]]:
         """The axes in order. The sides of a picture stand or fall together."""

@@ -37,9 +37,17 @@ class SizeIdioms(TorchFunctionMode):
             return args[0] // args[1]
         if func is torch.istft and not kwargs.get("return_complex"):
             return istft(*args, **kwargs)
+        if func in (Tensor.squeeze, torch.squeeze) and args and _is_idle(*args, *kwargs.values()):
+            return args[0]
         if func is Tensor.__getitem__:
             args = args[0], _from_the_start(*args)
         return func(*args, **kwargs)
+
+
+def _is_idle(tensor: Tensor, dim: Any = None, *_: Any) -> bool:
+    """Whether `squeeze` leaves a dynamic axis, as ONNX's does not. That is a branch on its size."""
+    size = tensor.shape[dim] if type(dim) is int and tensor.dim() else None
+    return isinstance(size, SymInt) and size.node.has_hint() and bool(size > 1)
 
 
 def _from_the_start(tensor: Tensor, key: Any) -> Any:
