@@ -55,6 +55,7 @@ def offramp(built, folder):
     seconds = time.process_time() - began
     if outcome.code:
         return Result("refused", f"{outcome.code}: {outcome.message}", seconds)
+    _turn_off_cache(built.model)  # No file returns one.
     result = _judge(built, outcome.path(), seconds)
     result.detail = result.detail or " ".join(outcome.report.warnings)
     return result
@@ -62,9 +63,7 @@ def offramp(built, folder):
 
 def stock(built, folder):
     """With the help that its manual asks for: no cache, and every axis that varies declared."""
-    for module in built.model.modules():
-        if hasattr(getattr(module, "config", None), "use_cache"):
-            module.config.use_cache = False
+    _turn_off_cache(built.model)
     example, other = (built.inputs(size) for size in VALIDATION)
     axes = {
         name: {dim: Dim.AUTO for dim, n in enumerate(tensor.shape) if n != other[name].shape[dim]}
@@ -77,6 +76,12 @@ def stock(built, folder):
         return _judge(built, path, seconds)
     except Exception as error:
         return Result("refused", " ".join(str(error).split())[:200], time.process_time() - began)
+
+
+def _turn_off_cache(model):
+    for module in model.modules():
+        if hasattr(getattr(module, "config", None), "use_cache"):
+            module.config.use_cache = False
 
 
 def _judge(built, path, seconds):
