@@ -23,7 +23,8 @@ from tests.architectures.sweep import EXPORTERS, Records, sweep
 @click.option("--only", type=click.Choice([*EXPORTERS, "build"]), help="Leave the rest for later.")
 @click.option("--processes", default=2)
 @click.option("--page", type=click.Path(path_type=Path), help="Write the table to this file.")
-def main(patterns, folder, sample, seed, again, only, processes, page):
+@click.option("--update", is_flag=True, help="Keep the rows that the page has.")
+def main(patterns, folder, sample, seed, again, only, processes, page, update):
     """Export the architectures that match PATTERNS, such as 'timm/*', or all of them."""
     warm_up()
     gc.freeze()
@@ -38,6 +39,9 @@ def main(patterns, folder, sample, seed, again, only, processes, page):
     # In a random order, a sweep that was stopped is a fair sample too.
     names = random.Random(seed).sample(list(builders), len(builders))[:sample]
     records = Records(folder)
+    kept = list(report.records_in(page.read_text())) if update else []
+    for record in (each for each in kept if not records.path(each.name).exists()):
+        records.save(record)
     for record in map(records.__getitem__, names):
         if record.offramp and record.offramp.outcome in again:
             record.offramp = None
@@ -49,7 +53,7 @@ def main(patterns, folder, sample, seed, again, only, processes, page):
         print(report.line(record), flush=True)
     print(report.totals(done), report.pace(done), sep="\n")
     if page:
-        page.write_text(report.page(done))
+        page.write_text(report.page([records[name] for name in {*names, *(e.name for e in kept)}]))
     if faults := report.faults(done):
         sys.exit("\n".join(faults))
 

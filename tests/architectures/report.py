@@ -1,8 +1,12 @@
 """What a sweep prints, and the page of the docs that it writes."""
 
+import re
 import textwrap
 from collections import Counter
 from importlib.metadata import version
+
+from tests.architectures.judging import Result
+from tests.architectures.sweep import Record
 
 _TITLES = {"transformers": "Transformers", "timm": "timm", "torchvision": "torchvision"}
 
@@ -85,3 +89,20 @@ def _row(record):
     takes = ", ".join(record.offramp.takes if record.offramp else ())
     ours = [f"`{record.name.partition('/')[2]}`", ", ".join(record.inputs), outcome, takes, seconds]
     return f"| {' | '.join([*ours, *cells(record.stock)])} |"
+
+
+def records_in(page):
+    """What `page` has written, but for the reasons."""
+
+    def result(outcome, seconds, takes=""):
+        return Result(outcome, "", float(seconds), re.findall(r"\w+", takes)) if outcome else None
+
+    for library, title in _TITLES.items():
+        section = page.partition(f"\n## {title}\n")[2].partition("\n## ")[0]
+        table, _, others = section.partition("PyTorch did not run")
+        for row in re.findall(r"^\| `(.+) \|$", table, re.MULTILINE):
+            name, inputs, ours, takes, seconds, *stock = map(str.strip, row.split("|"))
+            results = result(ours, seconds, takes), result(*stock)
+            yield Record(f"{library}/{name[:-1]}", "", tuple(inputs.split(", ")), *results)
+        for name in re.findall(r"`(.+?)`", others):
+            yield Record(f"{library}/{name}", "The table says so.")

@@ -28,7 +28,6 @@ class Record:
     name: str
     """As in `transformers/bert`."""
     cannot_run: str = ""
-    cls: str = ""
     inputs: tuple[str, ...] = ()
     offramp: Result | None = None
     stock: Result | None = None
@@ -76,7 +75,7 @@ def sweep(builders, records, exporters, processes):
 def _complete(name, build, records, exporters):
     record = records[name]
     lacking = [each for each in exporters if getattr(record, each) is None]
-    if record.cannot_run or (record.cls and not lacking):
+    if record.cannot_run or (record.inputs and not lacking):
         return
     log = os.open(records.path(name, ".log"), os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
     for stream in (1, 2):
@@ -89,7 +88,7 @@ def _complete(name, build, records, exporters):
     except Exception as error:
         records.save(Record(name, " ".join(str(error).split())[:200] or type(error).__name__))
         return
-    record.cls, record.inputs = type(built.model).__name__, tuple(built.inputs(VALIDATION[0]))
+    record.inputs = tuple(built.inputs(VALIDATION[0]))
     for exporter in lacking:
         setattr(record, exporter, _apart(EXPORTERS[exporter], built))
     records.save(record)

@@ -67,3 +67,14 @@ def test_a_wrong_file_or_a_refusal_of_what_stock_delivers_is_a_fault():
 
     pairs = ("wrong", "wrong"), ("refused", "right"), ("refused", "wrong"), ("right", "refused")
     assert len(report.faults([record(*pair) for pair in pairs])) == 2
+
+
+def test_a_sweep_can_go_on_from_its_page():
+    ours, theirs = Result("right", "", 4, ["batch", "length"]), Result("refused", "", 9)
+    records = [
+        Record("transformers/a-b", "", ("input_ids", "attention_mask"), ours, theirs),
+        Record("transformers/c", "The table says so."),
+        Record("timm/d", "", ("x",), Result("narrow", "", 31)),
+    ]
+
+    assert list(report.records_in(report.page(records))) == records
