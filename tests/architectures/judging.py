@@ -3,7 +3,7 @@
 import copy
 import signal
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import msgspec
 import onnxruntime
@@ -23,6 +23,7 @@ SHAPES = {
     "length": [Size(3, 7), Size(3, 37), Size(3, 150)],
     "picture": [Size(3, 12, zoom=1.5), Size(1, 12, zoom=2)],
 }
+_USUAL = {"batch": {"batch": 3}, "length": {"length": 12}, "picture": {"zoom": 1}}
 _JUDGING_SECONDS = 100
 _SHARE = 1e-3
 _LAST_DIGITS = 5e-7
@@ -90,14 +91,17 @@ def _judge(built, path, seconds):
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, 1
     session = onnxruntime.InferenceSession(path, options)
-    usual = [tensor.shape for tensor in built.inputs(VALIDATION[0]).values()]
+
+    def shapes(size):
+        return [tensor.shape for tensor in built.inputs(size).values()]
+
     result = Result("right", seconds=seconds)
     for axis, sizes in {"example": VALIDATION[:1], **SHAPES}.items():
         answers = []
         for size in sizes:
             torch.manual_seed(1)
             inputs = built.inputs(size)
-            if axis != "example" and [tensor.shape for tensor in inputs.values()] == usual:
+            if axis != "example" and shapes(size) == shapes(replace(size, **_USUAL[axis])):
                 continue
             try:
                 expected = eager(built.model, **inputs)

@@ -222,11 +222,17 @@ def test_sides_that_never_varied_are_fixed_if_their_sizes_get_tangled(tmp_path):
 
 
 def test_only_sides_that_never_varied_get_no_second_attempt_after_a_slow_one(tmp_path, monkeypatch):
-    monkeypatch.setattr(pace, "_SECOND_TRY_SECONDS", 0)
-    x, other = torch.randn(2, 3, 32, 32), torch.randn(2, 3, 16, 24)
+    def fails_for_sides(conversion, dynamo=convert.ROUTES["dynamo"]):
+        graph = dynamo(conversion)
+        assert "height" not in conversion.signature.axes
+        return graph
 
-    assert shapes(auto(tmp_path, Padding(), x)) == {"x": ["batch", "channels", 32, 32]}
-    varied = auto(tmp_path, Padding(), x, check_inputs=[((other,), {})])
+    monkeypatch.setitem(convert.ROUTES, "dynamo", fails_for_sides)
+    monkeypatch.setattr(pace, "_SECOND_TRY_SECONDS", 0)
+    model, x, other = Function(torch.sin), torch.randn(2, 3, 32, 32), torch.randn(2, 3, 16, 24)
+
+    assert shapes(auto(tmp_path, model, x)) == {"x": ["batch", "channels", 32, 32]}
+    varied = auto(tmp_path, model, x, check_inputs=[((other,), {})])
     assert shapes(varied) == {"x": ["batch", "channels", "height", "width"]}
 
 
