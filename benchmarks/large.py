@@ -63,6 +63,9 @@ def _train(rank: int, run: str, step: int, folder: Path, jobs: SimpleQueue[objec
         for parameter in model.parameters():
             parameter.mul_(1 + step / 64)
     with Exporter(run=run, keep_last=1) as exporter:
+        exporter.watch(model)
+        with torch.no_grad():
+            model(**subject.inputs)
         job = exporter.submit(
             model, subject.inputs, step=step, dynamic_axes=subject.axes, formats=_FORMATS
         )
