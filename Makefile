@@ -9,7 +9,7 @@ export ORT_DISABLE_TELEMETRY := 1
 export PATH := $(PATH):$(TOOLS)/bin
 
 .PHONY: demo quick test lint format test-models test-operators test-zoo test-trainers test-compose
-.PHONY: test-architectures test-systems test-serving chaos bench stubs constraints tools
+.PHONY: test-architectures test-systems test-serving test-gpu chaos bench stubs constraints tools
 
 demo: $(VENV)/.server
 	$(BIN)/python examples/demo.py
@@ -26,7 +26,7 @@ SYSTEMS := tests/chaos \
 	$(addprefix tests/export/,generate/test_generate.py test_transformers.py) \
 	$(addprefix tests/project/test_,chart.py install.py limits.py stored.py) \
 	$(addprefix tests/service/,app blobs web api/test_events.py sandbox/test_models.py) \
-	$(addprefix tests/service/worker/test_,conversion.py head_start.py packages.py plugins.py)
+	$(addprefix tests/service/worker/test_,conversion.py packages.py plugins.py)
 
 test: lint tools
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(addprefix --ignore ,$(SYSTEMS))
@@ -72,6 +72,11 @@ test-trainers: $(VENV)/.dev tools $(addsuffix /.installed,.venv-oldest .venv-new
 # Pretrained models' folders, in the programs that people serve them with. It needs Node.js.
 test-serving: $(TOOLS)/optimum/.installed $(TOOLS)/node/.installed
 	$(BIN)/pytest -m serving tests/serving
+
+# They skip where there is no GPU. With DEVICE=cpu, most of them run all the same.
+test-gpu: $(VENV)/.dev
+	$(BIN)/pytest -k 'cuda' tests/client
+	$(BIN)/pytest -m gpu --numprocesses auto --maxprocesses 6 tests/gpu
 
 test-compose: $(VENV)/.dev
 	$(BIN)/pytest -m compose tests/compose

@@ -20,7 +20,6 @@ from benchmarks import (
     cluster,
     environments,
     exports,
-    hashing,
     large,
     models,
     page,
@@ -44,9 +43,6 @@ BENCHMARKS: dict[str, Callable[[bench.Bench], Iterator[results.Row]]] = {
     "steps": uploads.disturbance,
     "bytes": uploads.changed_bytes,
     "upload": uploads.rate,
-    "plumbing": uploads.plumbing,
-    "fetch": uploads.head_start,
-    "hashing": hashing.during_validation,
     "workers": cluster.by_workers,
     "page": page.by_jobs,
     "size": scaling.by_bytes,
@@ -56,9 +52,11 @@ BENCHMARKS: dict[str, Callable[[bench.Bench], Iterator[results.Row]]] = {
     "packages": environments.later_job,
     "generate": serving.generation,
     "int8": serving.int8,
-    "large": large.llama,
+    "large": large.sharded,
+    "7B": large.pushed,
+    "70B": large.on_meta,
 }
-_ON_REQUEST = ("large", "pretrained")
+_ON_REQUEST = ("large", "7B", "70B", "pretrained")
 _FLAGS = {"packages": ["--allowed-packages", environments.PACKAGE]}
 
 

@@ -66,6 +66,8 @@ def nudge(model: nn.Module) -> None:
         for parameter in model.parameters():
             if parameter.requires_grad:
                 parameter.add_(1e-5)
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
 
 
 def settle() -> None:
@@ -75,8 +77,8 @@ def settle() -> None:
 
 
 @contextmanager
-def start(folder: Path, repeats: int, *more_flags: str, module: str = "offramp") -> Iterator[Bench]:
-    """Serve with `python -m module`. Clients that are made from now on use this server."""
+def start(folder: Path, repeats: int, *more_flags: str) -> Iterator[Bench]:
+    """Clients that are made from now on use this server."""
     with socket.create_server(("127.0.0.1", 0)) as a, socket.create_server(("127.0.0.1", 0)) as b:
         address, web_address = (f"127.0.0.1:{each.getsockname()[1]}" for each in (a, b))
     for name in [name for name in os.environ if name.startswith("OFFRAMP_")]:
@@ -87,7 +89,9 @@ def start(folder: Path, repeats: int, *more_flags: str, module: str = "offramp")
     flags = ["--listen", address, "--data-dir", str(folder / "data"), "--log-level", "warning"]
     flags += ["--web-listen", web_address]
     folder.mkdir(parents=True)
-    with subprocess.Popen([sys.executable, "-m", module, "serve", *flags, *more_flags]) as server:
+    with subprocess.Popen(
+        [sys.executable, "-m", "offramp", "serve", *flags, *more_flags]
+    ) as server:
         try:
             while server.poll() is None:
                 with suppress(ServerUnavailable):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,19 @@ import transformers
 from torch import nn
 
 NAMES = ("ResNet-50", "BERT-base", "GPT-2")
+
+_LLAMA_SIZES = (
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+)
+_LLAMAS = {
+    1.1: (2048, 5632, 19, 32, 32),
+    7: (4096, 11008, 32, 32, 32),
+    70: (8192, 28672, 80, 64, 8),
+}
 
 
 @dataclass(frozen=True)
@@ -67,12 +79,9 @@ def build(name: str) -> Subject:
 
 
 def llama(billions: float) -> Subject:
-    """In bfloat16, with the shape of Llama 2 at 7 billion parameters, and else a narrower one."""
-    width, inner, layers = (4096, 11008, 32) if billions == 7 else (2048, 5632, 0)
-    per_layer = 4 * width**2 + 3 * width * inner
-    layers = layers or math.ceil((billions * 1e9 - 2 * 32_000 * width) / per_layer)
-    sizes: dict[str, Any] = {"hidden_size": width, "intermediate_size": inner}
-    config = transformers.LlamaConfig(num_hidden_layers=layers, use_cache=False, **sizes)
+    """In bfloat16. Those of 7 and 70 billion parameters have the shapes of Llama 2."""
+    sizes: dict[str, Any] = dict(zip(_LLAMA_SIZES, _LLAMAS[billions], strict=True))
+    config = transformers.LlamaConfig(use_cache=False, **sizes)
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     inputs = {"input_ids": torch.randint(1, 30_000, (2, 16))}

@@ -36,7 +36,7 @@ def by_bytes(bench: Bench) -> Iterator[Row]:
                 settle()
                 series.append(seconds(partial(send, source, method)))
                 (bench.folder / "bare").unlink()
-    yield Row(row.what, row.ours, "bare stream", streams, 3.5)
+    yield Row(row.what, row.ours, "bare stream", streams, 2.5)
     yield Row(row.what, row.ours, "bare stream, then fsync", synced)
     yield _unpacked(bench)
 

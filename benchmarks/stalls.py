@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -20,8 +21,12 @@ from benchmarks.results import Row, seconds
 from offramp import Exporter
 from offramp.snapshot.weights.topology import Topology
 
-_SPOOLING_SECONDS = 1.5
-_TARGETS = {"BERT-base": 1.15, "ResNet-50": 1.8}
+_ON_CUDA = "Llama 7B on CUDA"
+_TARGETS = {"BERT-base": 1.15, "ResNet-50": 1.8, _ON_CUDA: 1.1}
+_MOST_LOST_SECONDS = 0.05
+
+_Saving = tuple[Callable[[], object], Callable[[], object]]
+"""What waits until the weights may change, and what until they are on the disk."""
 
 
 def _turns(bench: Bench, *actions: Callable[[], float]) -> list[list[float]]:
@@ -29,7 +34,6 @@ def _turns(bench: Bench, *actions: Callable[[], float]) -> list[list[float]]:
 
     def quietly(action: Callable[[], float]) -> float:
         taken = action()
-        time.sleep(_SPOOLING_SECONDS)
         settle()
         return taken
 
@@ -40,9 +44,17 @@ def _turns(bench: Bench, *actions: Callable[[], float]) -> list[list[float]]:
 def _submit(exporter: Exporter, model: nn.Module, **options: Any) -> Callable[[], float]:
     def submit() -> float:
         nudge(model)
-        return seconds(partial(exporter.submit, model, local_only=True, **options))
+        return _stall(exporter, model, options)
 
     return submit
+
+
+def _stall(exporter: Exporter, model: nn.Module, options: dict[str, Any]) -> float:
+    began = time.perf_counter()
+    job = exporter.submit(model, local_only=True, **options)
+    taken = time.perf_counter() - began
+    job.wait()
+    return taken
 
 
 def _copy(model: nn.Module) -> Callable[[], float]:
@@ -89,7 +101,13 @@ def on_cuda(bench: Bench) -> Iterator[Row]:
         return
     with torch.device("cuda"):
         subject = models.llama(7)
-    yield from _beside_a_copy(bench, "Llama 7B on CUDA", subject)
+        batch = {"input_ids": torch.randint(1, 30_000, (4, 512))}
+    with _exporter(bench) as exporter:
+        exporter.watch(subject.model)
+        first = _submit(exporter, subject.model, **subject.options)()
+    yield from _beside_a_copy(bench, _ON_CUDA, subject)
+    yield Row(f"{_ON_CUDA}: a first submit()", [first], "one copy", [_copy(subject.model)()], 2)
+    yield from _in_a_step(bench, _ON_CUDA, subject, batch)
 
 
 def _beside_a_copy(bench: Bench, name: str, subject: models.Subject) -> Iterator[Row]:
@@ -105,44 +123,53 @@ def _beside_a_copy(bench: Bench, name: str, subject: models.Subject) -> Iterator
 
 
 def lost_per_step(bench: Bench) -> Iterator[Row]:
-    """The time in the call and in the wait before the optimizer, and the whole step's."""
     subject = models.build("GPT-2")
-    model, options = subject.model, subject.options
+    return _in_a_step(bench, "GPT-2", subject, subject.inputs)
+
+
+def _in_a_step(
+    bench: Bench, name: str, subject: models.Subject, batch: dict[str, torch.Tensor]
+) -> Iterator[Row]:
+    """The time in the call and in the wait before the optimizer, and the whole step's."""
+    model, on_gpu = subject.model, next(subject.model.parameters()).is_cuda
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-6)
-    on_gpu = torch.cuda.is_available()
     stager = DefaultStager(StagingOptions(on_gpu, True, True, on_gpu))
     blocked: dict[str, list[float]] = {}
 
-    def step(name: str, save: Callable[[], Callable[[], object]]) -> float:
+    def step(way: str, save: Callable[[], _Saving]) -> float:
         began = time.perf_counter()
-        wait = save()
+        await_copy, await_disk = save()
         in_call = time.perf_counter() - began
         optimizer.zero_grad()
-        model(**subject.inputs).logits.square().mean().backward()
-        blocked.setdefault(name, []).append(in_call + seconds(wait))
+        model(**batch).logits.square().mean().backward()
+        blocked.setdefault(way, []).append(in_call + seconds(await_copy))
         optimizer.step()
-        return time.perf_counter() - began
+        next(model.parameters()).flatten()[0].item()  # A GPU has then caught up.
+        taken = time.perf_counter() - began
+        await_disk()
+        return taken
 
-    def with_offramp() -> Callable[[], object]:
-        exporter.submit(model, local_only=True, **options)
-        return exporter._wait_for_copy
+    def with_offramp() -> _Saving:
+        job = exporter.submit(model, local_only=True, **subject.options)
+        return exporter._wait_for_copy, job.wait
 
-    def with_async_save() -> Callable[[], object]:
+    def with_async_save() -> _Saving:
         folder = bench.folder / "checkpoint"
         response: Any = async_save(
             model.state_dict(), checkpoint_id=folder, no_dist=True, async_stager=stager
         )
-        return response.staging_completion.result  # type: ignore[no-any-return]
+        return response.staging_completion.result, response.upload_completion.result
 
     with _exporter(bench) as exporter:
         exporter.overlap(optimizer)
-        ways = {"ours": with_offramp, "theirs": with_async_save, "none": lambda: lambda: None}
+        ways = {"ours": with_offramp, "theirs": with_async_save, "none": lambda: (int, int)}
         ours, theirs, bare = _turns(bench, *(partial(step, *way) for way in ways.items()))
     stager.close()
-    peer = "async_save, staged asynchronously"
-    yield Row("GPT-2: blocked in a step", blocked["ours"][2:], peer, blocked["theirs"][2:])
-    yield Row("GPT-2: a whole step with overlap", ours, peer, theirs)
-    yield Row("GPT-2: a whole step with overlap", ours, "no snapshot", bare)
+    peer, what = "async_save, staged asynchronously", f"{name}: a whole step with overlap"
+    yield Row(f"{name}: blocked in a step", blocked["ours"][2:], peer, blocked["theirs"][2:])
+    yield Row(what, ours, peer, theirs, 1)
+    most = 1 + _MOST_LOST_SECONDS / statistics.median(bare) if on_gpu else None
+    yield Row(what, ours, "no snapshot", bare, most)
 
 
 def with_samples(bench: Bench) -> Iterator[Row]:
@@ -153,7 +180,9 @@ def with_samples(bench: Bench) -> Iterator[Row]:
         with watching.watch(model), torch.no_grad():
             for ids in (torch.randint(1, 30_000, shape) for shape in shapes):
                 model(input_ids=ids, attention_mask=torch.ones_like(ids))
-        submits = partial(plain.submit, **subject.options), watching.submit
-        timed = (partial(seconds, partial(each, model, local_only=True)) for each in submits)
-        written, recorded = _turns(bench, *timed)
+        submits = (
+            partial(_stall, *each)
+            for each in ((plain, model, subject.options), (watching, model, {}))
+        )
+        written, recorded = _turns(bench, *submits)
     yield Row("BERT-base: submit() with samples", recorded, "without", written, 1.1)

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import math
 import multiprocessing
 import os
 import statistics
 import subprocess
 import sys
-import threading
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager, suppress
@@ -26,12 +23,9 @@ from benchmarks.results import Row, seconds
 from offramp import Client, Exporter
 from offramp.config import settings
 from offramp.remote.connection import Connection
-from offramp.transport import chunk_messages
-from offramp.transport.allocator import keep_freed_blocks
 from offramp.upload import delivery
 from offramp.upload.spool import Spool
 from offramp.upload.spool.record import CHUNK_BYTES, Record
-from offramp.v1 import export_pb2 as pb
 
 
 def changed_bytes(bench: Bench) -> Iterator[Row]:
@@ -69,36 +63,9 @@ def rate(bench: Bench) -> Iterator[Row]:
                     settle()
                     series.append(seconds(partial(send, data, method)))
                     target.unlink()
-                ours.append(_in_an_uploader(record)[0])
+                ours.append(_in_an_uploader(record))
     yield Row("Upload of 2 GB", ours, "bare stream", bare, 1 / 0.7)
     yield Row("Upload of 2 GB", ours, "bare stream, then fsync", synced)
-
-
-def plumbing(bench: Bench) -> Iterator[Row]:
-    """What the two modules of `offramp.transport` that exist only for speed save an uploader."""
-    model, costs = models.Stack(200, 1118), defaultdict(list)
-    for _ in range(2 * bench.repeats):
-        for without in ("", "allocator", "chunk_messages"):
-            with _spooled(bench, model) as record:
-                costs[without].append(_in_an_uploader(record, without)[1])
-    ours = costs.pop("")
-    for without, theirs in costs.items():
-        yield Row("Uploader's CPU time for 500 MB", ours, f"without {without}", theirs, 1)
-
-
-def head_start(bench: Bench) -> Iterator[Row]:
-    """From the start of an upload of 1 GB until the job has its snapshot assembled."""
-    model = models.Stack(200, 1581)
-    for link, rate in (("2 Gbit/s", 250e6), ("loopback", math.inf)):
-        times = defaultdict(list)
-        for _ in range(bench.repeats):
-            for without in ("", "head start"):
-                with _spooled(bench, model) as record:
-                    upload, _ = _in_an_uploader(record, without, rate)
-                    timings = Client().job(record.submission.job_id).wait().timings
-                times[without].append(upload + timings["queue"] + timings["rebuild"])
-        what = f"1 GB over {link}, until assembled"
-        yield Row(what, times[""], "without a head start", times["head start"])
 
 
 @contextmanager
@@ -113,41 +80,17 @@ def _spooled(bench: Bench, model: torch.nn.Module) -> Iterator[Record]:
     job.delete()
 
 
-def _in_an_uploader(
-    record: Record, without: str = "", rate: float = math.inf
-) -> tuple[float, float]:
+def _in_an_uploader(record: Record) -> float:
     settle()
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(_upload, record, without, rate).result()
+        return process.submit(_upload, record).result()
 
 
-def _upload(record: Record, without: str, rate: float) -> tuple[float, float]:
-    """The time and the CPU time of the uploader's own code, up to the acknowledgement."""
-    if without != "allocator":
-        keep_freed_blocks()
-    if without == "chunk_messages":
-        vars(chunk_messages)["encode"] = lambda digest, data: pb.PutChunkRequest(
-            digest=digest, data=data
-        ).SerializeToString()
-    if without == "head start":
-        vars(delivery)["_ANNOUNCED_BYTES"] = math.inf
-    wire = threading.Lock()
+def _upload(record: Record) -> float:
+    """The uploader's own code, up to the acknowledgement."""
     entry = Spool(settings.spool_dir()).claim(record.submission)
     assert entry is not None
-    with entry.data.open("rb") as file:
-
-        def read(start: int, size: int) -> bytes:
-            with wire:
-                time.sleep(size / rate)
-            return os.pread(file.fileno(), size, start)
-
-        before = time.process_time()
-        taken = seconds(
-            partial(delivery.deliver, Connection(None, None), record, read, lambda _: None)
-        )
-        used = time.process_time() - before
-    entry.remove()
-    return taken, used
+    return seconds(partial(delivery.send_entry, Connection(None, None), entry, lambda _: None))
 
 
 def disturbance(bench: Bench) -> Iterator[Row]:

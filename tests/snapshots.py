@@ -2,6 +2,7 @@
 
 from offramp.snapshot import take
 from offramp.snapshot.format.description import Captured
+from offramp.snapshot.in_place import InPlace
 from offramp.snapshot.weights.inventory import Inventory
 
 
@@ -9,4 +10,4 @@ def save(folder, model, inputs, options):
     """A snapshot that asks for no proof, as those of the first releases."""
     inventory = Inventory.of(model)
     request = take.Request(Captured(), inputs, options)
-    return take.save(folder, request, inventory, take.list_weights(inventory, None))
+    return InPlace(request, inventory, take.list_weights(inventory, None)).save(folder)

@@ -18,7 +18,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from offramp.config import names, settings
-from offramp.errors import UsageError
+from offramp.errors import OfframpError, UsageError
 from offramp.job import Job
 from offramp.remote.connection import Connection
 from offramp.remote.status import JobError, JobState, JobStatus
@@ -181,7 +181,8 @@ class Exporter:
         `submit(model)` then needs no example and no axes, and the exported files are compared with
         what this very model computed. The recorded batches are sent with each snapshot, and are
         never published. Calls in training mode are not slowed. Nothing is added to the model's
-        checkpoints, pickles or copies.
+        checkpoints, pickles or copies. For a model on a GPU, this also page-locks the memory for
+        its snapshots.
 
         Args:
             model: The model as your validation calls it, with any wrappers.
@@ -202,6 +203,8 @@ class Exporter:
         with self._local.lock:
             kept = self._samples_of(model, method)
             kept.count, kept.max_bytes = samples, max_bytes
+            if any(each.is_cuda for each in model.parameters()):
+                self._prepare_buffer(model)
             return Watch(model, kept)
 
     def overlap(self, optimizer: Optimizer) -> None:
@@ -418,6 +421,13 @@ class Exporter:
             local.session = Session(self._setup, self._buffer_bytes)
             weakref.finalize(self, local.session.close_in_background).atexit = False
         return local.session
+
+    def _prepare_buffer(self, model: nn.Module) -> None:
+        with suppress(OfframpError):  # `submit` will say why.
+            inventory = self._take_stock(model)
+            if self.is_rank_zero or inventory.is_sharded:
+                weights = take.list_weights(inventory, None)
+                self._session().writer.prepare(take.WeightFiles(weights))
 
     def _wait_for_copy(self) -> None:
         if (session := self._local.session) and session.is_open:

@@ -23,6 +23,7 @@ from offramp.remote import artifacts, wire
 from offramp.remote.connection import CALL_SECONDS, Connection
 from offramp.remote.status import Artifact, JobError, JobState, JobStatus
 from offramp.snapshot.format.description import WEIGHTS
+from offramp.transport.meter import Meter
 from offramp.transport.protocol import PROTOCOL
 from offramp.upload.spool import LOST, Spool
 from offramp.upload.spool.record import Outcome, Phase, in_memory
@@ -182,7 +183,8 @@ class Job:
         Args:
             folder: It is created if it is missing.
             names: The files to get, such as `["model.onnx"]`. The default is all.
-            progress: Called with the size in bytes of each piece that arrives.
+            progress: Called with the size in bytes of each piece that arrives. Without it, a long
+                download shows its progress on the standard error.
 
         Returns:
             The folder.
@@ -199,7 +201,8 @@ class Job:
                 "Offramp: job %s is %s, and has only %s.", self.id, status.state, ", ".join(chosen)
             )
         target = Path(folder).expanduser()
-        artifacts.download(self._connection, self.id, chosen, target, progress)
+        with Meter("downloading", sum(each.size for each in chosen.values())) as meter:
+            artifacts.download(self._connection, self.id, chosen, target, progress or meter.advance)
         return target
 
     def read(self, name: str) -> bytes:
@@ -235,7 +238,11 @@ class Job:
         return read_state_dict(WEIGHTS, memory)
 
     def _stream(self, name: str) -> Iterable[bytes]:
-        return artifacts.stream(self._connection, self.id, name, _artifact(self.status(), name))
+        artifact = _artifact(self.status(), name)
+        with Meter("downloading", artifact.size) as meter:
+            for data in artifacts.stream(self._connection, self.id, name, artifact):
+                meter.advance(len(data))
+                yield data
 
     def _call(self, method: str, request: Any, timeout: float = CALL_SECONDS) -> JobStatus:
         return wire.job_status(self._connection.call(method, request, timeout).job)

@@ -123,7 +123,7 @@ def _weights(build):
     except Exception as error:
         if "meta" not in str(error).lower():
             raise
-        return 0  # Its constructor reads a tensor's values.
+        model = build()  # Its constructor reads a tensor's values.
     return sum(each.numel() for each in (*model.parameters(), *model.buffers()))
 
 

@@ -27,13 +27,14 @@ def exporter(client, run_name):
         yield exporter
 
 
-def test_a_worker_fetches_a_large_snapshot_while_it_is_uploaded(start_server, run_name):
+def test_a_large_snapshot_is_published_in_the_file_that_it_was_uploaded_to(start_server, run_name):
     server, weights = start_server(), {"w": torch.randn(12 * 2**20)}
     with Exporter(server.address, token=server.token, run=run_name) as exporter:
         job = succeeded(exporter.submit(None, state_dict=weights, formats=()))
     assert torch.equal(job.state_dict()["w"], weights["w"])
     assert job.status().uploaded_bytes > weights["w"].nbytes
-    assert server.events("job has a head start")
+    (pack,) = server.data_dir.glob("storage/packs/*")
+    assert pack.samefile(f"{job.status().location}weights.safetensors")
 
 
 def test_a_submitted_model_comes_back_in_every_form(exporter, client, tmp_path):

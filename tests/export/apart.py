@@ -12,6 +12,7 @@ import torch
 from offramp.snapshot import take
 from offramp.snapshot.format.description import Lineage
 from offramp.snapshot.format.inputs import Inputs
+from offramp.snapshot.in_place import InPlace
 from offramp.snapshot.weights.inventory import Inventory
 from offramp.submit import arguments
 from offramp.submit.evidence import Evidence
@@ -56,7 +57,7 @@ class Apart:
         if samples is None or (self.runs_if_unproved and not samples.proving(None, any_shape=True)):
             evidence = evidence.with_example_run(Inventory.of)
         lineage = Lineage(why_none=evidence.problem or "")
-        take.save(workspace.snapshot, evidence.added(), inventory, weights, lineage)
+        InPlace(evidence.added(), inventory, weights, lineage).save(workspace.snapshot)
         return self.run(workspace)
 
     def run(self, workspace):

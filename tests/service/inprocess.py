@@ -10,14 +10,14 @@ from contextlib import ExitStack
 import sqlalchemy as sa
 
 from offramp.v1 import export_pb2 as pb
+from offramp_service.api import transfers
 from offramp_service.api.handlers import Handlers
 from offramp_service.api.tokens import Caller, Role
 from offramp_service.backend import open_backend
 from offramp_service.base.settings import ServeSettings
-from offramp_service.blobs import chunks, garbage
+from offramp_service.blobs import chunks
 from offramp_service.db.model import Digest
 from offramp_service.db.schema import jobs
-from offramp_service.storage import layout
 from offramp_service.worker.attempt import Attempt
 from offramp_service.worker.claim import Claim
 from offramp_service.worker.resources import Resources
@@ -40,7 +40,6 @@ class Service:
     def start(self, **options):
         self.backend = self._stack.enter_context(open_backend(self.settings, **options))
         self._resources = Resources(self.settings, self.backend)
-        self.head_starts = self._resources.head_starts
         self._handlers = Handlers(self.settings, self.backend)
 
     def stop(self):
@@ -153,9 +152,9 @@ class Service:
 
     def put(self, data):
         chunk = Digest(digest(data).sha256, len(data))
-        with self.backend.database.write() as tx:
-            if chunks.missing(tx, [chunk]):
-                key = layout.new_chunk(chunk.sha256)
-                garbage.reserve(tx, key)
-                self.backend.storage.put(key, data)
-                chunks.add(tx, chunk, key, 60)
+        with self.backend.database.read() as tx:
+            is_missing = chunks.missing(tx, [chunk])
+        if is_missing:
+            (path := self.backend.scratch.new_path()).write_bytes(data)
+            transfers.store(self.backend, chunk, path, 60)
+            path.unlink()

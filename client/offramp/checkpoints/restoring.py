@@ -17,7 +17,7 @@ from offramp.client import Client
 from offramp.config import names
 from offramp.errors import AuthenticationError, JobNotFound, ServerUnavailable, WaitTimeout
 from offramp.remote.status import JobState
-from offramp.snapshot.format.assemble import assemble_weights
+from offramp.snapshot.format.assemble import Assembly
 from offramp.snapshot.format.description import WEIGHTS
 from offramp.snapshot.format.tensors import read_state_dict
 from offramp.upload.buffers import memory_file
@@ -101,7 +101,7 @@ def has_weights(run: str, client: Client) -> bool:
 def _state_dict(local: Local) -> dict[str, Any]:
     """It is put together in memory, since the spool's disk may well be full."""
     with os.fdopen(memory_file(WEIGHTS), "w+b", buffering=0) as file:
-        assemble_weights(local.parts, file)
+        Assembly(local.parts).write_weights(file)
         return read_state_dict(WEIGHTS, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
 
 

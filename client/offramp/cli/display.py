@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 import msgspec
-from rich import filesize, progress
+from rich import filesize
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
@@ -138,19 +138,6 @@ def marks(status: JobStatus) -> str:
 
 def moment(time: datetime | None) -> str:
     return time.astimezone().strftime("%Y-%m-%d %H:%M:%S") if time else ""
-
-
-def transfer_bar() -> progress.Progress:
-    errors = console(stderr=True)
-    return progress.Progress(
-        progress.TextColumn("{task.description}", markup=False),
-        progress.BarColumn(),
-        progress.DownloadColumn(),
-        progress.TransferSpeedColumn(),
-        console=errors,
-        transient=True,
-        disable=not errors.is_terminal,
-    )
 
 
 def _cell(value: Text | str) -> Text:

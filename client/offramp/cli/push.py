@@ -14,16 +14,16 @@ import click
 from offramp.cli import display
 from offramp.cli.jobs import finish
 from offramp.cli.options import Command, json_option, server_options
+from offramp.client import Client
+from offramp.config import names
 from offramp.errors import ExportFailed, UsageError
+from offramp.remote.connection import Connection
 from offramp.remote.status import JobState, JobStatus
 from offramp.snapshot.format.description import Factory, Transformers
 from offramp.snapshot.options import GENERATE
-from offramp.upload.submission import pushing
 
 if TYPE_CHECKING:
     import torch
-
-    from offramp.job import Job
 
 _INPUT = re.compile(r"(?:(?P<name>\w+)\s*=\s*)?(?P<dtype>\w*)\s*\[(?P<shape>[^\]]*)\]")
 _DIMENSION = re.compile(r"(?:(?P<axis>[A-Za-z_]\w*)\s*=\s*)?(?P<size>\d+)")
@@ -94,28 +94,20 @@ def push(file: Path, **flags: Any) -> None:
     diffusers folder, an index of shards, or a torch.distributed.checkpoint folder. No code is sent,
     and none is loaded.
     """
-    from offramp.client import Client
-    from offramp.exporter import Exporter
+    from offramp.checkpoints import sending
 
-    where = {key: flags[key] for key in ("address", "token", "spool_dir")}
-    exporter = Exporter(run=flags["run"], rank=0, **where)
+    run, connection = names.check_run(flags["run"]), Connection(flags["address"], flags["token"])
+    client = Client(**{key: flags[key] for key in ("address", "token", "spool_dir")})
     checkpoint = _Checkpoint(file, flags)
-    next(Client(**where).statuses(flags["run"]), None)  # An absent server is an error here.
-
-    def submit(options: dict[str, Any]) -> Job:
-        with exporter, pushing():
-            return exporter.submit(None, **options)
-
-    job = submit(checkpoint.options())
-    is_sent = job.status().state is not JobState.PENDING
-    if flags["wait"] and is_sent and checkpoint.losses and checkpoint.lacked(job.wait()):
+    next(client.statuses(run), None)  # An absent server is an error at once.
+    job = client.job(sending.push(connection, run, **checkpoint.options()))
+    if flags["wait"] and checkpoint.losses and checkpoint.lacked(job.wait()):
         job.delete()
-        job = submit(checkpoint.options(whole=True))
-    status = job.status()
-    if flags["wait"] and status.state is not JobState.PENDING:
+        job = client.job(sending.push(connection, run, **checkpoint.options(whole=True)))
+    if flags["wait"]:
         finish(job, None, as_json=flags["as_json"])
-    display.show(status, as_json=flags["as_json"])
-    sys.exit(1 if status.state in (JobState.PENDING, JobState.FAILED) else 0)
+    display.show(status := job.status(), as_json=flags["as_json"])
+    sys.exit(1 if status.state is JobState.FAILED else 0)
 
 
 @click.command("export")

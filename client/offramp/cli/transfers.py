@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import sys
 import time
 from pathlib import Path
@@ -16,6 +15,7 @@ from offramp.config import settings
 from offramp.errors import AuthenticationError, ServerUnavailable, UsageError
 from offramp.remote.connection import Connection
 from offramp.remote.status import JobState
+from offramp.transport.meter import Meter
 from offramp.upload import flush as flushing
 from offramp.upload.spool import Spool
 from offramp.upload.spool.record import Phase, Record
@@ -49,14 +49,11 @@ def download(
         if layout == "triton"
         else names or tuple(status.artifacts)
     )
-    size = sum(artifact.size for name, artifact in status.artifacts.items() if name in chosen)
-    with display.transfer_bar() as bar:
-        progress = functools.partial(bar.advance, bar.add_task(found.id, total=size))
-        if layout == "triton":
-            paths = triton.add_version(found, folder, chosen, progress)
-        else:
-            found.download(folder, names=chosen, progress=progress)
-            paths = [folder / name for name in chosen]
+    if layout == "triton":
+        paths = triton.add_version(found, folder, chosen)
+    else:
+        found.download(folder, names=chosen)
+        paths = [folder / name for name in chosen]
     for warning in status.warnings:
         click.echo(f"Warning: {display.plain(warning, lines=True)}", err=True)
     if as_json:
@@ -135,12 +132,10 @@ def _send(connection: Connection, spool: Spool) -> list[str]:
     """
     denied: dict[str, AuthenticationError] = {}
     records = [r for r in _unsent(spool) if connection.address.is_same(r.submission.address)]
-    with display.transfer_bar() as bar:
-        task = bar.add_task(str(connection.address), total=sum(r.submission.size for r in records))
-        progress = functools.partial(bar.advance, task)
+    with Meter("uploading", sum(record.submission.size for record in records)) as meter:
         began = time.time()
         while records:
-            denied |= flushing.flush(connection, spool, records, progress)
+            denied |= flushing.flush(connection, spool, records, meter.advance)
             records = [record for record in records if record.submission.key not in denied]
             records = [now for r in records if (now := spool.get(r.submission)) and now.is_unsent]
             moved = max([began, *(spool.last_touched(record.submission) for record in records)])

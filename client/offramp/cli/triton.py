@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from offramp.config import names
@@ -37,9 +37,7 @@ def files(job: Job, status: JobStatus, asked: Sequence[str]) -> tuple[str, ...]:
     return *manifest.decode(job.read(manifest.NAME), job.id).needed_by(model), manifest.NAME
 
 
-def add_version(
-    job: Job, repository: Path, chosen: Sequence[str], progress: Callable[[int], object]
-) -> list[Path]:
+def add_version(job: Job, repository: Path, chosen: Sequence[str]) -> list[Path]:
     run = names.check_run(job.status().run)
     home = repository / run
     text = config(run, manifest.decode(job.read(manifest.NAME), job.id))
@@ -48,7 +46,7 @@ def add_version(
     version = home / str(max(taken, default=0) + 1)
     # A running Triton may be polling the folder, and must never see half a version.
     with tempfile.TemporaryDirectory(dir=home, prefix=".") as scratch:
-        draft = job.download(Path(scratch, "version"), names=chosen, progress=progress)
+        draft = job.download(Path(scratch, "version"), names=chosen)
         (draft / chosen[0]).rename(draft / "model.onnx")
         Path(scratch, "config.pbtxt").write_text(text)
         Path(scratch, "config.pbtxt").replace(home / "config.pbtxt")

@@ -30,6 +30,7 @@ from offramp.snapshot.format.description import (
     Factory,
     Lineage,
 )
+from offramp.snapshot.in_place import InPlace
 from offramp.snapshot.weights.inventory import Inventory
 from offramp.submit import arguments
 from offramp.submit.arguments import ExportOptions
@@ -144,7 +145,7 @@ def _snapshot(
         if isinstance(request.architecture, Captured):
             lineage = Lineage(why_none=evidence.problem or "")
         request, inventory, weights = evidence.added(), evidence.inventory, evidence.weights
-    return take.save(workspace.snapshot, request, inventory, weights, lineage)
+    return InPlace(request, inventory, weights, lineage).save(workspace.snapshot)
 
 
 def _convert(workspace: Workspace, description: Description, status: JobStatus) -> Report:

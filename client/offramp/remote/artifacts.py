@@ -51,7 +51,7 @@ def download(
     job_id: str,
     artifacts: Mapping[str, Artifact],
     folder: Path,
-    progress: Callable[[int], object] | None,
+    progress: Callable[[int], object],
 ) -> None:
     """No file in `folder` changes until all have arrived whole."""
     twice = paths.clash(artifacts)
@@ -71,8 +71,7 @@ def download(
             with draft.open("xb") as file:
                 for data in source if twin is draft else _blocks(twin):
                     file.write(data)
-                    if progress is not None:
-                        progress(len(data))
+                    progress(len(data))
         folders.remove_earlier(folder, job_id, but=drafts)
         for name in drafts:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)

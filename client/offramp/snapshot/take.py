@@ -5,7 +5,6 @@ from __future__ import annotations
 import platform
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,7 +14,6 @@ from offramp.snapshot import packages
 from offramp.snapshot.capture import Capturer
 from offramp.snapshot.capture.settings import ModelSettings
 from offramp.snapshot.format import samples, tree
-from offramp.snapshot.format.assemble import assemble
 from offramp.snapshot.format.description import (
     CODE,
     DESCRIPTION,
@@ -106,14 +104,14 @@ class Plan:
         self._others = {name: TensorFile(header_for(t), t) for name, t in tensors.items() if t}
         self.tensor_files = weights.files | self._others
         self.source_files = source_files
-        self._blobs = blobs
+        self.blobs = blobs
         sizes = {name: file.header.file_size for name, file in self.tensor_files.items()}
         self.extents = _end_to_end(sizes | {name: len(blob) for name, blob in blobs.items()})
         self.size = _end(self.extents)
 
     def write(self, memory: memoryview) -> None:
         """Copy all but the weights' values. No later change can reach those parts of `memory`."""
-        for name, blob in self._blobs.items():
+        for name, blob in self.blobs.items():
             self.extents[name].of(memory)[:] = blob
         for name, file in self.tensor_files.items():
             self.extents[name].of(memory)[: len(file.header.encoded)] = file.header.encoded
@@ -214,28 +212,3 @@ def _named_packages(architecture: Architecture | None) -> dict[str, str]:
         case Factory(factory):
             return packages.providing([factory.partition(":")[0].partition(".")[0]])
     return {}
-
-
-def save(
-    folder: Path,
-    request: Request,
-    inventory: Inventory | None,
-    weights: Weights,
-    lineage: Lineage | None = None,
-) -> Description:
-    """Write a snapshot into `folder` as a worker would find it there, with no server between."""
-    files = WeightFiles(weights)
-    planned = plan(request, inventory, files, Capturer(), lambda _: lineage)
-    memory = memoryview(bytearray(planned.size))
-    planned.write(memory)
-    for key, target in files.targets(memory).items():
-        target.copy_(weights.tensors[key].detach())
-    return assemble([{n: _InMemory(e.of(memory)) for n, e in planned.extents.items()}], folder)
-
-
-class _InMemory:
-    def __init__(self, memory: memoryview) -> None:
-        self._memory, self.size = memory, len(memory)
-
-    def read(self, offset: int, length: int) -> memoryview:
-        return self._memory[offset : offset + length]

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from weakref import WeakKeyDictionary
 
 import msgspec
+import torch
 from torch import Tensor
 
 from offramp.snapshot.format.tensorfile import Header
@@ -28,6 +30,11 @@ class BufferWriter:
         """Until the weights may be written to."""
         if self._last is not None:
             self._last.wait()
+
+    def prepare(self, files: WeightFiles) -> None:
+        """Page-lock a buffer now, so that the first snapshot does not hold up training for that."""
+        if device := _gpu_of(files):
+            self._handoff.stock(files.size, partial(pinning.pin, device=device))
 
     def send(
         self,
@@ -67,7 +74,7 @@ class BufferWriter:
         self, buffer: Buffer, files: WeightFiles, overlaps: bool
     ) -> tuple[Copy, Copy | None]:
         tensors = files.weights.tensors
-        if device := next((each.device for each in tensors.values() if each.is_cuda), None):
+        if device := _gpu_of(files):
             pinning.pin(buffer, device)
         buffer.disown()
         memory = buffer.take(files.size)
@@ -86,3 +93,7 @@ class BufferWriter:
         self._handoff.in_background(copy.run)
         self._last = copy
         return copy
+
+
+def _gpu_of(files: WeightFiles) -> torch.device | None:
+    return next((each.device for each in files.weights.tensors.values() if each.is_cuda), None)

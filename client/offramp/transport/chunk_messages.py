@@ -15,7 +15,7 @@ _DATA_TAG = protobuf.tag(_DATA)
 _MAX_LENGTH_BYTES = 4
 
 
-def encode(digest: pb.Digest | None, data: bytes) -> bytes:
+def encode(digest: pb.Digest | None, data: bytes | memoryview) -> bytes:
     rest = pb.PutChunkRequest(digest=digest).SerializeToString()
     return b"".join((*protobuf.field(_DATA, [data]), rest))
 

@@ -128,6 +128,9 @@ class BufferReader:
         self._mapping = mmap.mmap(descriptor, _HEADER + size, prot=mmap.PROT_READ, offset=offset)
         self.memory = memoryview(self._mapping)[_HEADER:]
 
+    def read(self, start: int, size: int) -> memoryview:
+        return self.memory[start : start + size]
+
     @property
     def is_intact(self) -> bool:
         return self._mapping[:_STAMP_BYTES] == self._stamp

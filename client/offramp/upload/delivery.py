@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -17,7 +17,7 @@ from offramp.upload.spool import Entry
 from offramp.upload.spool.record import Chunk, Outcome, Phase, Record
 from offramp.v1 import export_pb2 as pb
 
-Reader = Callable[[int, int], bytes]
+Reader = Callable[[int, int], bytes | memoryview]
 """Gives the snapshot's bytes from an offset, for a length."""
 Progress = Callable[[int], None]
 """Called from any thread with the bytes just sent, or with 0 for any other step forward."""
@@ -97,14 +97,17 @@ def deliver(
         response: pb.CreateJobResponse = connection.call("CreateJob", request)
         return response
 
-    if sum(digest.size for digest in missing) >= _ANNOUNCED_BYTES:
-        # Asking too early lets a worker begin to fetch, and it needs the files' headers first.
-        create_job()
-        firsts = {file[0].sha256 for file in record.chunks.values() if file}
-        missing.sort(key=lambda digest: digest.sha256 not in firsts)
-    for _ in range(_ROUNDS):
+    def send(digests: Iterable[pb.Digest]) -> None:
         with ThreadPoolExecutor(_PARALLEL_CHUNKS) as pool:
-            request.uploaded_bytes += sum(pool.map(put, [chunks[d.sha256] for d in missing]))
+            request.uploaded_bytes += sum(pool.map(put, [chunks[d.sha256] for d in digests]))
+
+    if sum(digest.size for digest in missing) >= _ANNOUNCED_BYTES:
+        # From the files' headers, the server can put the other chunks where it will publish them.
+        firsts = {file[0].sha256 for file in record.chunks.values() if file}
+        send(digest for digest in missing if digest.sha256 in firsts)
+        missing = list(create_job().missing)
+    for _ in range(_ROUNDS):
+        send(missing)
         response = create_job()
         if response.HasField("job"):
             return

@@ -60,6 +60,8 @@ class Moved(_Message, frozen=True):
 
     at: float
     """By `time.monotonic`, which all processes share."""
+    sent_bytes: int
+    """Of the upload that is under way."""
 
 
 class Spooled(_Message, frozen=True):

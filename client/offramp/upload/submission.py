@@ -5,9 +5,7 @@ from __future__ import annotations
 import math
 import time
 import uuid
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Mapping
 from datetime import UTC, datetime, timedelta
 from functools import cache
 from pathlib import Path
@@ -22,7 +20,6 @@ from offramp.snapshot.format.description import Extent
 from offramp.transport.protocol import PROTOCOL
 
 _EPOCH = datetime.fromtimestamp(0, UTC)
-_pushing = ContextVar("pushing", default=False)
 
 
 class Policy(Struct, frozen=True):
@@ -154,7 +151,6 @@ class Launch:
             policy=policy,
             launch=self._id,
             first_step=self._first_step,
-            pushed=_pushing.get(),
             boot=_boot(),
             uptime_ns=uptime_ns,
             protocol=PROTOCOL,
@@ -172,16 +168,6 @@ class Launch:
             # One exporter can outlive a training, as in a notebook whose cell is run again.
             self.begin_at(step)
         self._last_step = step
-
-
-@contextmanager
-def pushing() -> Iterator[None]:
-    """Mark what is submitted inside as a checkpoint from a file, not the state of a trainer."""
-    token = _pushing.set(True)
-    try:
-        yield
-    finally:
-        _pushing.reset(token)
 
 
 @cache

@@ -15,9 +15,9 @@ class ExportServiceStub(object):
     2. PutChunk, for each one that is missing.
     3. CreateJob. If that names missing chunks, go back to step 2.
 
-    Before a large step 2, call CreateJob once too. It creates nothing yet, and
-    an idle worker fetches the chunks as they arrive. Send each file's first one
-    first.
+    In a large step 2, send each file's first chunk and then call CreateJob once.
+    It creates nothing yet, but the server can then write the other chunks
+    straight into the file that it will publish.
 
     Every step can be repeated safely, so a client that lost its connection
     starts again at step 1 and sends only what did not arrive.
@@ -154,9 +154,9 @@ class ExportServiceServicer(object):
     2. PutChunk, for each one that is missing.
     3. CreateJob. If that names missing chunks, go back to step 2.
 
-    Before a large step 2, call CreateJob once too. It creates nothing yet, and
-    an idle worker fetches the chunks as they arrive. Send each file's first one
-    first.
+    In a large step 2, send each file's first chunk and then call CreateJob once.
+    It creates nothing yet, but the server can then write the other chunks
+    straight into the file that it will publish.
 
     Every step can be repeated safely, so a client that lost its connection
     starts again at step 1 and sends only what did not arrive.
@@ -465,9 +465,9 @@ class ExportService(object):
     2. PutChunk, for each one that is missing.
     3. CreateJob. If that names missing chunks, go back to step 2.
 
-    Before a large step 2, call CreateJob once too. It creates nothing yet, and
-    an idle worker fetches the chunks as they arrive. Send each file's first one
-    first.
+    In a large step 2, send each file's first chunk and then call CreateJob once.
+    It creates nothing yet, but the server can then write the other chunks
+    straight into the file that it will publish.
 
     Every step can be repeated safely, so a client that lost its connection
     starts again at step 1 and sends only what did not arrive.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from unittest import mock
 
 import torch
@@ -30,6 +30,10 @@ def inference() -> Iterator[None]:
             autocast_disabled(),
             # GPU code may allow only attention kernels that a CPU lacks. All compute the same.
             mock.patch.object(attention, "_sdpa_kernel", return_value=None),
+            mock.patch.multiple(
+                torch.cuda, synchronize=_idle, empty_cache=_idle, device=nullcontext
+            ),
+            mock.patch.multiple(torch.cuda.nvtx, range_push=_idle, range_pop=_idle, mark=_idle),
             linear_in_weights(),
             arithmetic_remembered(),
             constancy_remembered(),
@@ -37,3 +41,7 @@ def inference() -> Iterator[None]:
             yield
     finally:
         torch.backends.mha.set_fastpath_enabled(fast_path)
+
+
+def _idle(*args: object, **kwargs: object) -> None:
+    """In place of a call to CUDA that changes no result."""

@@ -15,7 +15,7 @@ from offramp_service.backend import Backend
 from offramp_service.base.errors import Outage
 from offramp_service.base.settings import ServeSettings
 from offramp_service.base.versions import versions
-from offramp_service.blobs import chunks
+from offramp_service.blobs import announcements, chunks
 from offramp_service.db import records
 from offramp_service.db.database import Transaction
 from offramp_service.db.model import Job
@@ -67,6 +67,11 @@ class Handlers:
         if isinstance(answer, Job):
             receipts.keep(self._database, self._storage, answer, new)
             return pb.CreateJobResponse(job=self._show(answer))
+        if self._storage.folder:
+            lease_seconds = self._settings.lease_seconds
+            announcements.announce(
+                self._database, self._storage, new.job_id, new.part, lease_seconds
+            )
         return pb.CreateJobResponse(missing=map(responses.digest, answer))
 
     def get_job(self, request: pb.GetJobRequest, _: Caller) -> Message:

@@ -24,10 +24,10 @@ from offramp_service.base.errors import (
     disk_errors,
 )
 from offramp_service.base.settings import ServeSettings
-from offramp_service.blobs import chunks, garbage
+from offramp_service.blobs import chunks, garbage, packs
 from offramp_service.db import records
 from offramp_service.db.model import Digest
-from offramp_service.storage import MissingObject, layout
+from offramp_service.storage import FolderStorage, MissingObject, layout
 
 _TURNS = 6
 """Messages that are read into memory at once. Flow control holds back the other senders."""
@@ -94,7 +94,11 @@ class Transfers:
             await self._receiving(self._check_room)
             while await self._receive(call, chunk):
                 pass
-            await self._storing(self._store, chunk.verify(), chunk.path, call.caller.holder)
+            digest, seconds = chunk.verify(), self._settings.lease_seconds
+            await self._storing(
+                store, self._backend, digest, chunk.path, seconds, call.caller.holder
+            )
+        metrics.RECEIVED_BYTES.inc(digest.size)
         return pb.PutChunkResponse()
 
     async def read_artifact(self, call: Rpc[pb.ReadArtifactRequest]) -> None:
@@ -145,14 +149,23 @@ class Transfers:
                     "Delete old exports or enlarge the disk."
                 )
 
-    def _store(self, digest: Digest, path: Path, holder: str | None) -> None:
-        key = layout.new_chunk(digest.sha256)
-        with self._backend.database.write() as tx:
-            garbage.reserve(tx, key)
-        self._backend.storage.put_file(key, path)
-        with self._backend.database.write() as tx:
-            chunks.add(tx, digest, key, self._settings.lease_seconds, holder)
-        metrics.RECEIVED_BYTES.inc(digest.size)
+
+def store(
+    backend: Backend, digest: Digest, path: Path, lease_seconds: float, holder: str | None = None
+) -> None:
+    """Keep the chunk that is in a file: in its pack if it has a place there, and else by itself."""
+    storage = backend.storage
+    with backend.database.write() as tx:
+        place = packs.place_of(tx, digest) if storage.folder else None
+        key = layout.new_chunk(digest.sha256, place.pack if place else None)
+        garbage.reserve(tx, key)
+    if place:
+        assert isinstance(storage, FolderStorage)
+        packs.put(storage, key, path, place)
+    else:
+        storage.put_file(key, path)
+    with backend.database.write() as tx:
+        chunks.add(tx, digest, key, lease_seconds, holder)
 
 
 def locate(backend: Backend, request: pb.ReadArtifactRequest) -> tuple[str, Digest]:

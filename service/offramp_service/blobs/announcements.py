@@ -1,61 +1,43 @@
-"""Parts whose chunks are still on their way, which lets a worker begin to fetch them.
+"""Parts whose chunks are still on their way, from which each chunk gets its place in a pack.
 
 An announcement is only a hint. It pins nothing, and no job depends on it.
 """
 
 from __future__ import annotations
 
+import secrets
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+
 import msgspec
 import sqlalchemy as sa
 
-from offramp_service.blobs import snapshots
-from offramp_service.db import schema
-from offramp_service.db.database import Transaction
-from offramp_service.db.model import Part
-from offramp_service.db.schema import announcements
-from offramp_service.db.signals import ANNOUNCED
+from offramp.errors import SnapshotError
+from offramp.snapshot.format.assemble import Assembly
+from offramp_service.blobs import chunks, packs, reading, snapshots
+from offramp_service.blobs.packs import Range
+from offramp_service.db.database import Database, Transaction
+from offramp_service.db.model import Digest, Part
+from offramp_service.db.schema import announcements, places
+from offramp_service.storage import Storage
 
-_KEPT_SECONDS = 3600
-
-
-def add(tx: Transaction, job_id: str, part: Part) -> None:
-    row = {"job_id": job_id, "rank": part.rank, "world_size": part.world_size, "worker": None}
-    row |= {"record": msgspec.msgpack.encode(part), "due": tx.now + _KEPT_SECONDS}
-    tx.upsert(announcements, row)
-    tx.topics.add(ANNOUNCED)
+_MOST_RANGES = 64  # Each is a write that waits for the disk.
 
 
-def unattended(tx: Transaction) -> str | None:
-    """The newest job of which every part is announced or there, and that no worker fetches."""
-    told, stored = announcements.c, schema.parts.c
-    ranks = sa.union(
-        sa.select(told.job_id, told.rank),
-        sa.select(stored.job_id, stored.rank).where(stored.job_id.in_(sa.select(told.job_id))),
-    ).subquery()
-    known = sa.select(sa.func.count()).where(ranks.c.job_id == told.job_id).scalar_subquery()
-    query = (
-        sa.select(told.job_id)
-        .where(told.world_size == known)
-        .group_by(told.job_id)
-        .having(sa.func.count(told.worker) == 0)
-        .order_by(sa.func.max(told.due).desc())
-    )
-    return tx.execute(query.limit(1)).scalar()
-
-
-def attend(tx: Transaction, job_id: str, worker: str) -> list[Part]:
-    """Note who fetches the job, and return its parts in order of rank."""
-    of_job = announcements.c.job_id == job_id
-    tx.execute(announcements.update().where(of_job).values(worker=worker))
-    records = tx.execute(sa.select(announcements.c.record).where(of_job)).scalars()
-    announced = [msgspec.msgpack.decode(record, type=Part) for record in records]
-    by_rank = {part.rank: part for part in (*announced, *snapshots.load(tx, job_id))}
-    return [by_rank[rank] for rank in sorted(by_rank)]
-
-
-def fetcher(tx: Transaction, job_id: str) -> str | None:
-    query = sa.select(sa.func.max(announcements.c.worker)).where(announcements.c.job_id == job_id)
-    return tx.execute(query).scalar()
+def announce(database: Database, storage: Storage, job_id: str, part: Part, seconds: float) -> None:
+    """Once every rank is known and its headers are stored, plan the job's pack."""
+    with database.write() as tx:
+        row = {"job_id": job_id, "rank": part.rank, "world_size": part.world_size}
+        row |= {"record": msgspec.msgpack.encode(part), "due": tx.now + seconds}
+        tx.upsert(announcements, row)
+        parts = _parts(tx, job_id, part.world_size)
+    if parts:
+        with suppress(SnapshotError, reading.DamagedChunk), ThreadPoolExecutor(1) as pool:
+            cache = reading.ChunkCache(pool, partial(reading.fetch, database, storage))
+            _plan(database, job_id, parts, Assembly(reading.open_parts(parts, cache)))
 
 
 def stale(tx: Transaction, limit: int) -> list[str]:
@@ -64,4 +46,48 @@ def stale(tx: Transaction, limit: int) -> list[str]:
 
 
 def drop(tx: Transaction, job_id: str) -> None:
-    tx.execute(announcements.delete().where(announcements.c.job_id == job_id))
+    for table in (announcements, places):
+        tx.execute(table.delete().where(table.c.job_id == job_id))
+
+
+def _parts(tx: Transaction, job_id: str, world_size: int) -> list[Part]:
+    """In order of rank. Empty unless all are announced or there, and some are still awaited."""
+    query = sa.select(announcements.c.record).where(announcements.c.job_id == job_id)
+    announced = [msgspec.msgpack.decode(each, type=Part) for each in tx.execute(query).scalars()]
+    by_rank = {part.rank: part for part in (*announced, *snapshots.load(tx, job_id))}
+    is_known = announced and by_rank.keys() == set(range(world_size))
+    return [by_rank[rank] for rank in range(world_size)] if is_known else []
+
+
+def _plan(database: Database, job_id: str, parts: Sequence[Part], assembly: Assembly) -> None:
+    fingerprint, ranges = packs.fingerprint(parts, assembly.header), dict(_ranges(assembly))
+    name = fingerprint + secrets.token_hex(6)
+    with database.write() as tx:
+        planned = sa.select(places.c.pack).where(places.c.job_id == job_id).limit(1)
+        is_repeated = (tx.execute(planned).scalar() or "").startswith(fingerprint)
+        if is_repeated or _parts(tx, job_id, len(parts)) != parts:
+            return
+        missing = chunks.missing(tx, list(ranges))
+        if 2 * sum(digest.size for digest in missing) < assembly.header.file_size:
+            return  # Its chunks would soon be moved out again.
+        tx.execute(places.delete().where(places.c.job_id == job_id))
+        for digest in missing:
+            row = {"sha256": digest.sha256, "size": digest.size, "job_id": job_id, "pack": name}
+            tx.upsert(places, row | {"ranges": msgspec.json.encode(ranges[digest])})
+
+
+def _ranges(assembly: Assembly) -> Iterator[tuple[Digest, list[Range]]]:
+    """Of each chunk that holds nothing but a few stretches of the whole weights."""
+    found: dict[tuple[reading.ChunkedFile, int], list[Range]] = defaultdict(list)
+    for file, position, size, target in assembly.moves():
+        assert isinstance(file, reading.ChunkedFile)
+        for index, span in file.spans(position, size):
+            ranges, new = found[file, index], Range(target, span.stop - span.start)
+            if ranges and sum(ranges[-1]) == target:
+                new = Range(ranges[-1].position, ranges.pop().size + new.size)
+            ranges.append(new)
+            target = sum(new)
+    for (file, index), ranges in found.items():
+        digest = file.digests[index]
+        if len(ranges) <= _MOST_RANGES and sum(each.size for each in ranges) == digest.size:
+            yield digest, ranges

@@ -95,6 +95,14 @@ def drop_damaged(tx: Transaction, sha256: str, key: str) -> None:
     garbage.discard(tx, key)
 
 
+def move(tx: Transaction, digest: Digest, key: str) -> None:
+    """Have a chunk's copy, written under a reserved key, take its place."""
+    if old := locate(tx, [digest]).get(digest):
+        garbage.adopt(tx, key)
+        _update(tx, [digest], key=key)
+    garbage.discard(tx, old or key)
+
+
 def unused(tx: Transaction, limit: int) -> list[tuple[str, str | None]]:
     query = sa.select(chunks.c.sha256, chunks.c.key).where(
         chunks.c.pins == 0, chunks.c.lease_end <= tx.now

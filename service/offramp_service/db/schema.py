@@ -20,7 +20,7 @@ from sqlalchemy import (
     false,
 )
 
-REVISION = "0006"
+REVISION = "0007"
 
 metadata = MetaData()
 
@@ -84,7 +84,18 @@ announcements = Table(
     Column("world_size", Integer, nullable=False),
     Column("record", LargeBinary, nullable=False),
     Column("due", Double, nullable=False),
-    Column("worker", Text),  # The one that fetches the chunks.
+)
+
+# Where a chunk that is yet to arrive will lie. See `blobs.packs`.
+places = Table(
+    "places",
+    metadata,
+    Column("sha256", _Name, primary_key=True),
+    Column("size", BigInteger, nullable=False),
+    Column("job_id", _Name, nullable=False),
+    Column("pack", Text, nullable=False),
+    Column("ranges", LargeBinary, nullable=False),
+    Index("places_by_job", "job_id"),
 )
 
 job_logs = Table(

@@ -13,18 +13,11 @@ CHANNEL = "offramp"
 
 QUEUED = "@queued"
 """A job entered the queue."""
-ANNOUNCED = "@announced"
-"""A job's chunks are on their way."""
 HAPPENED = "@happened"
 """An event was recorded."""
 UNTIDY = "@untidy"
 """There is work for this process's janitor."""
 # Any other topic is the id of a job that became final or lost its worker.
-
-
-def queued_for(worker: str) -> str:
-    """In place of `QUEUED`, for a job on which this worker has a head start."""
-    return f"{QUEUED}:{worker}"
 
 
 class Signals:

@@ -9,10 +9,10 @@ from functools import partial
 from typing import TypeVar
 
 from offramp_service.base.errors import DiskFull
-from offramp_service.blobs import announcements, chunks, garbage, graphs, snapshots
+from offramp_service.blobs import announcements, chunks, garbage, graphs, packs, reading, snapshots
 from offramp_service.db import events, records
 from offramp_service.db.database import Database, Transaction, outages
-from offramp_service.db.model import Job, State
+from offramp_service.db.model import Digest, Job, State
 from offramp_service.db.schema import jobs
 from offramp_service.db.signals import UNTIDY
 from offramp_service.jobs.guard import Guard
@@ -56,6 +56,8 @@ class Janitor:
         with suppress(DiskFull):  # Then deleting must come first.
             self._write(stale)
         self._delete(marked)
+        if any(map(layout.pack_of, marked)):
+            self._shrink_packs()
 
     def write_pointers(self) -> None:
         """Bring the storage's pointers up to date now, without waiting for a sweep."""
@@ -102,6 +104,26 @@ class Janitor:
                 garbage.forget(tx, keys)
                 if len(keys) == _BATCH:
                     tx.topics.add(UNTIDY)
+
+    def _shrink_packs(self) -> None:
+        """A few chunks that never change must not keep a whole model's weights."""
+        for entry in self.storage.entries(f"{layout.PACKS}/"):
+            if match := layout.PACK_KEY.fullmatch(entry.key):
+                self.guard.change(partial(packs.discard_if_unused, name=match["pack"]))
+                with self.database.read() as tx:
+                    stragglers = packs.stragglers(tx, match["pack"], entry.size)
+                for digest in stragglers[:_BATCH]:
+                    with suppress(reading.DamagedChunk):
+                        self._move_out(digest)
+
+    def _move_out(self, digest: Digest) -> None:
+        key = layout.new_chunk(digest.sha256)
+        data = reading.fetch(self.database, self.storage, digest)
+        with self.database.write() as tx:
+            garbage.reserve(tx, key)
+        self.storage.put(key, data)
+        with self.database.write() as tx:
+            chunks.move(tx, digest, key)
 
     def _write(self, stale: _Stale) -> None:
         for pointer, job in stale:

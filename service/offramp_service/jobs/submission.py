@@ -14,7 +14,6 @@ from offramp_service.blobs import announcements, chunks, snapshots
 from offramp_service.db import records
 from offramp_service.db.database import Transaction
 from offramp_service.db.model import Digest, Job, Part, Spec, State
-from offramp_service.db.signals import QUEUED, queued_for
 from offramp_service.jobs.lifecycle import Lifecycle, enqueue
 from offramp_service.runs import arrival, order, ranking
 
@@ -46,7 +45,7 @@ class Upload:
 def submit(
     tx: Transaction, lifecycle: Lifecycle, new: Upload, shard_seconds: float
 ) -> Job | list[Digest]:
-    """Take a part and return its job, or else announce it and return the chunks that it lacks."""
+    """Take a part and return its job, or else the chunks that it lacks."""
     part = new.part
     job = records.find(tx, new.job_id)
     check_code(part.has_code or bool(job and job.has_code), new.may_send_code)
@@ -60,7 +59,6 @@ def submit(
         return answer
 
     if missing := chunks.missing(tx, part.digests, new.holder):
-        announcements.add(tx, new.job_id, part)
         return missing
     job = _describe(tx, job, new)
     if part.skip_reason:
@@ -83,18 +81,10 @@ def submit(
         return job
     if job.is_whole:
         lifecycle.skip_superseded(tx, enqueue(tx, job))
-        _wake_only_fetcher(tx, job)
+        announcements.drop(tx, job.id)
         return records.resolve(tx, job.id)
     due = tx.now + shard_seconds
     return records.update(tx, job, state=State.PENDING, error=None, finish_time=None, due=due)
-
-
-def _wake_only_fetcher(tx: Transaction, job: Job) -> None:
-    """Should that worker be busy or gone, the others find the ticket at their next poll."""
-    if worker := announcements.fetcher(tx, job.id):
-        tx.topics.remove(QUEUED)
-        tx.topics.add(queued_for(worker))
-    announcements.drop(tx, job.id)
 
 
 def check_code(has_code: bool, allowed: bool) -> None:

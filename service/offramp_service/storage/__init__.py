@@ -8,7 +8,7 @@ from offramp_service.base.settings import Settings
 from offramp_service.storage.base import Entry, MissingObject, Storage
 from offramp_service.storage.folder import FolderStorage
 
-__all__ = ["Entry", "MissingObject", "Storage", "open_storage"]
+__all__ = ["Entry", "FolderStorage", "MissingObject", "Storage", "open_storage"]
 
 
 def open_storage(settings: Settings) -> Storage:

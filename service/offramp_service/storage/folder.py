@@ -7,7 +7,7 @@ import fcntl
 import os
 import shutil
 import stat
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -18,6 +18,7 @@ from offramp_service.storage.base import BLOCK_BYTES, Entry, Storage
 from offramp_service.storage.layout import RUNS
 
 _WHAT = "its storage folder"
+_FICLONE = 0x40049409
 _CANNOT_LINK = (errno.EXDEV, errno.EPERM, errno.EOPNOTSUPP, errno.EEXIST, errno.EMLINK)
 
 
@@ -50,6 +51,28 @@ class FolderStorage(Storage):
 
     def copy(self, source: str, key: str) -> None:
         self.put_file(key, self._root / source)
+
+    def fill(self, key: str, pieces: Iterable[tuple[int, bytes]]) -> None:
+        """Write bytes at their positions in an object, which others may be filling too."""
+        with disk_errors(_WHAT):
+            path = self._make_way(key)
+            # With a later fsync instead, an NFS client may write whole pages, over another's bytes.
+            flags = os.O_WRONLY | os.O_CREAT | os.O_DSYNC
+            with os.fdopen(os.open(path, flags, 0o600), "wb") as file:
+                for position, data in pieces:
+                    file.seek(position)
+                    file.write(data)
+            _sync(path.parent)
+
+    def link(self, key: str, path: Path) -> None:
+        """Make a new path a name of the object itself, if the file system can."""
+        with suppress(OSError):
+            os.link(self._root / key, path)
+
+    def clone(self, key: str, path: Path) -> None:
+        """Make a new file share the object's blocks until it changes, if the file system can."""
+        with suppress(OSError), (self._root / key).open("rb") as source, path.open("xb") as file:
+            fcntl.ioctl(file, _FICLONE, source.fileno())
 
     def delete(self, key: str) -> None:
         self.check()  # On a disk that is not mounted, every object would seem to be gone already.

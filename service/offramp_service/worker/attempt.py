@@ -16,7 +16,6 @@ import msgspec
 from msgspec.structs import replace
 
 from offramp.errors import SnapshotError
-from offramp.snapshot.format.assemble import assemble
 from offramp.snapshot.format.description import FILES, WEIGHTS, Description
 from offramp.snapshot.format.divergence import first_diverged_in
 from offramp_export import manifest
@@ -27,18 +26,19 @@ from offramp_service.base import metrics
 from offramp_service.base.errors import DiskFull, Outage, disk_errors
 from offramp_service.base.scratch import remove_tree
 from offramp_service.base.settings import Settings
-from offramp_service.blobs import chunks, snapshots
+from offramp_service.blobs import chunks
+from offramp_service.blobs.reading import DamagedChunk
 from offramp_service.db import records
-from offramp_service.db.model import Digest, Job, Part, Result, State
+from offramp_service.db.model import Digest, Job, Result, State
 from offramp_service.jobs import lineage, manifests, pools
 from offramp_service.jobs.reindex.survey import lacking
 from offramp_service.sandbox import Outcome
 from offramp_service.storage.layout import MANIFEST
-from offramp_service.worker import graph_cache, sources
+from offramp_service.worker import graph_cache
 from offramp_service.worker.claim import Claim, Halted
-from offramp_service.worker.digests import Digests
 from offramp_service.worker.packages.environments import Provision
 from offramp_service.worker.resources import Resources
+from offramp_service.worker.snapshot import StoredSnapshot, TooLarge
 
 _THREADS = 4
 _POLL_SECONDS = 0.1
@@ -74,7 +74,6 @@ class Attempt:
         self._provision = Provision()
         self._workspace = Workspace(backend.scratch.new_path())
         self._pool = ThreadPoolExecutor(_THREADS, thread_name_prefix="transfer")
-        self._hasher = Digests(self._pool, flush=backend.storage.folder is not None)
         self._digests: dict[str, Future[Digest]] = {}
         self._writes: list[Future[None]] = []
 
@@ -91,12 +90,14 @@ class Attempt:
         if not self._claim.patiently(partial(self._backend.guard.change, self._claim.held)):
             raise Halted
         try:
-            description = self._assemble(cleanup)
+            snapshot = StoredSnapshot(self._backend, self._job, self._claim, self._pool)
+            self._set_up(snapshot.needs(), cleanup)
+            description = snapshot.write(self._workspace.snapshot, self._settings.job_input_bytes)
         except SnapshotError as error:
             return Result(Failure("bad_snapshot", str(error)), "rebuild")
-        except sources.TooLarge as error:
+        except TooLarge as error:
             return Result(Failure("too_large", str(error)), "rebuild")
-        except sources.DamagedChunk as error:
+        except DamagedChunk as error:
             if error.key:
                 with self._backend.database.write() as tx:
                     chunks.drop_damaged(tx, error.digest.sha256, error.key)
@@ -146,20 +147,6 @@ class Attempt:
         )
         return result if self._job.spec.dry_run else self._seal(result, description, report)
 
-    def _assemble(self, cleanup: ExitStack) -> Description:
-        parts, keys = self._claim.patiently(self._locate)
-
-        def load(digest: Digest) -> bytes:
-            fetch = partial(sources.fetch, self._backend.storage, digest, keys.get(digest))
-            return self._claim.patiently(fetch)
-
-        files = sources.open_parts(parts, sources.ChunkCache(self._pool, load))
-        self._set_up(sources.needs(files[0]), cleanup)
-        sources.check_size(files, self._settings.job_input_bytes)
-        folder = self._workspace.snapshot
-        begun = self._resources.head_starts.take(parts, folder, self._claim.check)
-        return begun or assemble(files, folder)
-
     def _set_up(self, needs: pools.Needs, cleanup: ExitStack) -> None:
         own = self._resources.pool
         if any(own.misfit(needs)) and self._job.pool != own.name:
@@ -176,13 +163,6 @@ class Attempt:
         else:
             cleanup.callback(remove_tree, self._workspace.root)
             self._workspace.create()
-
-    def _locate(self) -> tuple[list[Part], dict[Digest, str]]:
-        with self._backend.database.read() as tx:
-            parts = snapshots.load(tx, self._job.id)
-            if not parts:
-                raise Halted  # Cancelled and deleted since we claimed it.
-            return parts, chunks.locate(tx, (each for part in parts for each in part.digests))
 
     def _brief(self, description: Description) -> None:
         """Give the job's process its settings, and what the run's earlier jobs have left."""
@@ -207,7 +187,7 @@ class Attempt:
             return Outcome(Report(self._job.verdict, "rebuild"), "")
         standby = self._provision.standby
         run = standby.run if standby else partial(self._resources.sandbox.run, self._workspace)
-        outcome = run(self._keep_going)
+        outcome = run(self._claim.keep_going)
         if outcome.stopped:
             raise Halted
         failure = outcome.report.failure
@@ -216,11 +196,6 @@ class Attempt:
         elif failure.code == DISK_FULL or shutil.disk_usage(self._workspace.root).free < FULL_BYTES:
             raise DiskFull("The server's disk is full: there is no room in its data folder.")
         return dataclasses.replace(outcome, report=self._provision.told_in(outcome.report))
-
-    def _keep_going(self, stage: str) -> bool:
-        if stage == "validate" and not self._job.spec.dry_run:
-            self._hasher.look_ahead(self._workspace)
-        return self._claim.keep_going(stage)
 
     def _inherit(self, description: Description) -> lineage.Inherited:
         with self._backend.database.read() as tx:
@@ -233,7 +208,7 @@ class Attempt:
     def _publish(self, folder: Path, name: str) -> None:
         """Begin to hash and to store a file."""
         if not self._job.spec.dry_run:
-            self._digests[name] = self._hasher.of(folder / name)
+            self._digests[name] = self._pool.submit(_digest, folder / name)
             self._write(self._backend.storage.put_file, f"{self._job.draft}{name}", folder / name)
 
     def _write(self, action: Callable[..., None], *arguments: object) -> None:
@@ -258,3 +233,8 @@ class Attempt:
         }
         metrics.PUBLISHED_BYTES.inc(sum(digest.size for digest in artifacts.values()))
         return replace(result, artifacts=artifacts)
+
+
+def _digest(path: Path) -> Digest:
+    with path.open("rb", buffering=0) as file:
+        return Digest(hashlib.file_digest(file, "sha256").hexdigest(), file.tell())

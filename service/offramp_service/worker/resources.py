@@ -1,4 +1,4 @@
-"""Where a worker's jobs run: its pool, sandboxes, environments and head starts."""
+"""Where a worker's jobs run: its pool, sandboxes and environments."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ from typing import Any
 from offramp_service.backend import Backend
 from offramp_service.base.settings import Settings
 from offramp_service.sandbox import Limits, Sandbox
-from offramp_service.worker.head_start import HeadStarts
 from offramp_service.worker.packages.environments import Environments
 from offramp_service.worker.packages.own import own_pool
 
@@ -20,9 +19,6 @@ class Resources:
         self.sandbox = Sandbox(limits, private=private)
         self._bare = Sandbox(limits, private=private, entry_module="offramp_service.entry.bare")
         self.environments = Environments(settings, self.pool, backend.scratch, self._bare)
-        # It comes on top of the slots' own snapshots.
-        ahead_bytes = settings.job_input_bytes and settings.job_input_bytes // 4
-        self.head_starts = HeadStarts(backend, self.pool, ahead_bytes)
 
     def warm_up(self) -> None:
         """Begin to, in the background."""
@@ -31,7 +27,6 @@ class Resources:
             self._bare.start()
 
     def close(self) -> None:
-        self.head_starts.drop()
         self.sandbox.close()
         self._bare.close()
         self.environments.close()

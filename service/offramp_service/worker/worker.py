@@ -23,7 +23,7 @@ from offramp_service.base.versions import versions
 from offramp_service.db import records
 from offramp_service.db.database import Transaction, outages
 from offramp_service.db.model import Job, Result
-from offramp_service.db.signals import ANNOUNCED, QUEUED, queued_for
+from offramp_service.db.signals import QUEUED
 from offramp_service.jobs import lifecycle, workers
 from offramp_service.sandbox import SandboxError
 from offramp_service.worker.attempt import Attempt, Misplaced, Premature
@@ -32,7 +32,6 @@ from offramp_service.worker.recovery import Recovery
 from offramp_service.worker.resources import Resources
 
 _SLOT_SECONDS = 2
-_LOOK_AHEAD_SECONDS = 2
 _REST_SECONDS = 5
 _HAND_BACK_SECONDS = 10
 
@@ -58,7 +57,6 @@ class Worker:
         self._slots = threading.Semaphore(settings.workers)
         self._claims: dict[str, Claim] = {}
         self._draining = False
-        self._looking_ahead = Periodic("head start", _LOOK_AHEAD_SECONDS, self._look_ahead)
         self._cleanup = ExitStack()
 
     def start(self) -> None:
@@ -76,17 +74,11 @@ class Worker:
         patiently(join, self._settings.startup_seconds)
         self._cleanup.callback(recovery.leave)
         self._cleanup.callback(self._database.queue.stop_consuming)
-        for topic, callback in (
-            (QUEUED, self._wake),
-            (queued_for(self._identity.id), self._wake),
-            (ANNOUNCED, self._looking_ahead.wake),
-        ):
-            self._cleanup.enter_context(self._database.signals.listening(topic, callback))
+        self._cleanup.enter_context(self._database.signals.listening(QUEUED, self._wake))
         interval = min(2.0, self._identity.timeout_seconds / 5)
         for task in (
             Periodic("heartbeat", interval, recovery.beat),
             Periodic("recovery", interval, recovery.rescue),
-            self._looking_ahead,
         ):
             task.start()
             self._cleanup.callback(task.stop)
@@ -110,16 +102,9 @@ class Worker:
         while self._claims and time.monotonic() < deadline and not hurry.wait(0.05):
             pass
 
-    @property
-    def _has_room(self) -> bool:
-        return not self._draining and len(self._claims) < self._identity.slots
-
     def _wake(self) -> None:
-        if self._has_room:
+        if not self._draining and len(self._claims) < self._identity.slots:
             self._database.queue.wake(self._identity.pool)
-
-    def _look_ahead(self) -> None:
-        self._resources.head_starts.tend(self._identity.id, may_begin=self._has_room)
 
     def _wake_soon(self) -> None:
         """DBOS counts a slot as free some moments after we return, and then waits for its poll."""
@@ -144,7 +129,6 @@ class Worker:
                         self._end(claim, self._attempt(job, claim, cleanup))
         finally:
             del self._claims[ticket]
-            self._looking_ahead.wake()
             threading.Thread(target=self._wake_soon, daemon=True).start()
 
     def _get_slot(self, claim: Claim) -> bool:

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from offramp import SnapshotError
 from offramp.snapshot.format import tree
-from offramp.snapshot.format.assemble import assemble
+from offramp.snapshot.format.assemble import Assembly
 from offramp.snapshot.format.tensors import load_state_dict
 
 quick = settings(derandomize=True, deadline=None, database=None, max_examples=200)
@@ -40,7 +40,7 @@ def part(arrays, **description):
 
 def assembled(*parts):
     with tempfile.TemporaryDirectory() as folder:
-        assemble([{name: Bytes(data) for name, data in p.items()} for p in parts], Path(folder))
+        Assembly([{n: Bytes(data) for n, data in p.items()} for p in parts]).write(Path(folder))
         return load_state_dict(Path(folder, "weights.safetensors"))
 
 

@@ -6,7 +6,8 @@ from types import SimpleNamespace
 
 import torch
 
-from offramp.submit import pinning
+from offramp import Exporter
+from offramp.submit import buffer_writer, pinning
 
 
 def test_a_buffer_is_pinned_and_unpinned_on_the_tensors_device_on_any_thread(monkeypatch):
@@ -31,3 +32,14 @@ def test_a_buffer_is_pinned_and_unpinned_on_the_tensors_device_on_any_thread(mon
         thread.join()
 
     assert calls == [3, 3]
+
+
+def test_the_buffer_that_watching_pins_is_the_one_that_the_first_snapshot_uses(monkeypatch):
+    pinned, model = [], torch.nn.Linear(4, 4)
+    monkeypatch.setattr(buffer_writer, "_gpu_of", lambda files: torch.device("cuda"))
+    monkeypatch.setattr(pinning, "pin", lambda buffer, device: pinned.append(buffer))
+    with Exporter(run="pinned", keep_local=1) as exporter:
+        exporter._prepare_buffer(model)
+        exporter.submit(model, torch.ones(1, 4), local_only=True)
+    ahead, used = pinned
+    assert ahead is used

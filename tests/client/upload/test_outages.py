@@ -81,6 +81,33 @@ def trainer(body, run):
     return subprocess.Popen([sys.executable, "-c", script], text=True, **pipes)
 
 
+def test_a_snapshot_that_the_server_takes_at_once_is_never_written_on_the_node(up, run_name):
+    with Exporter(run=run_name) as exporter:
+        succeeded(submit(exporter, 0))
+        (uploader,) = uploaders()
+        before = uploader.io_counters().write_bytes
+        succeeded(submit(exporter, 1))
+        assert uploader.io_counters().write_bytes - before < SNAPSHOT_BYTES / 10
+    assert arrived(run_name) == [0, 1]
+
+
+@pytest.mark.parametrize("event", ["nothing", "another snapshot", "SIGTERM"])
+def test_one_that_the_server_keeps_waiting_goes_to_the_spool(up, run_name, event):
+    with Exporter(run=run_name) as exporter:
+        succeeded(submit(exporter, 0))
+        up.freeze()
+        submit(exporter, 1)
+        steps = [1, 2] if event == "another snapshot" else [1]
+        if event == "SIGTERM":
+            eventually(Spool(settings.spool_dir()).records)
+            uploaders()[0].terminate()
+        for step in steps[1:]:
+            submit(exporter, step)
+        eventually(lambda: [each.submission.step for each in spooled()] == steps)
+        up.thaw()
+    assert arrived(run_name) == [0, *steps]
+
+
 def test_with_a_wrong_token_close_returns_and_flush_sends_later(up, run_name, caplog):
     with Exporter(run=run_name, token="a-wrong-token") as exporter:
         jobs = [submit(exporter, step) for step in range(2)]
@@ -237,11 +264,13 @@ def cut_off(up, run_name):
         data = settings.spool_dir() / "v1" / "live" / f"{job_id}.0" / "data"
         data.parent.mkdir()
         os.mkfifo(data)  # Opening it blocks, which holds the uploader at this point.
+        up.freeze()  # Or it would not need the spool.
         uploader.resume()
         eventually(data.with_name("record").exists)
         process.send_signal(signal.SIGSTOP)
         uploader.kill()
         eventually(lambda: is_gone(uploader))
+        up.thaw()
         data.unlink()
         data.write_bytes(b"half a snapshot")
         yield process, Client().job(job_id)

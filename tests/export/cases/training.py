@@ -111,11 +111,19 @@ def forward_hook():
     return model
 
 
-@case(refused="hard_coded_device", mentions="training.py")
+@case()
 class WaitsForCuda(Head):
     def forward(self, x):
+        with torch.cuda.nvtx.range("head"), torch.cuda.device(x.device):
+            y = self.head(x)
         torch.cuda.synchronize()
-        return self.head(x)
+        return y
+
+
+@case(refused="hard_coded_device", mentions="training.py")
+class AsksCuda(Head):
+    def forward(self, x):
+        return self.head(x) * torch.cuda.get_device_capability()[0]
 
 
 @case(normal((2, 5, 6), (3, 5, 6)))

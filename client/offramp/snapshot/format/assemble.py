@@ -8,13 +8,14 @@ from __future__ import annotations
 import itertools
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import BinaryIO, Protocol
+from typing import BinaryIO, NamedTuple, Protocol
 
-import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from offramp.errors import SnapshotError
 from offramp.snapshot.format.description import (
@@ -34,7 +35,6 @@ from offramp.snapshot.format.description import (
 from offramp.snapshot.format.tensorfile import Entry, Header, Structure, lay_out, read_header
 
 _STRIDE = 8 * 2**20
-_MAX_TIE_FACTOR = 256
 
 
 class Source(Protocol):
@@ -57,6 +57,14 @@ class _Piece:
     frame: tuple[int, ...]
     corner: tuple[int, ...]
 
+    @property
+    def start(self) -> int | None:
+        """Where it begins among the tensor's bytes, if it is one stretch of them."""
+        if self.entry.shape[1:] != self.frame[1:]:
+            return None
+        row = math.prod(self.frame[1:]) * self.entry.itemsize
+        return row * self.corner[0] if self.corner else 0
+
 
 @dataclass
 class _Tensor:
@@ -65,48 +73,72 @@ class _Tensor:
     pieces: list[_Piece] = field(default_factory=list)
 
 
-def assemble(parts: Sequence[Mapping[str, Source]], folder: Path) -> Description:
-    """Write the snapshot whose files, by rank and name, are `parts`.
+class Move(NamedTuple):
+    """A stretch of a rank's file, and where it goes in the whole weights."""
 
-    The folder gets `snapshot.json`, a `weights.safetensors` with every key whole, and the extras,
-    the samples, the code and the files to publish if there are any.
-    """
-    with (folder / WEIGHTS).open("w+b", buffering=0) as weights:
-        description = assemble_weights(parts, weights)
-    first = parts[0]
-    if isinstance(description.architecture, Captured) and CODE not in first:
-        raise SnapshotError(f"The snapshot describes a captured model, but has no {CODE}.")
-
-    for name in first.keys() & {EXTRAS, CODE, *filter(is_sample_file, first)}:
-        if name != CODE:
-            read_header(name, first[name].size, first[name].read)
-        with (folder / name).open("wb") as file:
-            _copy(first[name], 0, first[name].size, file.fileno(), 0)
-    for index, name in enumerate(description.files):
-        if (source := first.get(published_file(index))) is None:
-            raise SnapshotError(f"The snapshot has no {published_file(index)}, for {name}.")
-        (target := folder / FILES / name).parent.mkdir(parents=True, exist_ok=True)
-        with target.open("wb") as file:
-            _copy(source, 0, source.size, file.fileno(), 0)
-    (folder / DESCRIPTION).write_bytes(description.encode())
-    return description
+    source: Source
+    position: int
+    size: int
+    target: int
 
 
-def assemble_weights(parts: Sequence[Mapping[str, Source]], file: BinaryIO) -> Description:
-    """Write the weights alone, into a file that can be read too."""
-    descriptions = [_describe(part, rank) for rank, part in enumerate(parts)]
-    stale = any(each.samples_are_stale for each in descriptions)
-    description = msgspec.structs.replace(descriptions[0], shards={}, samples_are_stale=stale)
-    tensors: dict[str, _Tensor] = {}
-    pieces = [
-        piece
-        for rank, part in enumerate(parts)
-        for piece in _collect(part, rank, descriptions[rank].shards, tensors)
-    ]
-    for key, tensor in tensors.items():
-        _check_coverage(key, tensor)
-    _write_weights(file, _lay_out(tensors, description), pieces, description.ties)
-    return description
+class Assembly:
+    """Of the files that are `parts`, by rank and name. Making one reads only their headers."""
+
+    def __init__(self, parts: Sequence[Mapping[str, Source]]) -> None:
+        descriptions = [_describe(part, rank) for rank, part in enumerate(parts)]
+        stale = any(each.samples_are_stale for each in descriptions)
+        self.description = replace(descriptions[0], shards={}, samples_are_stale=stale)
+        self._first = parts[0]
+        tensors: dict[str, _Tensor] = {}
+        self._pieces = [
+            piece
+            for rank, part in enumerate(parts)
+            for piece in _collect(part, rank, descriptions[rank].shards, tensors)
+        ]
+        for key, tensor in tensors.items():
+            _check_coverage(key, tensor)
+        self.header = _lay_out(tensors, self.description)
+
+    def moves(self) -> Iterator[Move]:
+        """In the order of each file's bytes. A shard whose rows are not whole has none."""
+        for piece in self._pieces:
+            if piece.start is not None:
+                target = self.header.position(piece.key) + piece.start
+                yield Move(piece.source, piece.position, piece.entry.size, target)
+
+    def write(self, folder: Path) -> Description:
+        """Write `snapshot.json`, the weights, and the extras, samples, code and files if any."""
+        first, description = self._first, self.description
+        if isinstance(description.architecture, Captured) and CODE not in first:
+            raise SnapshotError(f"The snapshot describes a captured model, but has no {CODE}.")
+        with os.fdopen(os.open(folder / WEIGHTS, os.O_RDWR | os.O_CREAT, 0o666), "r+b") as weights:
+            self.write_weights(weights)
+        for name in first.keys() & {EXTRAS, CODE, *filter(is_sample_file, first)}:
+            if name != CODE:
+                read_header(name, first[name].size, first[name].read)
+            _save(first[name], folder / name)
+        for index, name in enumerate(description.files):
+            if (source := first.get(published_file(index))) is None:
+                raise SnapshotError(f"The snapshot has no {published_file(index)}, for {name}.")
+            (target := folder / FILES / name).parent.mkdir(parents=True, exist_ok=True)
+            _save(source, target)
+        (folder / DESCRIPTION).write_bytes(description.encode())
+        return description
+
+    def write_weights(self, file: BinaryIO) -> None:
+        """Make a file hold every key whole. What it holds rightly already is not written again."""
+        descriptor, header = file.fileno(), self.header
+        write = partial(_mend if os.fstat(descriptor).st_size else _write, descriptor)
+        os.ftruncate(descriptor, header.file_size)
+        # A full disk must be an OSError here, and not a SIGBUS in the mapping below.
+        os.posix_fallocate(descriptor, 0, header.file_size)
+        write(header.encoded, 0)
+        for move in self.moves():
+            _copy(move, write)
+        for piece in (each for each in self._pieces if each.start is None):
+            start, unit = header.position(piece.key), f"u{piece.entry.itemsize}"
+            _scatter(piece, np.memmap(file, unit, "r+", start, piece.frame))
 
 
 def _describe(part: Mapping[str, Source], rank: int) -> Description:
@@ -190,35 +222,10 @@ def _lay_out(tensors: Mapping[str, _Tensor], description: Description) -> Header
     for key, target in description.ties.items():
         if target not in tensors or key in tensors:
             raise SnapshotError(f"{key!r} is tied to {target!r}, and the weights do not agree.")
-    whole = {**tensors, **{key: tensors[target] for key, target in description.ties.items()}}
-    header = lay_out(
-        ((key, tensor.dtype, tensor.shape) for key, tensor in whole.items()),
+    return lay_out(
+        ((key, tensor.dtype, tensor.shape) for key, tensor in tensors.items()),
         Structure(description.ties, description.objects).to_metadata(),
     )
-    sent = sum(header.entries[key].size for key in tensors)
-    if header.file_size > _MAX_TIE_FACTOR * sent + 2**30:
-        raise SnapshotError(f"Ties make the weights over {_MAX_TIE_FACTOR} times what was sent.")
-    return header
-
-
-def _write_weights(
-    file: BinaryIO, header: Header, pieces: list[_Piece], ties: Mapping[str, str]
-) -> None:
-    # A full disk must be an OSError here, and not a SIGBUS in the mapping below.
-    os.posix_fallocate(file.fileno(), 0, header.file_size)
-    _write(file.fileno(), header.encoded, 0)
-    for piece in pieces:
-        start, entry = header.position(piece.key), piece.entry
-        if entry.shape[1:] == piece.frame[1:]:
-            row = math.prod(piece.frame[1:]) * entry.itemsize
-            start += row * piece.corner[0] if piece.corner else 0
-            _copy(piece.source, piece.position, entry.size, file.fileno(), start)
-        else:
-            _scatter(piece, np.memmap(file, f"u{entry.itemsize}", "r+", start, piece.frame))
-    for key, target in ties.items():
-        size = header.entries[key].size
-        written = Region(file.fileno(), header.position(target), size)
-        _copy(written, 0, size, file.fileno(), header.position(key))
 
 
 def _scatter(piece: _Piece, whole: np.ndarray) -> None:
@@ -233,9 +240,20 @@ def _scatter(piece: _Piece, whole: np.ndarray) -> None:
         rows[...] = np.frombuffer(data, whole.dtype).reshape(rows.shape)
 
 
-def _copy(source: Source, offset: int, size: int, descriptor: int, position: int) -> None:
-    for done in range(0, size, _STRIDE):
-        _write(descriptor, source.read(offset + done, min(_STRIDE, size - done)), position + done)
+def _save(source: Source, path: Path) -> None:
+    with path.open("wb") as file:
+        _copy(Move(source, 0, source.size, 0), partial(_write, file.fileno()))
+
+
+def _copy(move: Move, write: Callable[[bytes | memoryview, int], None]) -> None:
+    for done in range(0, move.size, _STRIDE):
+        data = move.source.read(move.position + done, min(_STRIDE, move.size - done))
+        write(data, move.target + done)
+
+
+def _mend(descriptor: int, data: bytes | memoryview, position: int) -> None:
+    if not os.pread(descriptor, len(data), position).startswith(data):
+        _write(descriptor, data, position)
 
 
 def _write(descriptor: int, data: bytes | memoryview, position: int) -> None:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import enum
 import hashlib
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from itertools import repeat
 
 from msgspec import Struct, field
 
@@ -13,6 +15,7 @@ from offramp.snapshot.format.description import Extent
 from offramp.upload.submission import Submission
 
 CHUNK_BYTES = 8 * 2**20
+_HASHING_THREADS = 4
 
 
 class Phase(enum.Enum):
@@ -72,17 +75,21 @@ class Record(Struct, frozen=True):
 
 
 def cut(
-    files: Mapping[str, Extent], memory: memoryview, progress: Callable[[], None] = lambda: None
+    files: Mapping[str, Extent],
+    read: Callable[[int, int], bytes | memoryview],
+    progress: Callable[[int], None],
 ) -> dict[str, list[Chunk]]:
-    chunks: dict[str, list[Chunk]] = {}
-    for name, extent in files.items():
-        end = extent.start + extent.size
-        chunks[name] = []
-        for start in range(extent.start, end, CHUNK_BYTES):
-            data = memory[start : min(start + CHUNK_BYTES, end)]
-            chunks[name].append(Chunk(hashlib.sha256(data).hexdigest(), start, len(data)))
-            progress()
-    return chunks
+    def chunk(start: int, end: int) -> Chunk:
+        data = read(start, min(CHUNK_BYTES, end - start))
+        progress(len(data))
+        return Chunk(hashlib.sha256(data).hexdigest(), start, len(data))
+
+    with ThreadPoolExecutor(_HASHING_THREADS) as pool:
+
+        def chunks(start: int, end: int) -> list[Chunk]:
+            return list(pool.map(chunk, range(start, end, CHUNK_BYTES), repeat(end)))
+
+        return {name: chunks(each.start, each.start + each.size) for name, each in files.items()}
 
 
 in_memory: dict[str, Record] = {}

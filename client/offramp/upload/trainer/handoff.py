@@ -16,6 +16,7 @@ import msgspec
 
 from offramp.errors import UsageError
 from offramp.remote.status import JobError, JobState, JobStatus
+from offramp.transport.meter import Meter
 from offramp.upload import messages
 from offramp.upload.buffers import Arena, Buffer
 from offramp.upload.spool import Spool
@@ -78,6 +79,7 @@ class Handoff:
         """Of those, the ones whose buffer has not been taken for a newer snapshot."""
         self._spooled: dict[str, Submission] = {}
         self._last_moved = self._last_arrival = 0.0
+        self._sent_bytes = 0
         self._trouble: messages.Trouble | None = None
         self._executor = SerialExecutor()
         self.ended: deque[JobStatus] = deque(maxlen=_MOST_ENDED)
@@ -90,6 +92,10 @@ class Handoff:
     def reserve(self, reservation: Reservation, submission: Submission) -> Buffer:
         """Get one that holds the snapshot, in place of any other. This never waits for room."""
         return self._executor.call(self._reserve, reservation, submission)
+
+    def stock(self, size: int, prepare: Callable[[Buffer], None]) -> None:
+        """Have a spare buffer ready for a first snapshot of about this size."""
+        self._executor.call(self._stock, size, prepare)
 
     def give_back(self, reservation: Reservation) -> None:
         """Harmless if the reservation has been offered."""
@@ -122,18 +128,10 @@ class Handoff:
         began = time.monotonic()
         with suppress(UsageError):  # Another thread has just closed it.
             self._executor.call(lambda: None)  # An interrupted offer may still be on its way.
-        while self._offered or self._spooled:
-            trouble = self._trouble
-            if self._offered:
-                seconds = patience.in_memory
-                is_futile = trouble and trouble.in_memory and not patience.through_outage
-            else:
-                seconds = patience.in_spool
-                is_futile = trouble and (trouble.hopeless or not patience.through_outage)
-            stalled = time.monotonic() - max(began, self._last_moved, self._last_arrival)
-            if is_futile or stalled >= seconds:
-                return
-            time.sleep(_POLL_SECONDS)
+        with Meter("uploading", total := self._unsent_bytes) as meter:
+            while (self._offered or self._spooled) and not self._is_vain(patience, began):
+                time.sleep(_POLL_SECONDS)
+                meter.advance(max(0, total - self._unsent_bytes + self._sent_bytes - meter.done))
 
     def close(self, *, linger: bool) -> Unsent:
         """End the uploader. With `linger`, or with work only in memory, it finishes by itself."""
@@ -145,6 +143,23 @@ class Handoff:
             self._uploader.disown()
         if self._registration is not None:
             self._registration.release()
+
+    @property
+    def _unsent_bytes(self) -> int:
+        offered = (offer.submission for offer in self._offered.copy().values())
+        return sum(each.size for each in (*offered, *self._spooled.copy().values()))
+
+    def _is_vain(self, patience: Patience, began: float) -> bool:
+        """Whether to stop waiting."""
+        trouble = self._trouble
+        if self._offered:
+            seconds = patience.in_memory
+            is_futile = trouble and trouble.in_memory and not patience.through_outage
+        else:
+            seconds = patience.in_spool
+            is_futile = trouble and (trouble.hopeless or not patience.through_outage)
+        stalled = time.monotonic() - max(began, self._last_moved, self._last_arrival)
+        return bool(is_futile) or stalled >= seconds
 
     def _start(self) -> UploaderProcess:
         if self._uploader is None:
@@ -173,6 +188,12 @@ class Handoff:
             )
         reservation.buffer = buffer
         return buffer
+
+    def _stock(self, size: int, prepare: Callable[[Buffer], None]) -> None:
+        if self._uploader is None:
+            with self._lock:
+                prepare(buffer := self._arena.reuse(size) or self._arena.allocate(size))
+                self._arena.give_back(buffer)
 
     def _take_back(self, reservation: Reservation) -> None:
         if reservation.buffer is not None:
@@ -278,8 +299,8 @@ class Handoff:
                     self._settle(submission, outcome)
             case messages.Ended(status):
                 self.ended.append(status)
-            case messages.Moved(at):
-                self._last_moved = at
+            case messages.Moved(at, sent_bytes):
+                self._last_moved, self._sent_bytes = at, sent_bytes
             case messages.Trouble(text):
                 self._note_trouble(message if text else None)
             case messages.Notice(text, is_error):
@@ -296,6 +317,7 @@ class Handoff:
         with self._lock:
             self._release(submission, outcome)
             self._spooled.pop(submission.key, None)
+            self._sent_bytes = 0
 
     def _release(self, submission: Submission, outcome: Outcome | None = None) -> None:
         if outcome is None:

@@ -47,10 +47,11 @@ class Uploader:
         while not self._is_done():
             if self._stopping.wait(0.25):
                 time.sleep(0.01)
+            self.intake.is_ending = self._stopping.is_set() or self._orphaned_at is not None
             self._progress.check_link()
             self.sender.check_pace()
             if (last := self._progress.last) != announced:
-                self._link.send(messages.Moved(announced := last))
+                self._link.send(messages.Moved(announced := last, self._progress.sent_bytes))
         if self._orphaned_at is None:
             self._watcher.look()
 

@@ -1,4 +1,4 @@
-"""In the uploader: moves snapshots from the trainer's buffers to the spool."""
+"""In the uploader: moves snapshots from the trainer's buffers to the server, or else the spool."""
 
 from __future__ import annotations
 
@@ -48,6 +48,8 @@ class Intake:
         self._queue: queue.Queue[tuple[messages.Offer, Entry | None]] = queue.Queue()
         self._accepted: set[str] = set()
         self._disk_failed = False
+        self.is_ending = False
+        """Set once the trainer has gone or the uploader is told to stop. A kill may come next."""
         self._chunks: dict[str, list[Chunk]] | None = None
         """Of the snapshot whose turn it is, which is hashed once however many attempts it takes."""
 
@@ -89,6 +91,10 @@ class Intake:
             entry = entry or self._spool.admit(submission, self._trainer)
             if entry is not None:
                 with entry:
+                    if self._send_at_once(offer, reader):
+                        entry.remove()
+                        self._sender.settle(submission, None)
+                        return True
                     self._store(offer, reader, entry)
         except OSError as error:
             return self._bypass(offer, reader, error)
@@ -101,6 +107,17 @@ class Intake:
             budget.trim_kept(self._index, entry.record.submission if entry else submission)
         self._sender.follow(submission, entry.record.outcome if entry else None)
         return True
+
+    def _send_at_once(self, offer: messages.Offer, reader: BufferReader) -> bool:
+        def must_stop() -> bool:
+            return self.is_ending or not self._queue.empty()
+
+        submission = offer.submission
+        is_for_spool = offer.outcome or submission.local_only or submission.keep_local
+        if is_for_spool or self._disk_failed or must_stop() or not self._sender.is_idle:
+            return False
+        record = Record(submission, Phase.WAITING, self._cut(offer, reader))
+        return reader.is_intact and self._sender.send_at_once(record, reader.read, must_stop)
 
     def _store(self, offer: messages.Offer, reader: BufferReader, entry: Entry) -> None:
         submission = offer.submission
@@ -125,7 +142,7 @@ class Intake:
 
     def _cut(self, offer: messages.Offer, reader: BufferReader) -> dict[str, list[Chunk]]:
         if self._chunks is None:
-            self._chunks = cut(offer.submission.files, reader.memory, self._progress.made)
+            self._chunks = cut(offer.submission.files, reader.read, lambda _: self._progress.made())
         return self._chunks
 
     def _bypass(self, offer: messages.Offer, reader: BufferReader, error: OSError) -> bool:
@@ -143,12 +160,9 @@ class Intake:
         outcome = offer.outcome or (None if reader.is_intact else _OVERWRITTEN)
         sendable = msgspec.structs.replace(submission, local_only=False)
         record = Record(sendable, Phase.WAITING, {} if outcome else chunks, outcome)
-
-        def read(start: int, size: int) -> bytes:
-            return bytes(reader.memory[start : start + size])
-
         try:
-            if (outcome is None or submission.part) and not self._sender.send_now(record, read):
+            must_send = outcome is None or submission.part
+            if must_send and not self._sender.send_now(record, reader.read):
                 return False
         except IntegrityError:
             return False  # The buffer was taken meanwhile, as the next attempt will find.

@@ -20,9 +20,16 @@ class Transfer:
     def __init__(self) -> None:
         self.began = time.monotonic()
         self.last_moved = 0.0
+        self.sent_bytes = 0
 
     def moved(self) -> None:
         self.last_moved = time.monotonic()
+
+    def sent(self, count: int) -> None:
+        """A `delivery.Progress`."""
+        if count:
+            self.sent_bytes += count
+            self.moved()
 
 
 class Progress:
@@ -42,6 +49,10 @@ class Progress:
     def last(self) -> float:
         moving = [attempt.last_moved for attempt in self._attempts.copy()]
         return max([self._lasting, *moving])
+
+    @property
+    def sent_bytes(self) -> int:
+        return sum(attempt.sent_bytes for attempt in self._uploads.copy())
 
     @property
     def quiet_seconds(self) -> float:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import itertools
 import threading
 import time
-from collections import Counter
+from collections import Counter, deque
+from collections.abc import Callable
 from contextlib import suppress
 
 from offramp.errors import AuthenticationError, JobNotFound, ServerTooOld, ServerUnavailable
@@ -16,8 +17,9 @@ from offramp.upload.spool import Entry, budget
 from offramp.upload.spool.index import Index
 from offramp.upload.spool.record import Outcome, Phase, Record
 from offramp.upload.submission import Submission
+from offramp.upload.uploader.direct import DirectUpload
 from offramp.upload.uploader.overtaking import BACKLOG, Overtaking
-from offramp.upload.uploader.progress import Progress, Transfer
+from offramp.upload.uploader.progress import Progress
 from offramp.upload.uploader.watcher import Watcher
 from offramp.v1 import export_pb2 as pb
 
@@ -45,6 +47,7 @@ class Sender:
         self._wake = threading.Event()
         self._followed: dict[str, Submission] = {}
         self._waiting = SortedKeys()
+        self._direct: deque[DirectUpload] = deque()
         self._overtaking = Overtaking()
         self._unsynced: set[str] = set()
         self._denials: Counter[str] = Counter()
@@ -52,12 +55,12 @@ class Sender:
         self._stuck_in_memory = False
         self._asking_since: float | None = None
         self._answering = False
-        self._has_looked = False
+        self._has_looked = threading.Event()
 
     @property
     def is_idle(self) -> bool:
         """Whether the spool has nothing for this server."""
-        return self._has_looked and not self._followed and not self._waiting
+        return self._has_looked.wait(_RETRY_SECONDS) and not self._followed and not self._waiting
 
     def follow(self, submission: Submission, outcome: Outcome | None = None) -> None:
         """Tell the trainer when this snapshot of the spool's is settled, by whichever process."""
@@ -88,7 +91,9 @@ class Sender:
         """Catch up with the spool, and send one snapshot if there is any. False after a failure."""
         self._index.refresh()
         self._catch_up()
-        self._has_looked = True
+        self._has_looked.set()
+        while self._direct:
+            self._direct.popleft().send(self._connection, self._progress)
         try:
             if self._send_next():
                 self._wake.set()
@@ -106,12 +111,21 @@ class Sender:
             self._link.send(messages.Trouble(""))
         return True
 
+    def send_at_once(
+        self, record: Record, read: delivery.Reader, must_stop: Callable[[], bool]
+    ) -> bool:
+        """Whether the server took a snapshot from its buffer without making it wait."""
+        self._direct.append(direct := DirectUpload(record, read))
+        self._wake.set()
+        if is_taken := direct.wait(must_stop):
+            self._overtaking.note_sent(record.submission)
+        return is_taken
+
     def send_now(self, record: Record, read: delivery.Reader) -> bool:
-        """Send a snapshot that is not in the spool. After a failure, pauses and returns False."""
+        """Send a snapshot that the spool cannot take. After a failure, pauses and returns False."""
         try:
             with self._progress.upload() as attempt:
-                moved = _counting_bytes(attempt)
-                delivery.deliver(self._connection, record, read, moved, self._progress.made)
+                delivery.deliver(self._connection, record, read, attempt.sent, self._progress.made)
         except _TRANSIENT as error:
             self._stuck_in_memory = True
             self._report(error)
@@ -174,8 +188,7 @@ class Sender:
         try:
             with entry, self._progress.upload(entry.touch) as attempt:
                 if entry.record.phase is Phase.WAITING:
-                    moved = _counting_bytes(attempt)
-                    delivery.send_entry(self._connection, entry, moved, self._progress.made)
+                    delivery.send_entry(self._connection, entry, attempt.sent, self._progress.made)
                     self._overtaking.note_sent(submission)
         except AuthenticationError:
             if key in self._followed:
@@ -205,11 +218,3 @@ class Sender:
         if before is None or (before.hopeless, before.in_memory) != (now.hopeless, now.in_memory):
             self._trouble = now
             self._link.send(now)
-
-
-def _counting_bytes(attempt: Transfer) -> delivery.Progress:
-    def progress(count: int) -> None:
-        if count:
-            attempt.moved()
-
-    return progress

@@ -37,7 +37,7 @@ class _Variant(Folder, reduced.Reduced):
     def _write(self, route: str, path: Path) -> None:
         self.check_range(route)
         for step, original in zip(self.steps, self._originals, strict=True):
-            model = self.reductions[route](original)
+            model = original.reduced(self.reductions[route])
             reducing.save(model, *self.graph_files(step), self.conversion.labels)
 
     def validate(self, run: Any) -> Findings:

@@ -71,7 +71,7 @@ class _OneGraph(Reduced):
 
     def _write(self, route: str, how: Reduction, path: Path) -> None:
         self.check_range(route)
-        reducing.save(how(self._original), path, self.files()[1], self.conversion.labels)
+        reducing.save(self._original.reduced(how), path, self.files()[1], self.conversion.labels)
 
     def load(self, path: Path) -> Runner:
         return open_session(path)

@@ -14,8 +14,10 @@ from types import SimpleNamespace
 from typing import Any
 
 import onnx
+import onnx_ir as ir
 from onnx import numpy_helper
 
+from offramp_export.formats.onnx import tied
 from offramp_export.model.tensors import PROTOBUF_LIMIT
 from offramp_export.refusal import Refusal
 from offramp_export.runtimes.onnxruntime import fold_constants
@@ -45,7 +47,17 @@ class Original:
     def _folded(self) -> Path:
         """With transposes and batch norms folded into the weights that they act on."""
         fold_constants(self._path, folded := self._draft.with_name(f"folded.{self._path.name}"))
+        if tied.part((model := ir.load(folded)).graph):
+            folded = folded.with_name(f"parted.{self._path.name}")
+            ir.save(model, folded, external_data=f"{folded.name}.data")
         return folded
+
+    @cached_property
+    def _ties(self) -> list[tied.Tie]:
+        return list(tied.find(ir.load(self._folded).graph))
+
+    def reduced(self, how: Reduction) -> onnx.ModelProto:
+        return tied.restore(how(self), self._ties)
 
     def in_float16(self, *, products_only: bool) -> onnx.ModelProto:
         from onnxruntime.transformers.float16 import DEFAULT_OP_BLOCK_LIST, convert_float_to_float16
@@ -100,6 +112,7 @@ class Original:
 
         Path(f"{self._draft}.data").unlink(missing_ok=True)
         options |= {"weight_type": QuantType.QInt8, "use_external_data_format": True}
+        options["nodes_to_exclude"] = [tie.lookup for tie in self._ties]
         quantize(self._folded, self._draft, **_SEVEN_BITS, **options)
         return _with_integer_products(onnx.load(self._draft))
 

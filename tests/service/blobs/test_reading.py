@@ -4,8 +4,8 @@ from itertools import pairwise
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from offramp_service.blobs.reading import ChunkCache, ChunkedFile
 from offramp_service.db.model import Digest
-from offramp_service.worker.sources import ChunkCache, ChunkedFile
 
 DATA = bytes(range(60))
 positions = st.integers(0, len(DATA))

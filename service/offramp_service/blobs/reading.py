@@ -5,18 +5,18 @@ from __future__ import annotations
 import hashlib
 from bisect import bisect_right
 from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, Future
+from contextlib import suppress
 from itertools import accumulate
 
-from offramp.snapshot.format.description import DESCRIPTION, MAX_DESCRIPTION_BYTES
 from offramp_service.base.errors import Corrupt
-from offramp_service.base.settings import spell
+from offramp_service.blobs import chunks, packs
+from offramp_service.db.database import Database
 from offramp_service.db.model import Digest, Part
-from offramp_service.jobs.pools import Needs
 from offramp_service.storage import MissingObject, Storage
 
-READ_AHEAD = 3
+_READ_AHEAD = 3
 
 
 class DamagedChunk(Corrupt):
@@ -29,18 +29,18 @@ class DamagedChunk(Corrupt):
         self.key = key
 
 
-class TooLarge(Exception):
-    pass
-
-
-def fetch(storage: Storage, digest: Digest, key: str | None) -> bytes:
-    try:
-        data = storage.get(key) if key else b""
-    except MissingObject:
-        data = b""
-    if hashlib.sha256(data).hexdigest() != digest.sha256:
-        raise DamagedChunk(digest, key)
-    return data
+def fetch(database: Database, storage: Storage, digest: Digest) -> bytes:
+    """It looks again after a miss, since the janitor may have just moved the chunk."""
+    tried = None
+    while True:
+        with database.read() as tx:
+            key = chunks.locate(tx, [digest]).get(digest)
+        if key is None or key == tried:
+            raise DamagedChunk(digest, key)
+        with suppress(MissingObject):
+            data = packs.get(storage, tried := key)
+            if hashlib.sha256(data).hexdigest() == digest.sha256:
+                return data
 
 
 class ChunkCache:
@@ -55,7 +55,7 @@ class ChunkCache:
         wanted = self._request(digest)
         for each in following:
             self._request(each)
-        while len(self._chunks) > READ_AHEAD + 1:
+        while len(self._chunks) > _READ_AHEAD + 1:
             self._chunks.popitem(last=False)[1].cancel()
         return wanted.result()
 
@@ -70,22 +70,27 @@ class ChunkedFile:
     """An `assemble.Source`."""
 
     def __init__(self, digests: Sequence[Digest], cache: ChunkCache) -> None:
-        self._digests = digests
+        self.digests = digests
         self._cache = cache
         self._starts = [0, *accumulate(digest.size for digest in digests)]
         self.size = self._starts[-1]
 
-    def read(self, offset: int, length: int) -> bytes | memoryview:
+    def spans(self, offset: int, length: int) -> Iterator[tuple[int, slice]]:
+        """The chunks that hold a stretch of the file, each by its index and with its share."""
         end = min(offset + length, self.size)
-        # A read from the very start is a look at the header, and another file may be next.
-        ahead = READ_AHEAD if offset else 0
-        views = []
         while offset < end:
             index = bisect_right(self._starts, offset) - 1
-            following = self._digests[index + 1 : index + 1 + ahead]
-            chunk = memoryview(self._cache.get(self._digests[index], following))
-            views.append(chunk[offset - self._starts[index] : end - self._starts[index]])
-            offset = self._starts[index + 1]
+            start, stop = self._starts[index : index + 2]
+            yield index, slice(offset - start, min(end, stop) - start)
+            offset = stop
+
+    def read(self, offset: int, length: int) -> bytes | memoryview:
+        # A read from the very start is a look at the header, and another file may be next.
+        ahead = _READ_AHEAD if offset else 0
+        views = []
+        for index, span in self.spans(offset, length):
+            following = self.digests[index + 1 : index + 1 + ahead]
+            views.append(memoryview(self._cache.get(self.digests[index], following))[span])
         return views[0] if len(views) == 1 else b"".join(views)
 
 
@@ -94,22 +99,3 @@ def open_parts(parts: Sequence[Part], cache: ChunkCache) -> list[dict[str, Chunk
         {name: ChunkedFile(digests, cache) for name, digests in part.files.items()}
         for part in parts
     ]
-
-
-def check_size(parts: Sequence[Mapping[str, ChunkedFile]], most: int | None) -> int:
-    """Returns the size of the snapshot."""
-    size = sum(file.size for part in parts for file in part.values())
-    if most is not None and size > most:
-        raise TooLarge(
-            f"The snapshot has {size:,} bytes, and this worker has room for {most:,}. Give it more "
-            f"disk and a higher {spell('job_input_bytes')}, and retry the job."
-        )
-    return size
-
-
-def needs(files: Mapping[str, ChunkedFile]) -> Needs:
-    """What rank 0's files ask of a worker."""
-    file = files.get(DESCRIPTION)
-    if file is None or file.size > MAX_DESCRIPTION_BYTES:
-        return Needs()
-    return Needs.of(bytes(file.read(0, file.size)))
