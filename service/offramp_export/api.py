@@ -116,7 +116,7 @@ def _verified(
 ) -> Manifest:
     """The manifest with these formats, once the trainer's calls have been replayed on them."""
     expected = agreement.findings.expected
-    replays = [verify.replay(each.format, bundle.calls, expected) for each in bundle.made]
+    replays = [verify.replay(each, bundle.calls, expected) for each in bundle.made]
     formats = manifest.formats | dict(bundle.left_out)
     for made, replay in zip(bundle.made, replays, strict=True):
         formats[made.format.name] = replace(made.entry, proof=replay.proof)

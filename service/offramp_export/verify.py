@@ -1,4 +1,4 @@
-"""The replay: opens a format's finished files as a user would, and makes every call again.
+"""The replay: holds a format's finished files, opened as a user would, against every call.
 
 Nothing else decides a file's `proof`. Each call ends as matched, or as left out with its reason,
 and one that contradicts the files fails the job.
@@ -6,10 +6,12 @@ and one that contradicts the files fails the job.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 from offramp_export.evidence.outputs import OUTLIERS, Expected
+from offramp_export.formats.attempts import Made
 from offramp_export.formats.base import Format
 from offramp_export.manifest import CallEntry, Proof
 from offramp_export.model.signature import Tensors
@@ -18,6 +20,9 @@ from offramp_export.reference.artifact import MORE_PRECISION
 from offramp_export.reference.reference import Probe
 from offramp_export.reference.verdict import Runner, judge
 from offramp_export.refusal import Refusal, some
+
+Answer = tuple[Tensors, bool]
+"""The files' outputs, and whether they differ as far as ties or rounding move PyTorch's."""
 
 
 @dataclass(frozen=True)
@@ -28,15 +33,19 @@ class Replay:
 
 
 def replay(
-    format: Format, calls: Sequence[ProbedCall], expected: Mapping[str, Sequence[Expected]]
+    made: Made, calls: Sequence[ProbedCall], expected: Mapping[str, Sequence[Expected]]
 ) -> Replay:
     """`expected` has the trainer's outputs for these weights, by the name of their call."""
     # The user's own calls are probes, which need no replay unless the trainer has answered them.
     calls = [each for each in calls if not each.call.is_written or each.call.name in expected]
-    if not calls:
-        return Replay("rebuild", [], [])
-    run = format.load_published()
-    entries = [_replay(format, run, each, expected.get(each.call.name, ())) for each in calls]
+    format, load = made.format, cache(made.format.load_published)
+
+    def answer(probe: Probe) -> Answer:
+        """Validation has made most of the calls, on the same files."""
+        known = made.answers.get(probe)
+        return (known, False) if known else _answer(format, load(), probe)
+
+    entries = [_replay(format, answer, each, expected.get(each.call.name, ())) for each in calls]
     shut_out = [
         each.call.name
         for each in calls
@@ -52,15 +61,18 @@ def weakest(proofs: Iterable[Proof | None]) -> Proof:
 
 
 def _replay(
-    format: Format, run: Runner, probed: ProbedCall, expected: Sequence[Expected]
+    format: Format,
+    answer: Callable[[Probe], Answer],
+    probed: ProbedCall,
+    expected: Sequence[Expected],
 ) -> CallEntry:
     call, whole = probed.call, probed.whole
     if whole is None:
         return CallEntry(call.name, format.name, "left out", note=call.note)
     if not (misfit := format.misfit(whole.inputs)):
-        (outputs, is_sensitive), note = _answer(format, run, whole), call.note
+        (outputs, is_sensitive), note = answer(whole), call.note
     elif probed.rows:
-        answers = [_answer(format, run, piece) for piece in probed.pieces]
+        answers = list(map(answer, probed.pieces))
         outputs = probed.joined([outputs for outputs, _ in answers])
         is_sensitive = any(is_sensitive for _, is_sensitive in answers)
         expected = [each.first_rows(probed.rows) for each in expected]
@@ -85,8 +97,7 @@ def _replay(
     return CallEntry(call.name, format.name, "matched", against, max(errors, default=None), note)
 
 
-def _answer(format: Format, run: Runner, probe: Probe) -> tuple[Tensors, bool]:
-    """The files' outputs, and whether they differ as far as ties or rounding move PyTorch's."""
+def _answer(format: Format, run: Runner, probe: Probe) -> Answer:
     answers: list[Tensors] = []
 
     def answer(inputs: Tensors) -> Tensors:

@@ -164,7 +164,7 @@ class Connection:
                 channel = grpc.secure_channel(target, _credentials(), (*_OPTIONS, route))
             else:
                 channel = grpc.insecure_channel(target, (*_OPTIONS, route))
-            current = self._open = os.getpid(), _stub_on(channel)
+            current = self._open = os.getpid(), ExportServiceStub(channel)
         return current[1]
 
     def _metadata(self) -> tuple[tuple[str, str], ...]:
@@ -210,14 +210,6 @@ class Connection:
             return ServerUnavailable(f"The server at {self.address} did not answer in time.")
         reason = details.rpartition("last error: ")[2].removeprefix("UNKNOWN: ").rstrip(". ")
         return ServerUnavailable(f"The server at {self.address} is unavailable ({reason}).")
-
-
-def _stub_on(channel: grpc.Channel) -> ExportServiceStub:
-    """Its `PutChunk` takes messages that are encoded already."""
-    stub = ExportServiceStub(channel)
-    service = pb.DESCRIPTOR.services_by_name["ExportService"].full_name
-    stub.PutChunk = channel.stream_unary(f"/{service}/PutChunk")
-    return stub
 
 
 def _credentials() -> grpc.ChannelCredentials:

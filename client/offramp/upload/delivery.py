@@ -11,7 +11,6 @@ from pathlib import Path
 from offramp.errors import IntegrityError, RequestRejected, ServerUnavailable
 from offramp.remote.connection import Connection
 from offramp.remote.status import JobState
-from offramp.transport import chunk_messages
 from offramp.upload import requests
 from offramp.upload.spool import Entry
 from offramp.upload.spool.record import Chunk, Outcome, Phase, Record
@@ -129,7 +128,7 @@ def _find_missing(connection: Connection, chunks: list[Chunk]) -> Iterator[pb.Di
 def _put(connection: Connection, read: Reader, progress: Progress, chunk: Chunk) -> None:
     unreadable: list[OSError] = []
 
-    def messages() -> Iterator[bytes]:
+    def messages() -> Iterator[pb.PutChunkRequest]:
         digest: pb.Digest | None = requests.digests([chunk])[0]
         end = chunk.start + chunk.size
         for start in range(chunk.start, end, _MESSAGE_BYTES):
@@ -138,7 +137,7 @@ def _put(connection: Connection, read: Reader, progress: Progress, chunk: Chunk)
             except OSError as error:  # gRPC would swallow it.
                 unreadable.append(error)
                 return
-            yield chunk_messages.encode(digest, piece)
+            yield pb.PutChunkRequest(digest=digest, data=bytes(piece))
             digest = None
             progress(len(piece))
 

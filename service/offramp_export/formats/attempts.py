@@ -17,8 +17,10 @@ from offramp_export.formats.base import Format
 from offramp_export.formats.failure import route_failed
 from offramp_export.formats.timing import glance_ms, latencies_ms
 from offramp_export.manifest import FormatEntry, RejectedRoute
+from offramp_export.model.signature import Tensors
 from offramp_export.progress import log, muted
 from offramp_export.reference.artifact import Findings, Runner
+from offramp_export.reference.reference import Probe
 from offramp_export.refusal import NoRoom, NotApplicable, Refusal, TooSlow, short_traceback
 from offramp_export.workspace import FULL_BYTES
 
@@ -58,6 +60,8 @@ class Made:
     entry: FormatEntry
     warnings: Sequence[str]
     graph: CachedGraph | None
+    answers: Mapping[Probe, Tensors]
+    """Of the finished files, once loaded."""
 
 
 def next_route(format: Format, attempts: Sequence[RouteAttempt]) -> str | None:
@@ -164,7 +168,7 @@ def settle(format: Format, attempts: Sequence[RouteAttempt]) -> Made:
     )
     caveats = [*findings.caveats, *format.caveats(entry)]
     warnings = [f"{entry.file} {caveat}" for caveat in caveats]
-    return Made(format, entry, warnings, format.graph_to_keep(entry))
+    return Made(format, entry, warnings, format.graph_to_keep(entry), findings.answers)
 
 
 def _most_telling(format: Format, refusals: Mapping[str, Refusal]) -> Refusal:

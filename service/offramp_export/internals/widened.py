@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import tempfile
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any, Self
 
@@ -111,8 +112,21 @@ def _product(func: Any, args: Any, kwargs: Any) -> Tensor:
     for start in range(0, weight.shape[1], _COLUMNS):
         block = slice(None), slice(start, start + _COLUMNS)
         parts = (bias.expand_as(result)[block] for bias in biases)
-        result[block] = func(*parts, rows, weight[block].float(), **kwargs)
+        result[block] = func(*parts, rows, _wide(weight[block]), **kwargs)
     return result
+
+
+def _wide(block: Tensor) -> Tensor:
+    """It lasts until the next call. New memory for each would fill the heap with holes."""
+    room = _room(len(block))[: block.numel()]
+    is_transposed = block.stride(0) < block.stride(1)
+    return (room.view(block.T.shape).T if is_transposed else room.view(block.shape)).copy_(block)
+
+
+@cache
+def _room(rows: int) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.empty(rows * _COLUMNS, dtype=torch.float32)
 
 
 def as_held(tensor: Tensor) -> Tensor:

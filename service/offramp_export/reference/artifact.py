@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -32,6 +32,8 @@ class Findings:
     """Those that passed only with the error that ties or rounding cause in PyTorch itself."""
     caveats: list[str]
     """Differences that the user should know of. Each continues a sentence about the file."""
+    answers: Mapping[Probe, Tensors] = field(default_factory=dict)
+    """What it returned for the user's and the trainer's own inputs, where that matched outright."""
 
 
 def validate_artifact(
@@ -82,6 +84,7 @@ def validate_artifact(
         sum(probe in reference.probes for probe in verdicts),
         [probe.name for probe, verdict in verdicts.items() if verdict.sensitive],
         caveats,
+        {probe: verdict.answer for probe, verdict in verdicts.items() if verdict.answer},
     )
 
 

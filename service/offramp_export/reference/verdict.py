@@ -41,6 +41,8 @@ class Verdict:
     """Whether ties or rounding had to be allowed for."""
     ties: str = ""
     """The operator whose ties had to be, with its line."""
+    answer: Tensors | None = None
+    """The artifact's outputs, if the user chose the probe and they matched outright."""
 
 
 def is_extreme(reference: Reference, probe: Probe) -> bool:
@@ -80,7 +82,7 @@ def judge(
         return lost
     found = list(map(tolerance.compare, probe.outputs, outputs))
     if _all_pass(found):
-        return _verdict(reference, found)
+        return Verdict(differences=found, answer=outputs if probe.given else None)
 
     expected, ties = _with_ties(loaded or run, reference, probe)
     if ties:

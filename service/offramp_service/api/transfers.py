@@ -8,7 +8,6 @@ import shutil
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-from offramp.transport import chunk_messages
 from offramp.v1 import export_pb2 as pb
 from offramp_service.api import requests
 from offramp_service.api.routing import Rpc, ThreadPool
@@ -47,11 +46,12 @@ class _IncomingChunk:
         with disk_errors(_WHAT):
             self._file = path.open("xb", buffering=0)
 
-    def append(self, digest: pb.Digest | None, data: memoryview) -> None:
+    def append(self, message: pb.PutChunkRequest) -> None:
+        data = memoryview(message.data)
         if self._claimed is None:
-            if digest is None:
+            if not message.HasField("digest"):
                 raise Invalid("The first message of a chunk must hold its digest.")
-            self._claimed = requests.digest(digest)
+            self._claimed = requests.digest(message.digest)
         self._size += len(data)
         if self._size > self._claimed.size:
             raise Corrupt(
@@ -131,11 +131,11 @@ class Transfers:
             # A sender that is slow or frozen must not keep the others waiting.
             timer = asyncio.get_running_loop().call_later(_TURN_SECONDS, turn.close)
             try:
-                message = await call.next(chunk_messages.decode)
+                message = await call.next(pb.PutChunkRequest.FromString)
             finally:
                 timer.cancel()
             if message is not None:
-                await self._receiving(chunk.append, *message)
+                await self._receiving(chunk.append, message)
         return message is not None
 
     def _check_room(self) -> None:

@@ -12,7 +12,6 @@ from collections.abc import Iterator
 from contextlib import AsyncExitStack, ExitStack, contextmanager, suppress
 from typing import NoReturn
 
-from offramp.transport.allocator import keep_freed_blocks
 from offramp_service.api.server import serving
 from offramp_service.api.tokens import Tokens
 from offramp_service.app.health import CHECK_SECONDS, Health
@@ -36,7 +35,6 @@ def run(settings: Settings) -> NoReturn:
     """Serve until a signal comes or the database is upgraded. Raises if the start fails."""
     logs.configure(settings.log_level, settings.log_format)
     os.umask(0o077)
-    keep_freed_blocks()
     if not isinstance(settings, ServeSettings):
         _check_lone_worker(settings)
     tokens = Tokens.load(settings) if isinstance(settings, ServeSettings) else None

@@ -14,7 +14,6 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from offramp.remote.connection import Connection
-from offramp.transport.allocator import keep_freed_blocks
 from offramp.upload import messages
 from offramp.upload.spool import Spool
 from offramp.upload.spool.index import Index
@@ -94,7 +93,6 @@ def main() -> None:
     link_descriptor, arena = map(int, sys.argv[1:])
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # Each waiting snapshot has a lock.
-    keep_freed_blocks()
     link = messages.Link(socket.socket(fileno=link_descriptor))
     incoming = link.receive()
     setup = next(incoming, None)

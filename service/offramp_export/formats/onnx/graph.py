@@ -14,8 +14,8 @@ from msgspec import Struct
 from onnx_ir.tensor_adapters import from_torch_dtype
 from torch import Tensor
 
-from offramp.transport import protobuf
 from offramp_export.cache.digest import bytes_of
+from offramp_export.formats.onnx import protobuf
 from offramp_export.formats.onnx.sparse import parts_of
 from offramp_export.formats.onnx.stored import StoredWeights
 from offramp_export.internals.widened import as_held

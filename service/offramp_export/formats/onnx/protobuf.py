@@ -9,12 +9,8 @@ _LENGTH_DELIMITED = 2
 
 def field(number: int, parts: Parts) -> Parts:
     """A length-delimited field whose contents are `parts`, joined. Nothing is copied."""
-    return [tag(number) + _varint(sum(map(len, parts))), *parts]
-
-
-def tag(number: int) -> bytes:
-    """The bytes with which a length-delimited field begins."""
-    return _varint(number << 3 | _LENGTH_DELIMITED)
+    tag = _varint(number << 3 | _LENGTH_DELIMITED)
+    return [tag + _varint(sum(map(len, parts))), *parts]
 
 
 def _varint(number: int) -> bytes:
