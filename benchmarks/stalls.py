@@ -160,9 +160,12 @@ def _in_a_step(
         )
         return response.staging_completion.result, response.upload_completion.result
 
+    def with_nothing() -> _Saving:
+        return lambda: None, lambda: None
+
     with _exporter(bench) as exporter:
         exporter.overlap(optimizer)
-        ways = {"ours": with_offramp, "theirs": with_async_save, "none": lambda: (int, int)}
+        ways = {"ours": with_offramp, "theirs": with_async_save, "none": with_nothing}
         ours, theirs, bare = _turns(bench, *(partial(step, *way) for way in ways.items()))
     stager.close()
     peer, what = "async_save, staged asynchronously", f"{name}: a whole step with overlap"

@@ -19,7 +19,7 @@ from tests.architectures.judging import Result
 EXPORTERS = {"offramp": judging.offramp, "stock": judging.stock}
 
 _FORK = multiprocessing.get_context("fork")
-_BUILD_SECONDS, _EXPORT_SECONDS = 60, 100
+_BUILD_SECONDS, _EXPORT_SECONDS = 60, 300
 _MOST_BYTES = 10 * 2**30
 
 

@@ -82,9 +82,8 @@ def tokens(count):
 def join_a_group_of_one():
     os.environ |= {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}
     os.environ |= {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo"}
-    distributed.init_process_group(
-        "nccl" if DEVICE == "cuda" else "gloo", f"file://{os.getcwd()}/g", rank=0, world_size=1
-    )
+    backend = "nccl" if DEVICE == "cuda" else "gloo"
+    distributed.init_process_group(backend, store=distributed.HashStore(), rank=0, world_size=1)
 
 
 def train(model, batch, *, autocast=None, wrap=None, steps=3, overlap=False, **options):

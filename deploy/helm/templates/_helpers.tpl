@@ -55,7 +55,6 @@ OFFRAMP_JOB_THREADS: {{ divf (include "offramp.number" .) $.slots | floor | int6
 {{- if le $free 0.0 }}{{ fail "A worker needs more than 2Gi in `resources.requests.memory`." }}{{ end }}
 OFFRAMP_JOB_MEMORY_BYTES: {{ divf $free $.slots | int64 | quote }}
 {{- end }}
-{{- /* Beside its snapshot and its files, a slot may hold a head start of a quarter that size. */}}
 OFFRAMP_ENVIRONMENTS_BYTES: {{ mulf $scratch 0.15 | int64 | quote }}
 OFFRAMP_JOB_INPUT_BYTES: {{ divf (mulf $scratch 0.32) .slots | int64 | quote }}
 OFFRAMP_JOB_OUTPUT_BYTES: {{ divf (mulf $scratch 0.4) .slots | int64 | quote }}
