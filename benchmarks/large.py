@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import resource
 import shutil
 import sys
 import time
@@ -56,6 +55,8 @@ def pushed(bench: Bench) -> Iterator[Row]:
     with psutil.Popen([sys.executable, "-m", "offramp", "push", checkpoint, *flags]) as push:
         while push.poll() is None:
             usage.note("push", [push])
+    if push.returncode:
+        raise SystemExit("The push failed.")
     shutil.rmtree(checkpoint)
     (job,) = Client().jobs(run)
     yield from usage.rows("Llama 7B", job.id, size, _MOST_GB_FOR_7B * 1e9 / size)
@@ -76,7 +77,7 @@ def _convert_on_meta(billions: float) -> tuple[float, float]:
         model = models.llama(billions).model.float()
         (step,) = steps_of(model, upcast=False)
         taken = seconds(partial(convert, step, None))
-    return taken, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+    return taken, int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1e6
 
 
 def _save_llama(folder: Path) -> int:

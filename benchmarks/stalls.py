@@ -102,8 +102,7 @@ def on_cuda(bench: Bench) -> Iterator[Row]:
     with torch.device("cuda"):
         subject = models.llama(7)
         batch = {"input_ids": torch.randint(1, 30_000, (4, 512))}
-    with _exporter(bench) as exporter:
-        exporter.watch(subject.model)
+    with _exporter(bench) as exporter, exporter.watch(subject.model):
         first = _submit(exporter, subject.model, **subject.options)()
     yield from _beside_a_copy(bench, _ON_CUDA, subject)
     yield Row(f"{_ON_CUDA}: a first submit()", [first], "one copy", [_copy(subject.model)()], 2)

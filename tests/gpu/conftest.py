@@ -2,7 +2,6 @@
 
 import inspect
 import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 import torch
@@ -25,7 +24,6 @@ def _on_the_device(request, monkeypatch, tmp_path):
 def pytest_pyfunc_call(pyfuncitem):
     test = pyfuncitem.obj
     arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(test).parameters}
-    spawning = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, spawning, begin) as process:
-        process.submit(test, **arguments).result()
+    with multiprocessing.get_context("spawn").Pool(1, begin) as process:  # Its end is a kill.
+        process.apply(test, kwds=arguments)
     return True

@@ -34,6 +34,8 @@ def send_entry(
     entry: Entry,
     progress: Progress,
     on_stored: Callable[[], None] = lambda: None,
+    *,
+    is_resumed: bool = False,
 ) -> None:
     """Deliver a claimed entry and settle it: removed, kept, or marked as rejected.
 
@@ -48,7 +50,7 @@ def send_entry(
     try:
         with (entry.data if record.chunks else Path(os.devnull)).open("rb") as file:
             read = partial(_read, file.fileno())
-            deliver(connection, record, read, moved, on_stored)
+            deliver(connection, record, read, moved, on_stored, is_resumed=is_resumed)
     except (IntegrityError, FileNotFoundError) as error:
         entry.give_up(Outcome(JobState.FAILED, "spool_damaged", f"Its spool is damaged: {error}"))
     except RequestRejected as error:
@@ -76,6 +78,8 @@ def deliver(
     read: Reader,
     progress: Progress,
     on_stored: Callable[[], None] = lambda: None,
+    *,
+    is_resumed: bool = False,
 ) -> None:
     """Return once the server has taken responsibility for the snapshot.
 
@@ -84,7 +88,6 @@ def deliver(
     connection.require(record.submission.protocol)
     chunks = {chunk.sha256: chunk for file in record.chunks.values() for chunk in file}
     request = requests.create_job(record)
-    missing = list(_find_missing(connection, list(chunks.values())))
 
     def put(chunk: Chunk) -> int:
         _put(connection, read, progress, chunk)
@@ -100,6 +103,10 @@ def deliver(
         with ThreadPoolExecutor(_PARALLEL_CHUNKS) as pool:
             request.uploaded_bytes += sum(pool.map(put, [chunks[d.sha256] for d in digests]))
 
+    # Each question about a chunk leases it again, and the job takes over only one of the leases.
+    missing = list(
+        create_job().missing if is_resumed else _find_missing(connection, [*chunks.values()])
+    )
     if sum(digest.size for digest in missing) >= _ANNOUNCED_BYTES:
         # From the files' headers, the server can put the other chunks where it will publish them.
         firsts = {file[0].sha256 for file in record.chunks.values() if file}

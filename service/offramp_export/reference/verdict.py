@@ -82,7 +82,7 @@ def judge(
         return lost
     found = list(map(tolerance.compare, probe.outputs, outputs))
     if _all_pass(found):
-        return Verdict(differences=found, answer=outputs if probe.given else None)
+        return Verdict(differences=found, answer=copies(outputs) if probe.given else None)
 
     expected, ties = _with_ties(loaded or run, reference, probe)
     if ties:

@@ -29,6 +29,7 @@ from offramp_service.worker.worker import Worker
 
 _JANITOR_SECONDS = 1
 _SCRATCH_SECONDS = 30
+_PACKS_SECONDS = 300
 
 
 def run(settings: Settings) -> NoReturn:
@@ -112,6 +113,7 @@ def _chores(backend: Backend, health: Health) -> Iterator[None]:
     others = [
         Periodic("health", CHECK_SECONDS, health.check),
         Periodic("scratch", _SCRATCH_SECONDS, backend.scratch.sweep),
+        Periodic("packs", _PACKS_SECONDS, backend.janitor.shrink_packs),
     ]
     with ExitStack() as stack:
         stack.enter_context(backend.database.signals.listening(UNTIDY, janitor.wake))

@@ -17,14 +17,36 @@ import sqlalchemy as sa
 
 from offramp.errors import SnapshotError
 from offramp.snapshot.format.assemble import Assembly
+from offramp_service.base.errors import Invalid
 from offramp_service.blobs import chunks, packs, reading, snapshots
 from offramp_service.blobs.packs import Range
-from offramp_service.db.database import Database, Transaction
+from offramp_service.db.database import Database, Transaction, batches
 from offramp_service.db.model import Digest, Part
 from offramp_service.db.schema import announcements, places
 from offramp_service.storage import Storage
 
 _MOST_RANGES = 64  # Each is a write that waits for the disk.
+
+
+class _Budget:
+    """For the headers of a few hundred ranks. A request must not keep the API busy for long."""
+
+    bytes_left, reads_left = 2**25, 2**10
+
+
+class _File(reading.ChunkedFile):
+    def __init__(
+        self, digests: Sequence[Digest], cache: reading.ChunkCache, budget: _Budget
+    ) -> None:
+        super().__init__(digests, cache)
+        self._budget = budget
+
+    def read(self, offset: int, length: int) -> bytes | memoryview:
+        self._budget.bytes_left -= length
+        self._budget.reads_left -= 1
+        if min(self._budget.bytes_left, self._budget.reads_left) < 0:
+            raise SnapshotError("Its headers are too large to plan a pack from.")
+        return super().read(offset, length)
 
 
 def announce(database: Database, storage: Storage, job_id: str, part: Part, seconds: float) -> None:
@@ -34,10 +56,12 @@ def announce(database: Database, storage: Storage, job_id: str, part: Part, seco
         row |= {"record": msgspec.msgpack.encode(part), "due": tx.now + seconds}
         tx.upsert(announcements, row)
         parts = _parts(tx, job_id, part.world_size)
-    if parts:
-        with suppress(SnapshotError, reading.DamagedChunk), ThreadPoolExecutor(1) as pool:
-            cache = reading.ChunkCache(pool, partial(reading.fetch, database, storage))
-            _plan(database, job_id, parts, Assembly(reading.open_parts(parts, cache)))
+    with suppress(SnapshotError, Invalid, reading.DamagedChunk), ThreadPoolExecutor(1) as pool:
+        cache = reading.ChunkCache(pool, partial(reading.fetch, database, storage))
+        budget = _Budget()
+        files = [{n: _File(each, cache, budget) for n, each in p.files.items()} for p in parts]
+        if files and not (assembly := Assembly(files)).scatters:
+            _plan(database, job_id, parts, assembly)
 
 
 def stale(tx: Transaction, limit: int) -> list[str]:
@@ -67,13 +91,17 @@ def _plan(database: Database, job_id: str, parts: Sequence[Part], assembly: Asse
         is_repeated = (tx.execute(planned).scalar() or "").startswith(fingerprint)
         if is_repeated or _parts(tx, job_id, len(parts)) != parts:
             return
-        missing = chunks.missing(tx, list(ranges))
+        missing = list({each.sha256: each for each in chunks.missing(tx, list(ranges))}.values())
         if 2 * sum(digest.size for digest in missing) < assembly.header.file_size:
             return  # Its chunks would soon be moved out again.
         tx.execute(places.delete().where(places.c.job_id == job_id))
-        for digest in missing:
-            row = {"sha256": digest.sha256, "size": digest.size, "job_id": job_id, "pack": name}
-            tx.upsert(places, row | {"ranges": msgspec.json.encode(ranges[digest])})
+        for some in batches(missing):
+            tx.execute(places.delete().where(places.c.sha256.in_([each.sha256 for each in some])))
+            rows = [
+                {"sha256": d.sha256, "size": d.size, "ranges": msgspec.json.encode(ranges[d])}
+                for d in some
+            ]
+            tx.execute(places.insert().values(job_id=job_id, pack=name), rows)
 
 
 def _ranges(assembly: Assembly) -> Iterator[tuple[Digest, list[Range]]]:

@@ -93,10 +93,14 @@ def stragglers(tx: Transaction, name: str, size: int) -> list[Digest]:
     return digests if is_sparse and not _any(tx, places.c.pack == name) else []
 
 
-def discard_if_unused(tx: Transaction, name: str) -> None:
-    """Unless a chunk lies there, is being written there, or may yet be."""
+def is_unused(tx: Transaction, name: str) -> bool:
+    """Whether no chunk lies there, is being written there, or may yet be."""
     in_pack = (key.endswith(name) for key in (chunks.c.key, schema.garbage.c.key))
-    if not any(_any(tx, each) for each in (places.c.pack == name, *in_pack)):
+    return not any(_any(tx, each) for each in (places.c.pack == name, *in_pack))
+
+
+def discard_if_unused(tx: Transaction, name: str) -> None:
+    if is_unused(tx, name):
         garbage.discard(tx, layout.pack(name))
 
 

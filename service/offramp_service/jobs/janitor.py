@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -56,8 +56,15 @@ class Janitor:
         with suppress(DiskFull):  # Then deleting must come first.
             self._write(stale)
         self._delete(marked)
-        if any(map(layout.pack_of, marked)):
-            self._shrink_packs()
+        if names := set(filter(None, map(layout.pack_of, marked))):
+            self.shrink_packs(names)
+
+    def shrink_packs(self, among: Container[str] | None = None) -> None:
+        """A few chunks that never change must not keep a whole model's weights."""
+        for entry in self.storage.entries(f"{layout.PACKS}/"):
+            match = layout.PACK_KEY.fullmatch(entry.key)
+            if match and (among is None or match["pack"] in among):
+                self._shrink(match["pack"], entry.size)
 
     def write_pointers(self) -> None:
         """Bring the storage's pointers up to date now, without waiting for a sweep."""
@@ -105,16 +112,15 @@ class Janitor:
                 if len(keys) == _BATCH:
                     tx.topics.add(UNTIDY)
 
-    def _shrink_packs(self) -> None:
-        """A few chunks that never change must not keep a whole model's weights."""
-        for entry in self.storage.entries(f"{layout.PACKS}/"):
-            if match := layout.PACK_KEY.fullmatch(entry.key):
-                self.guard.change(partial(packs.discard_if_unused, name=match["pack"]))
-                with self.database.read() as tx:
-                    stragglers = packs.stragglers(tx, match["pack"], entry.size)
-                for digest in stragglers[:_BATCH]:
-                    with suppress(reading.DamagedChunk):
-                        self._move_out(digest)
+    def _shrink(self, name: str, size: int) -> None:
+        with self.database.read() as tx:
+            is_unused, stragglers = packs.is_unused(tx, name), packs.stragglers(tx, name, size)
+        if is_unused:
+            self.guard.change(partial(packs.discard_if_unused, name=name))
+        with suppress(DiskFull):
+            for digest in stragglers[:_BATCH]:
+                with suppress(reading.DamagedChunk):
+                    self._move_out(digest)
 
     def _move_out(self, digest: Digest) -> None:
         key = layout.new_chunk(digest.sha256)

@@ -24,3 +24,13 @@ def test_a_long_one_shows_a_line_in_a_log_and_a_bar_on_a_terminal(monkeypatch, i
         shown.advance(2_000_000)
     assert "Offramp: uploading" in errors.getvalue()
     assert text in errors.getvalue()
+
+
+@pytest.mark.parametrize("stream", [None, object(), io.BytesIO()])
+def test_an_odd_standard_error_does_not_end_a_transfer(monkeypatch, stream):
+    monkeypatch.setattr(sys, "stderr", stream)
+    monkeypatch.setattr(meter, "_BAR_AFTER_SECONDS", 0)
+    monkeypatch.setattr(meter, "_LINE_SECONDS", 0)
+    with Meter("uploading", 10) as shown:
+        shown.advance(4)
+    assert shown.done == 4

@@ -123,6 +123,19 @@ def test_close_waits_for_a_slow_link(client, server, run_name, caplog):
     assert (client.jobs(run_name), caplog.messages) == ([job], [])
 
 
+def test_an_upload_that_goes_on_from_the_spool_leaves_no_chunk_behind(start_server):
+    server = start_server()
+    with (
+        slow_link(server.port, 20e6) as address,
+        Exporter(address, token=server.token, run="run") as exporter,
+    ):
+        job = exporter.submit(tiny(5000, 5000), formats=())
+        eventually(waiting)
+    job = Client(server.address, token=server.token).job(job.id)
+    succeeded(job).delete()
+    eventually(lambda: not any(p.is_file() for p in server.data_dir.glob("storage/[cp]*/**/*")))
+
+
 def test_bytes_that_a_full_server_refuses_are_no_progress(start_server, caplog):
     full = start_server("--min-free-bytes", "1000PB", "--workers", 0)
     exporter = Exporter(full.address, token=full.token, run="run")

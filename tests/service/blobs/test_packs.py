@@ -12,8 +12,9 @@ from hypothesis import strategies as st
 
 from offramp.snapshot.format.tensorfile import lay_out, read_header
 from offramp.v1 import export_pb2 as pb
+from offramp_service.api import requests
 from offramp_service.base.settings import Settings
-from offramp_service.blobs import packs, reading
+from offramp_service.blobs import announcements, packs, reading
 from offramp_service.db import schema
 from offramp_service.db.model import Digest
 from offramp_service.storage import layout, open_storage
@@ -163,6 +164,23 @@ def test_an_upload_that_begins_again_goes_on_in_its_pack(service):
     published = upload.send(upload.others[:5]).announce().end().publish()
     assert published.samefile(*in_packs(service))
     assert len(plain_chunks(service)) == 2
+
+
+def test_an_announcement_tells_nothing_of_a_chunk_that_the_caller_did_not_upload(service):
+    service.put(secret := b"another team's bytes")
+    files = [
+        pb.File(name=n, chunks=[pb.Digest(sha256=digest(secret).sha256, size=1)])
+        for n in snapshot()
+    ]
+    part = requests.part(pb.CreateJobRequest(files=files))
+    announcements.announce(service.backend.database, service.backend.storage, "job", part, 60)
+    assert not in_packs(service)
+
+
+def test_a_snapshot_with_more_headers_than_the_api_reads_goes_without_a_pack(service, monkeypatch):
+    monkeypatch.setattr(announcements._Budget, "reads_left", 2)
+    assert tensor_bytes(export(service, data := random_weights()).read_bytes()) == data
+    assert not in_packs(service)
 
 
 def test_a_long_run_holds_its_exports_and_little_else_whichever_weights_stop_changing(service):

@@ -100,6 +100,11 @@ class Assembly:
             _check_coverage(key, tensor)
         self.header = _lay_out(tensors, self.description)
 
+    @property
+    def scatters(self) -> bool:
+        """Whether the rows of some shard are not whole."""
+        return any(piece.start is None for piece in self._pieces)
+
     def moves(self) -> Iterator[Move]:
         """In the order of each file's bytes. A shard whose rows are not whole has none."""
         for piece in self._pieces:
@@ -112,7 +117,10 @@ class Assembly:
         first, description = self._first, self.description
         if isinstance(description.architecture, Captured) and CODE not in first:
             raise SnapshotError(f"The snapshot describes a captured model, but has no {CODE}.")
-        with os.fdopen(os.open(folder / WEIGHTS, os.O_RDWR | os.O_CREAT, 0o666), "r+b") as weights:
+        # Others may hold a file that has more names, and NFS must then write only our own bytes.
+        is_shared = (path := folder / WEIGHTS).exists() and path.stat().st_nlink > 1
+        flags = os.O_RDWR | os.O_CREAT | os.O_DSYNC * is_shared
+        with os.fdopen(os.open(path, flags, 0o666), "r+b") as weights:
             self.write_weights(weights)
         for name in first.keys() & {EXTRAS, CODE, *filter(is_sample_file, first)}:
             if name != CODE:

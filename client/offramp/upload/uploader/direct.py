@@ -27,18 +27,21 @@ class DirectUpload:
     """One thread sends it, and another waits for that."""
 
     def __init__(self, record: Record, read: delivery.Reader) -> None:
+        self.key = record.submission.key
         self._record, self._source = record, read
         self._deadline = time.monotonic() + _SLACK_SECONDS
         self._is_taken = False
         self._is_over = threading.Event()
 
-    def send(self, connection: Connection, progress: Progress) -> None:
+    def send(self, connection: Connection, progress: Progress) -> bool:
+        """Returns whether it was cut off after some bytes."""
         # The attempt from the spool will meet the same error, and report it.
         with suppress(OfframpError, OSError), progress.upload() as attempt:
             moved = partial(self._moved, attempt)
             delivery.deliver(connection, self._record, self._read, moved, progress.made)
             self._is_taken = True
         self._is_over.set()
+        return bool(attempt.sent_bytes) and not self._is_taken
 
     def wait(self, must_stop: Callable[[], bool]) -> bool:
         """Whether the server has taken it. If not, it keeps the chunks that it got."""

@@ -48,6 +48,7 @@ class Sender:
         self._followed: dict[str, Submission] = {}
         self._waiting = SortedKeys()
         self._direct: deque[DirectUpload] = deque()
+        self._cut_off = ""
         self._overtaking = Overtaking()
         self._unsynced: set[str] = set()
         self._denials: Counter[str] = Counter()
@@ -93,7 +94,9 @@ class Sender:
         self._catch_up()
         self._has_looked.set()
         while self._direct:
-            self._direct.popleft().send(self._connection, self._progress)
+            direct = self._direct.popleft()
+            if direct.send(self._connection, self._progress):
+                self._cut_off = direct.key
         try:
             if self._send_next():
                 self._wake.set()
@@ -188,7 +191,13 @@ class Sender:
         try:
             with entry, self._progress.upload(entry.touch) as attempt:
                 if entry.record.phase is Phase.WAITING:
-                    delivery.send_entry(self._connection, entry, attempt.sent, self._progress.made)
+                    delivery.send_entry(
+                        self._connection,
+                        entry,
+                        attempt.sent,
+                        self._progress.made,
+                        is_resumed=key == self._cut_off,
+                    )
                     self._overtaking.note_sent(submission)
         except AuthenticationError:
             if key in self._followed:
