@@ -39,11 +39,10 @@ def replay(
     # The user's own calls are probes, which need no replay unless the trainer has answered them.
     calls = [each for each in calls if not each.call.is_written or each.call.name in expected]
     format, load = made.format, cache(made.format.load_published)
+    known = made.answers if format.stamp() == made.stamp else {}
 
     def answer(probe: Probe) -> Answer:
-        """Validation has made most of the calls, on the same files."""
-        known = made.answers.get(probe)
-        return (known, False) if known else _answer(format, load(), probe)
+        return (known[probe], False) if probe in known else _answer(format, load(), probe)
 
     entries = [_replay(format, answer, each, expected.get(each.call.name, ())) for each in calls]
     shut_out = [

@@ -7,6 +7,7 @@ import transformers
 from torch import nn
 
 from offramp.snapshot.nesting import leaves
+from offramp_export.formats.onnx import float32
 from offramp_export.formats.onnx.float32 import Onnx
 from offramp_export.formats.torchscript import TorchScript
 from tests.export.harness import assert_matches, eager, export, recorded_calls
@@ -312,6 +313,14 @@ def test_a_file_that_changes_after_its_validation_is_found_by_the_replay(
     monkeypatch.setattr(kind, "describe", describe_and_swap)
     outcome = watched(tmp_path, nn.Linear(4, 3), call(rows(2)), formats=(format,))
     assert (outcome.code, "does not repeat" in outcome.message) == ("mismatch", True)
+
+
+def test_a_file_that_has_not_changed_is_loaded_once(tmp_path, monkeypatch):
+    loads, load = [], Onnx.load_published
+    monkeypatch.setattr(Onnx, "load_published", lambda self: loads.append(self) or load(self))
+    monkeypatch.setattr(float32, "with_infinity", lambda reference: ())
+    outcome = watched(tmp_path, nn.Linear(4, 3), call(rows(2)), call(rows(3)), formats=("onnx",))
+    assert (outcome.report.proof, len(loads)) == ("trainer", 1)
 
 
 class LastButOne(nn.Module):

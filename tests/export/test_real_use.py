@@ -125,7 +125,9 @@ def test_cuda_means_the_cpu(tmp_path, format):
 
         def forward(self, x):
             ramp = torch.arange(x.shape[0], device=torch.device("cuda", 1))[:, None]
-            y = self.scale(x.to("cuda:0", torch.float32)).cuda(non_blocking=True)
+            with torch.cuda.nvtx.range("scale"), torch.cuda.device(x.device):
+                y = self.scale(x.to("cuda:0", torch.float32)).cuda(non_blocking=True)
+            torch.cuda.synchronize()
             return y.to(0) + ramp + torch.ones(6, device="cuda").to(device="cuda")
 
     model, x = Placed(), torch.randn(5, 6)

@@ -41,6 +41,8 @@ _MOST_TELLING = (
 class Passed:
     run: Runner
     findings: Findings
+    stamp: object
+    """Of the files that `run` was loaded from."""
     aside: Mapping[Path, Path] = field(default_factory=dict)
     """Where each of its files lies while other routes are tried."""
 
@@ -61,7 +63,8 @@ class Made:
     warnings: Sequence[str]
     graph: CachedGraph | None
     answers: Mapping[Probe, Tensors]
-    """Of the finished files, once loaded."""
+    """What validation has already got from the files, for as long as they have this `stamp`."""
+    stamp: object
 
 
 def next_route(format: Format, attempts: Sequence[RouteAttempt]) -> str | None:
@@ -76,7 +79,8 @@ def try_route(format: Format, route: str, earlier: Sequence[RouteAttempt]) -> li
     format.add_probes(route)
     try:
         run = _write_and_load(format, route)
-        passed = Passed(run, format.validate(run))
+        stamp = format.stamp()
+        passed = Passed(run, format.validate(run), stamp)
     except NotApplicable:
         return [*earlier, RouteAttempt(route)]
     except Refusal as refusal:
@@ -168,7 +172,8 @@ def settle(format: Format, attempts: Sequence[RouteAttempt]) -> Made:
     )
     caveats = [*findings.caveats, *format.caveats(entry)]
     warnings = [f"{entry.file} {caveat}" for caveat in caveats]
-    return Made(format, entry, warnings, format.graph_to_keep(entry), findings.answers)
+    graph = format.graph_to_keep(entry)
+    return Made(format, entry, warnings, graph, findings.answers, winner.passed.stamp)
 
 
 def _most_telling(format: Format, refusals: Mapping[str, Refusal]) -> Refusal:

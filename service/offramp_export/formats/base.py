@@ -114,6 +114,10 @@ class Format(ABC):
     def written(self) -> list[Path]:
         return [path for path in self.files() if path.exists()]
 
+    def stamp(self) -> list[tuple[int, ...]]:
+        """Any change to the files changes it."""
+        return [(s.st_ino, s.st_size, s.st_ctime_ns) for s in map(Path.stat, self.written())]
+
     def size(self) -> int:
         return sum(meant(path).stat().st_size for path in self.written())
 

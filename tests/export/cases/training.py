@@ -111,15 +111,6 @@ def forward_hook():
     return model
 
 
-@case()
-class WaitsForCuda(Head):
-    def forward(self, x):
-        with torch.cuda.nvtx.range("head"), torch.cuda.device(x.device):
-            y = self.head(x)
-        torch.cuda.synchronize()
-        return y
-
-
 @case(refused="hard_coded_device", mentions="training.py")
 class AsksCuda(Head):
     def forward(self, x):
