@@ -1,8 +1,10 @@
 """Chunks lie in the file that is published. That must never change or lose a byte of either."""
 
 import json
+import os
 import secrets
 import shutil
+import subprocess
 from contextlib import ExitStack, closing
 
 import numpy as np
@@ -18,6 +20,7 @@ from offramp_service.blobs import announcements, packs, reading
 from offramp_service.db import schema
 from offramp_service.db.model import Digest
 from offramp_service.storage import layout, open_storage
+from tests.service.inprocess import Service
 from tests.support import Server
 from tests.support.protocol import Api, digest, shard, snapshot, tensor_bytes
 
@@ -278,3 +281,34 @@ def test_a_folder_that_is_moved_to_a_bucket_keeps_its_waiting_jobs(
     with ExitStack() as stack:
         api = stack.enter_context(closing(Api(stack.enter_context(Server(tmp_path, env=env)))))
         assert tensor_bytes(api.read(api.wait(upload.id).id)) == data
+
+
+@pytest.fixture
+def xfs(tmp_path):
+    """A file system that can clone, in a file."""
+    image, folder = tmp_path / "image", tmp_path / "mounted"
+    folder.mkdir()
+    with image.open("wb") as file:
+        file.truncate(2**29)
+    try:
+        for command in (["mkfs.xfs", "-q", image], ["mount", "-o", "loop", image, folder]):
+            subprocess.run(command, check=True)
+    except (OSError, subprocess.CalledProcessError):
+        pytest.skip("needs mkfs.xfs, and the right to mount")
+    yield folder
+    subprocess.run(["umount", "--lazy", folder], check=True)
+
+
+def test_where_files_can_be_cloned_a_runs_exports_share_their_frozen_weights(xfs):
+    frozen, used = secrets.token_bytes(2**24), []
+    (service := Service(xfs)).start()
+    for step in range(3):
+        data = frozen + secrets.token_bytes(2**16)
+        job = service.export(step, files=snapshot(data))
+        published = service.storage / job.location / "weights.safetensors"
+        assert tensor_bytes(published.read_bytes()) == data
+        tidy(service)
+        os.sync()
+        used.append(shutil.disk_usage(xfs).used)
+    service.stop()
+    assert used[-1] - used[0] < len(frozen) / 2
