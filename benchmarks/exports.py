@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import hashlib
+import os
 import subprocess
 import sys
+import time
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -13,7 +16,7 @@ import onnxruntime
 import torch
 from torch import nn
 
-from benchmarks import models
+from benchmarks import bare_stream, models
 from benchmarks.bench import Bench, Export, export, settle, stages
 from benchmarks.results import Row, seconds
 from offramp import Client, Exporter
@@ -48,6 +51,8 @@ def one_model(bench: Bench, name: str) -> Iterator[Row]:
         print(f"{name}, a {label} export: {stages(exports)}", file=sys.stderr)
 
     reused = Client().job(later[-1].status.id).download(bench.folder / "reused") / "model.onnx"
+    floor = [_floor(bench, subject, reused) for _ in range(1 + bench.repeats)][1:]
+    yield Row(f"{name}: the floor of a later export", floor, exporting, by_hand)
     ours, theirs = _inference([reused, stock], subject.inputs)
     yield Row(f"{name}: inference, reused graph", ours, "stock export", theirs, 1.05)
 
@@ -59,6 +64,22 @@ def _run(bench: Bench, model: nn.Module, **options: Any) -> list[Export]:
     if [one.status.graph_reused for one in exports] != [False, *[True] * SHARES]:
         raise SystemExit("The graph was not reused from the second export on.")
     return exports
+
+
+def _floor(bench: Bench, subject: models.Subject, path: Path) -> float:
+    """What no checked export can spare, with one call in each runtime where a job makes a dozen."""
+    data, copy = path.read_bytes(), bench.folder / "floor.onnx"
+    with bare_stream.receiver(bench.folder / "floor") as send, torch.no_grad():
+        began = time.perf_counter()
+        send(path.with_name("weights.safetensors"), "write_and_sync")
+        with copy.open("wb") as file:
+            file.write(data)
+            os.fsync(file)
+        hashlib.sha256(data)
+        feed = {name: tensor.numpy() for name, tensor in subject.inputs.items()}
+        onnxruntime.InferenceSession(copy).run(None, feed)
+        subject.model(**subject.inputs)
+        return time.perf_counter() - began
 
 
 def tiny_model(bench: Bench) -> Iterator[Row]:

@@ -18,6 +18,7 @@ from offramp.upload.spool.record import Record
 from offramp.upload.uploader.progress import Progress, Transfer
 
 _LEAST_BYTES_PER_SECOND = 100e6
+"""Of all the ranks together."""
 _SLACK_SECONDS = 2.0
 """How far it may fall behind that rate."""
 _POLL_SECONDS = 0.02
@@ -29,6 +30,8 @@ class DirectUpload:
     def __init__(self, record: Record, read: delivery.Reader) -> None:
         self.key = record.submission.key
         self._record, self._source = record, read
+        part = record.submission.part
+        self._least_rate = _LEAST_BYTES_PER_SECOND / (part.world_size if part else 1)
         self._deadline = time.monotonic() + _SLACK_SECONDS
         self._is_taken = False
         self._is_over = threading.Event()
@@ -56,6 +59,6 @@ class DirectUpload:
         return self._source(start, size)
 
     def _moved(self, attempt: Transfer, count: int) -> None:
-        earned = self._deadline + count / _LEAST_BYTES_PER_SECOND
+        earned = self._deadline + count / self._least_rate
         self._deadline = min(earned, time.monotonic() + _SLACK_SECONDS)
         attempt.sent(count)
