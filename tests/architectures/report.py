@@ -47,7 +47,8 @@ def totals(records):
             results = filter(None, (getattr(each, exporter.lower()) for each in running))
             counts = Counter(result.outcome for result in results)
             cells = " | ".join(str(counts[o]) for o in ("right", "narrow", "refused", "wrong"))
-            rows.append(f"| {head} | {exporter} | {cells} |")
+            share = f", run on {counts.total()}" if counts.total() < len(running) else ""
+            rows.append(f"| {head} | {exporter}{share} | {cells} |")
             head = "| |"
     return "\n".join(rows)
 

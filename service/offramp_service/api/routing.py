@@ -91,19 +91,19 @@ class Rpc(Generic[M]):
         return self.caller
 
     async def request(self) -> M:
-        if (message := await self.next(self._request_type.FromString)) is None:
+        if (message := await self.next()) is None:
             raise errors.Invalid("The call has no request.")
         if self.caller.scope.is_limited:
             await self._access.pool(self._access.gate.admit, self.caller, message)
         self._request = message
         return message
 
-    async def next(self, decode: Callable[[bytes], T]) -> T | None:
+    async def next(self) -> M | None:
         """The next message of a stream. A stream that was cut may seem to have ended."""
         try:
             async with asyncio.timeout(_STALL_SECONDS):
                 data = await self._context.read()
-            return decode(data) if isinstance(data, bytes) else None
+            return self._request_type.FromString(data) if isinstance(data, bytes) else None
         except TimeoutError:
             raise errors.Outage(f"Nothing arrived for {_STALL_SECONDS} s.") from None
         except DecodeError:

@@ -131,7 +131,7 @@ class Transfers:
             # A sender that is slow or frozen must not keep the others waiting.
             timer = asyncio.get_running_loop().call_later(_TURN_SECONDS, turn.close)
             try:
-                message = await call.next(pb.PutChunkRequest.FromString)
+                message = await call.next()
             finally:
                 timer.cancel()
             if message is not None:

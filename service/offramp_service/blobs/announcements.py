@@ -52,9 +52,8 @@ class _File(reading.ChunkedFile):
 def announce(database: Database, storage: Storage, job_id: str, part: Part, seconds: float) -> None:
     """Once every rank is known and its headers are stored, plan the job's pack."""
     with database.write() as tx:
-        row = {"job_id": job_id, "rank": part.rank, "world_size": part.world_size}
-        row |= {"record": msgspec.msgpack.encode(part), "due": tx.now + seconds}
-        tx.upsert(announcements, row)
+        row = {"job_id": job_id, "rank": part.rank, "due": tx.now + seconds}
+        tx.upsert(announcements, row | {"record": msgspec.msgpack.encode(part)})
         parts = _parts(tx, job_id, part.world_size)
     with suppress(SnapshotError, Invalid, reading.DamagedChunk), ThreadPoolExecutor(1) as pool:
         cache = reading.ChunkCache(pool, partial(reading.fetch, database, storage))

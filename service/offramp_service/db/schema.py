@@ -81,7 +81,6 @@ announcements = Table(
     metadata,
     Column("job_id", _Name, primary_key=True),
     Column("rank", Integer, primary_key=True),
-    Column("world_size", Integer, nullable=False),
     Column("record", LargeBinary, nullable=False),
     Column("due", Double, nullable=False),
 )

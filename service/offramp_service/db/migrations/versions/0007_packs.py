@@ -11,6 +11,7 @@ _Name = sa.Text().with_variant(sa.Text(collation="C"), "postgresql")
 
 def upgrade() -> None:
     op.drop_column("announcements", "worker")
+    op.drop_column("announcements", "world_size")
     op.create_table(
         "places",
         sa.Column("sha256", _Name, primary_key=True),
