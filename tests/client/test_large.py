@@ -8,6 +8,7 @@ from pathlib import Path
 import onnx
 import onnxruntime
 import pytest
+import torch
 import transformers
 
 import offramp
@@ -60,3 +61,21 @@ def test_an_export_without_a_server_has_the_same_files(tmp_path):
     status = offramp.export(model := llama(), prompt(model), folder=tmp_path, formats=FORMATS)
 
     assert_whole(tmp_path, model, status.artifacts)
+
+
+def test_a_bucket_stores_them_once_too(start_server, minio, tmp_path):
+    bucket, model = minio.new_bucket(), llama()
+    model.register_buffer("table", torch.rand(2**23))
+    server = start_server(env=bucket)
+    with offramp.Exporter(server.address, run="run", token=server.token) as exporter:
+        job = succeeded(exporter.submit(model, prompt(model), formats=FORMATS))
+    server.stop()
+    # Another database finds the export in the bucket.
+    server = start_server(env=bucket)
+    job = offramp.Client(server.address, token=server.token).job(job.id)
+
+    assert_whole(job.download(tmp_path), model, job.status().artifacts)
+    assert torch.equal(job.state_dict()["table"], model.table)
+    name = bucket["OFFRAMP_STORAGE_URL"].split("/")[2]
+    objects = minio.client().list_objects(bucket_name=name, prefix="exports/runs/", recursive=True)
+    assert sum(each.size for each in objects) < 1.05 * job.status().artifacts[SECOND_NAME].size

@@ -25,7 +25,7 @@ from offramp_service.base.errors import (
 from offramp_service.base.settings import ServeSettings
 from offramp_service.blobs import chunks, garbage, packs
 from offramp_service.db import records
-from offramp_service.db.model import Digest
+from offramp_service.db.model import Digest, stored_as
 from offramp_service.storage import FolderStorage, MissingObject, layout
 
 _TURNS = 6
@@ -184,4 +184,4 @@ def locate(backend: Backend, request: pb.ReadArtifactRequest) -> tuple[str, Dige
         raise Invalid(f"The offset is {request.offset}, and must be 0 or more.")
     if request.offset > digest.size:
         raise OutOfRange(f"The offset is {request.offset}, past the {digest.size} bytes.")
-    return f"{job.prefix}{request.name}", digest
+    return f"{job.prefix}{stored_as(job.artifacts, request.name)}", digest

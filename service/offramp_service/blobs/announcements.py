@@ -106,14 +106,8 @@ def _plan(database: Database, job_id: str, parts: Sequence[Part], assembly: Asse
 def _ranges(assembly: Assembly) -> Iterator[tuple[Digest, list[Range]]]:
     """Of each chunk that holds nothing but a few stretches of the whole weights."""
     found: dict[tuple[reading.ChunkedFile, int], list[Range]] = defaultdict(list)
-    for file, position, size, target in assembly.moves():
-        assert isinstance(file, reading.ChunkedFile)
-        for index, span in file.spans(position, size):
-            ranges, new = found[file, index], Range(target, span.stop - span.start)
-            if ranges and sum(ranges[-1]) == target:
-                new = Range(ranges[-1].position, ranges.pop().size + new.size)
-            ranges.append(new)
-            target = sum(new)
+    for file, index, span, target in reading.moves(assembly):
+        found[file, index].append(Range(target, span.stop - span.start))
     for (file, index), ranges in found.items():
         digest = file.digests[index]
         if len(ranges) <= _MOST_RANGES and sum(each.size for each in ranges) == digest.size:

@@ -10,6 +10,7 @@ from concurrent.futures import Executor, Future
 from contextlib import suppress
 from itertools import accumulate
 
+from offramp.snapshot.format.assemble import Assembly
 from offramp_service.base.errors import Corrupt
 from offramp_service.blobs import chunks, packs
 from offramp_service.db.database import Database
@@ -99,3 +100,20 @@ def open_parts(parts: Sequence[Part], cache: ChunkCache) -> list[dict[str, Chunk
         {name: ChunkedFile(digests, cache) for name, digests in part.files.items()}
         for part in parts
     ]
+
+
+def moves(assembly: Assembly) -> list[tuple[ChunkedFile, int, slice, int]]:
+    """Each stretch of a chunk, by its file and index, and where it goes in the whole weights."""
+    joined: list[tuple[ChunkedFile, int, slice, int]] = []
+    follower = None
+    for file, position, size, target in assembly.moves():
+        assert isinstance(file, ChunkedFile)
+        for index, span in file.spans(position, size):
+            start, begins = span.start, target
+            if follower == (file, index, span.start, target):
+                *_, earlier, begins = joined.pop()
+                start = earlier.start
+            joined.append((file, index, slice(start, span.stop), begins))
+            target += span.stop - span.start
+            follower = file, index, span.stop, target
+    return joined

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from enum import StrEnum
 from typing import ClassVar, Literal
 
 from msgspec import Struct
 
-from offramp.snapshot.format.description import CODE
+from offramp.snapshot.format.description import CODE, WEIGHTS
 from offramp_export.manifest import Failure, Proof
 
 LATEST = "latest"
@@ -72,6 +73,11 @@ class Spec(Struct, frozen=True, omit_defaults=True):
     launch: Launch = Launch()
     pushed: bool = False
     skip_superseded: bool = False
+
+
+def stored_as(artifacts: Mapping[str, Digest], name: str) -> str:
+    """The object that has an artifact's bytes. A second name of the weights need not be one."""
+    return WEIGHTS if artifacts[name] == artifacts.get(WEIGHTS) else name
 
 
 class Part(Struct, frozen=True):

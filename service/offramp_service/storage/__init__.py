@@ -5,10 +5,10 @@ from __future__ import annotations
 from pathlib import Path
 
 from offramp_service.base.settings import Settings
-from offramp_service.storage.base import Entry, MissingObject, Storage
+from offramp_service.storage.base import Entry, MissingObject, Storage, Stretch
 from offramp_service.storage.folder import FolderStorage
 
-__all__ = ["Entry", "FolderStorage", "MissingObject", "Storage", "open_storage"]
+__all__ = ["Entry", "FolderStorage", "MissingObject", "Storage", "Stretch", "open_storage"]
 
 
 def open_storage(settings: Settings) -> Storage:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -30,6 +30,14 @@ class Entry(NamedTuple):
     """When it was written, by the storage's clock."""
 
 
+class Stretch(NamedTuple):
+    position: int
+    size: int
+    key: str
+    offset: int
+    """Where its bytes begin in that object."""
+
+
 class Marker(msgspec.Struct, frozen=True):
     """Says that a storage is Offramp's, and which one it is."""
 
@@ -52,10 +60,6 @@ class Storage(ABC):
         """Store a file that nobody will write to again, under a key that is new or was its own."""
 
     @abstractmethod
-    def copy(self, source: str, key: str) -> None:
-        """Give an object a second key, without sending its bytes again."""
-
-    @abstractmethod
     def delete(self, key: str) -> None:
         """Remove an object, or all those under a key that ends in `/`. None need exist."""
 
@@ -73,6 +77,13 @@ class Storage(ABC):
     @abstractmethod
     def _create(self) -> None:
         """Make the folder or the bucket, unless it exists."""
+
+    def join(self, key: str, path: Path, held: Iterable[Stretch]) -> None:
+        """Store a file as `put_file` does. Other objects hold these stretches of it already."""
+        self.put_file(key, path)
+
+    def alias(self, source: str, key: str) -> None:  # noqa: B027
+        """Give an object a second key, if that takes no room."""
 
     @property
     def folder(self) -> Path | None:

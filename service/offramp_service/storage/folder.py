@@ -49,7 +49,7 @@ class FolderStorage(Storage):
                 _sync(target)
                 _sync(target.parent)
 
-    def copy(self, source: str, key: str) -> None:
+    def alias(self, source: str, key: str) -> None:
         self.put_file(key, self._root / source)
 
     def fill(self, key: str, pieces: Iterable[tuple[int, bytes]]) -> None:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import io
 import math
-from collections.abc import Generator, Iterator
+import os
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import contextmanager
+from itertools import pairwise
 from pathlib import Path
 from urllib.parse import urlsplit
 from xml.etree.ElementTree import ParseError
@@ -19,10 +21,10 @@ from minio.helpers import ObjectWriteResult, check_bucket_name
 from offramp_service.base.errors import BadSetting, DiskFull, Outage, disk_errors
 from offramp_service.base.settings import spell
 from offramp_service.storage import s3_access
-from offramp_service.storage.base import Entry, Storage
+from offramp_service.storage.base import Entry, Storage, Stretch
 
 _PART_BYTES = 8 * 2**20
-_COPIED_BYTES = 2**27  # A server may say nothing while it copies, so each request is short.
+_LEAST_PART_BYTES = 5 * 2**20
 _MAX_PARTS = 10_000
 _PARALLEL_PARTS = 3
 _FULL = ("XMinioStorageFull", "XMinioAdminBucketQuotaExceeded", "QuotaExceeded")
@@ -71,19 +73,29 @@ class S3Storage(Storage):
             )
         self._confirm(key, result)
 
-    def copy(self, source: str, key: str) -> None:
+    def join(self, key: str, path: Path, held: Iterable[Stretch]) -> None:
+        size, gaps = path.stat().st_size, f"{key}.gaps/"
+        parts = list(_parts(size, held, gaps))
+        own = [part for part in parts if part.key.startswith(gaps)]
+        # What lies between the stretches is written twice, so it must be the lesser share.
+        if len(parts) > _MAX_PARTS or 2 * sum(part.size for part in own) >= size:
+            return self.put_file(key, path)
+        with disk_errors("its data folder"), path.open("rb") as file:
+            for part in own:
+                self.put(part.key, os.pread(file.fileno(), part.size, part.position))
+        sources = [
+            ComposeSource(self._bucket, self._prefix + p.key, offset=p.offset, length=p.size)
+            for p in parts
+        ]
         with self._errors():
-            name = self._prefix + source
-            size = self._client.stat_object(bucket_name=self._bucket, object_name=name).size or 0
-            step = max(_COPIED_BYTES, math.ceil(size / _MAX_PARTS))
-            parts = [
-                ComposeSource(self._bucket, name, offset=at, length=min(step, size - at))
-                for at in range(0, size, step)
-            ]
-            result = self._client.compose_object(
-                bucket_name=self._bucket, object_name=self._prefix + key, sources=parts
-            )
-        self._confirm(key, result)
+            try:
+                result = self._client.compose_object(
+                    bucket_name=self._bucket, object_name=self._prefix + key, sources=sources
+                )
+                self._confirm(key, result)
+            except S3Error:  # Not every server has UploadPartCopy: Google's lacks it.
+                self.put_file(key, path)
+        return self.delete(gaps)
 
     def delete(self, key: str) -> None:
         keys = [entry.key for entry in self._list(key)] if key.endswith("/") else [key]
@@ -168,6 +180,25 @@ class S3Storage(Storage):
         except (MinioException, urllib3.exceptions.HTTPError) as error:
             reason = getattr(error, "reason", None) or error
             raise Outage(f"The storage is out of reach: {reason}") from None
+
+
+def _parts(size: int, held: Iterable[Stretch], gaps: str) -> Iterator[Stretch]:
+    """Cover a file with parts that S3 can join. Those that nothing holds get keys in `gaps`."""
+
+    def between(start: int, end: int) -> Iterator[Stretch]:
+        count = max(1, (end - start) // _PART_BYTES)
+        edges = {start + (end - start) * index // count for index in range(count + 1)}
+        return (Stretch(at, to - at, f"{gaps}{at}", 0) for at, to in pairwise(sorted(edges)))
+
+    done = 0
+    for each in sorted(held):
+        end = each.position + each.size
+        start = max(each.position, done + _LEAST_PART_BYTES * (each.position > done))
+        if end - start >= _LEAST_PART_BYTES:
+            yield from between(done, start)
+            yield Stretch(start, end - start, each.key, each.offset + start - each.position)
+            done = end
+    yield from between(done, size)
 
 
 def _content_type(key: str) -> str:

@@ -109,7 +109,7 @@ class Attempt:
             # First, since its commit would wait for the weights to reach a disk that both share.
             self._brief(description)
         # The weights do not pass through the job's process, so no crash there can lose them.
-        self._publish(self._workspace.snapshot, WEIGHTS)
+        self._publish(self._workspace.snapshot, WEIGHTS, snapshot.publish)
         scan = self._pool.submit(first_diverged_in, self._workspace.snapshot / WEIGHTS)
         outcome = self._convert() if converts else Outcome(Report(), "")
         report = outcome.report.beside(description.files)
@@ -126,7 +126,7 @@ class Attempt:
             write.result()
         for name in () if report.failure or self._job.spec.dry_run else report.weights_as:
             keys = (f"{self._job.draft}{each}" for each in (WEIGHTS, name))
-            self._claim.patiently(partial(self._backend.storage.copy, *keys))
+            self._claim.patiently(partial(self._backend.storage.alias, *keys))
             self._digests[name] = self._digests[WEIGHTS]
         diverged = scan.result()
         result = Result(
@@ -205,11 +205,14 @@ class Attempt:
         with self._backend.database.read() as tx:
             return records.count_successes(tx, self._job.run)
 
-    def _publish(self, folder: Path, name: str) -> None:
+    def _publish(
+        self, folder: Path, name: str, store: Callable[[str, Path], None] | None = None
+    ) -> None:
         """Begin to hash and to store a file."""
         if not self._job.spec.dry_run:
             self._digests[name] = self._pool.submit(_digest, folder / name)
-            self._write(self._backend.storage.put_file, f"{self._job.draft}{name}", folder / name)
+            store = store or self._backend.storage.put_file
+            self._write(store, f"{self._job.draft}{name}", folder / name)
 
     def _write(self, action: Callable[..., None], *arguments: object) -> None:
         self._writes.append(self._pool.submit(self._claim.patiently, partial(action, *arguments)))

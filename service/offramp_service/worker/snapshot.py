@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from concurrent.futures import Executor
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 from offramp.snapshot.format.assemble import Assembly
@@ -21,7 +21,7 @@ from offramp_service.blobs import chunks, packs, reading, snapshots
 from offramp_service.db import records
 from offramp_service.db.model import Digest, Job, Part
 from offramp_service.jobs.pools import Needs
-from offramp_service.storage import FolderStorage
+from offramp_service.storage import FolderStorage, Stretch, layout
 from offramp_service.worker.claim import Claim, Halted
 
 
@@ -49,16 +49,34 @@ class StoredSnapshot:
                 f"The snapshot has {size:,} bytes, and this worker has room for {most_bytes:,}. "
                 f"Give it more disk and a higher {spell('job_input_bytes')}, and retry the job."
             )
-        assembly = Assembly(self._files)
         if isinstance(storage := self._backend.storage, FolderStorage):
-            self._claim.patiently(partial(self._begin, storage, assembly, folder / WEIGHTS))
-        return assembly.write(folder)
+            self._claim.patiently(partial(self._begin, storage, folder / WEIGHTS))
+        return self._assembly.write(folder)
 
-    def _begin(self, storage: FolderStorage, assembly: Assembly, weights: Path) -> None:
+    def publish(self, key: str, weights: Path) -> None:
+        """Store the weights that were written, out of their chunks where the storage can."""
+        keys = self._keys()
+        held = (
+            Stretch(target, span.stop - span.start, chunk, span.start)
+            for file, index, span, target in reading.moves(self._assembly)
+            if (chunk := keys.get(file.digests[index])) and not layout.pack_of(chunk)
+        )
+        self._backend.storage.join(key, weights, held)
+
+    @cached_property
+    def _assembly(self) -> Assembly:
+        return Assembly(self._files)
+
+    def _keys(self) -> dict[Digest, str]:
+        with self._backend.database.read() as tx:
+            return chunks.locate(tx, (each for part in self._parts for each in part.digests))
+
+    def _begin(self, storage: FolderStorage, weights: Path) -> None:
         """Start from the job's pack, or else from the run's last weights, for the frozen ones."""
+        fingerprint = packs.fingerprint(self._parts, self._assembly.header)
+        pack = packs.among(self._keys().values(), fingerprint)
         with self._backend.database.read() as tx, suppress(NotFound):
-            keys = chunks.locate(tx, (each for part in self._parts for each in part.digests))
-            if pack := packs.among(keys.values(), packs.fingerprint(self._parts, assembly.header)):
+            if pack:
                 storage.link(pack, weights)
             elif prefix := records.resolve(tx, f"{self._job.run}@latest").prefix:
                 storage.clone(f"{prefix}{WEIGHTS}", weights)

@@ -4,13 +4,14 @@ import os
 import secrets
 import stat
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 
 import pytest
 import urllib3
 
 from offramp_service.base.errors import BadSetting, Outage
 from offramp_service.base.settings import Settings
-from offramp_service.storage import MissingObject, layout, open_storage
+from offramp_service.storage import MissingObject, Stretch, layout, open_storage
 from offramp_service.storage.folder import FolderStorage
 
 
@@ -42,14 +43,41 @@ def test_a_stored_file_outlives_its_source(storage, tmp_path, size):
     assert storage.get("big") == data
 
 
-@pytest.mark.parametrize("size", [4, 11 * 2**20])
-def test_a_copy_outlives_its_source(storage, monkeypatch, size):
-    monkeypatch.setattr("offramp_service.storage.s3._COPIED_BYTES", 5 * 2**20)
-    storage.put("a/weights", data := os.urandom(size))
-    storage.copy("a/weights", "a/onnx/data")
-    storage.delete("a/weights")
+MIB = 2**20
 
-    assert storage.get("a/onnx/data") == data
+
+@pytest.mark.parametrize(
+    ("cuts", "joins"),
+    [
+        ([1, 9, 17, 25, 33], True),
+        ([0, 8, 9, 17, 25, 33, 40], True),
+        ([17, 25, 33, 41], True),
+        ([0, 3, 6, 9, 17], False),
+    ],
+)
+def test_a_file_is_joined_from_the_objects_that_hold_its_bytes(storage, tmp_path, cuts, joins):
+    (path := tmp_path / "file").write_bytes(data := os.urandom(41 * MIB))
+    held = [Stretch(a * MIB, (b - a) * MIB, f"chunks/{a}", 7) for a, b in pairwise(cuts)]
+    for each in held:
+        storage.put(each.key, bytes(7) + data[each.position :][: each.size] + bytes(3))
+    if joins and not storage.folder:
+        with path.open("r+b") as file:  # So that sending the file would show.
+            file.seek(26 * MIB)
+            file.write(bytes(100))
+
+    storage.join("runs/weights", path, reversed(held))
+    storage.delete("chunks/")
+
+    assert storage.get("runs/weights") == data
+    assert [entry.key for entry in storage.entries("runs/")] == ["runs/weights"]
+
+
+def test_a_file_is_sent_if_the_server_does_not_join_it(storage, tmp_path):
+    (path := tmp_path / "file").write_bytes(data := os.urandom(9 * MIB))
+    storage.join("runs/weights", path, [Stretch(0, 8 * MIB, "chunks/absent", 0)])
+
+    assert storage.get("runs/weights") == data
+    assert len(storage.entries("runs/")) == 1
 
 
 def test_reading_starts_at_the_offset_and_comes_in_blocks(storage):

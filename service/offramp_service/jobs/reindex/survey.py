@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 import msgspec
 
 from offramp_export.manifest import Manifest
-from offramp_service.db.model import Digest, Job
+from offramp_service.db.model import Digest, Job, stored_as
 from offramp_service.jobs import manifests
 from offramp_service.runs import pointer_objects
 from offramp_service.runs.pointer_objects import Target
@@ -68,7 +68,8 @@ def take(storage: Storage, known: Collection[str]) -> Survey:
 
 def lacking(stored: Mapping[str, Entry], files: Mapping[str, Digest]) -> list[str]:
     """The names of the files that are not stored whole."""
-    return [n for n, digest in files.items() if n not in stored or stored[n].size != digest.size]
+    sizes = {name: entry.size for name, entry in stored.items()}
+    return [name for name in files if sizes.get(stored_as(files, name)) != files[name].size]
 
 
 def _read(storage: Storage, entry: Entry) -> bytes:
