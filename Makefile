@@ -64,14 +64,14 @@ test-zoo: .venv-zoo/.installed
 	.venv-zoo/bin/pytest --numprocesses 2 --dist loadgroup tests/export
 
 # Trainers, a worker and a server in other environments, and several Transformers on one worker.
-test-trainers: $(VENV)/.dev tools $(addsuffix /.installed,.venv-oldest .venv-newest .venv-other .venv-lowest)
+test-trainers: $(VENV)/.dev tools $(addsuffix /.installed,.venv-oldest .venv-newest .venv-other .venv-lowest .venv-3.13 .venv-3.14)
 	$(BIN)/pytest -m trainers tests/trainers
 	TRAINER_PYTHON=$(CURDIR)/.venv-newest/bin/python \
 		$(BIN)/pytest -k 'whole or collective' tests/client/integrations/test_sharded.py
 
 # Pretrained models' folders, in the programs that people serve them with. It needs Node.js.
-test-serving: $(TOOLS)/optimum/.installed $(TOOLS)/node/.installed
-	$(BIN)/pytest -m serving tests/serving
+test-serving: $(addprefix $(TOOLS)/,$(addsuffix /.installed,optimum families node))
+	PYTHONPATH=$(TOOLS)/families $(BIN)/pytest -m serving tests/serving
 
 # They skip where there is no GPU. With DEVICE=cpu, most of them run all the same.
 test-gpu: $(VENV)/.dev
@@ -131,6 +131,10 @@ $(TOOLS)/optimum/.installed: tests/serving/requirements.txt $(VENV)/.dev
 	$(BIN)/pip install --quiet --no-deps --upgrade --target $(@D) --requirement $<
 	touch $@
 
+$(TOOLS)/families/.installed: tests/serving/families.txt $(VENV)/.dev
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps --upgrade --target $(@D) --requirement $<
+	touch $@
+
 $(TOOLS)/node/.installed:
 	npm install --silent --ignore-scripts --prefix $(@D) @huggingface/transformers@4.3.2
 	touch $@
@@ -152,6 +156,11 @@ UV = $(BIN)/uv pip install --quiet --python $(@D)/bin/python
 .venv-newest/.installed: pyproject.toml | $(VENV)/.dev
 	$(PYTHON) -m venv $(@D)
 	$(UV) --upgrade --editable .
+	touch $@
+
+.venv-3.13/.installed .venv-3.14/.installed: .venv-%/.installed: pyproject.toml | $(VENV)/.dev
+	[ -d $(@D) ] || $(CONDA) python=$* pytorch-cpu=2.13
+	$(UV) --editable '.[export]'
 	touch $@
 
 .venv-other/.installed: pyproject.toml | $(VENV)/.dev

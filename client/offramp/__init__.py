@@ -45,6 +45,7 @@ if TYPE_CHECKING:
     from offramp.snapshot.format.description import Factory, Transformers
     from offramp.snapshot.options import Axis
     from offramp.submit.check import CheckReport
+    from offramp.submit.parts import Part
     from offramp.submit.watching import Watch
 
 __all__ = [
@@ -66,6 +67,7 @@ __all__ = [
     "JobState",
     "JobStatus",
     "OfframpError",
+    "Part",
     "RequestRejected",
     "Restored",
     "RunStatus",
@@ -85,6 +87,7 @@ __all__ = [
 # Imported on first use: the command line, the uploader and the server start without torch.
 _HOMES = {
     "submit.check": ("CheckReport",),
+    "submit.parts": ("Part",),
     "client": ("Client",),
     "exporter": ("Exporter",),
     "job": ("Job",),

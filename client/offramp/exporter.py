@@ -28,13 +28,14 @@ from offramp.snapshot.format.description import Captured
 from offramp.snapshot.weights.collecting import Weights
 from offramp.snapshot.weights.inventory import Inventory
 from offramp.snapshot.weights.wrappers import inner_module
-from offramp.submit import arguments, overlap, ranks, watching
+from offramp.submit import arguments, families, overlap, ranks, watching
+from offramp.submit import parts as in_parts
 from offramp.submit.arguments import ConversionOptions, ExportOptions
 from offramp.submit.check import CheckReport, report
 from offramp.submit.evidence import Evidence
 from offramp.submit.files import Files
 from offramp.submit.session import CLOSE_PATIENCE_SECONDS, Session
-from offramp.submit.watching import Samples, Watch
+from offramp.submit.watching import Watch, Watched
 from offramp.submit.witness import MustRun, Witnesses
 from offramp.upload import messages
 from offramp.upload.spool import Spool
@@ -44,7 +45,6 @@ from offramp.upload.submission import Launch, Policy, Submission
 log = logging.getLogger("offramp")
 
 _MOST_ENDED = 1000
-_SamplesByModel = weakref.WeakKeyDictionary[nn.Module, dict[str, Samples]]
 
 
 @dataclasses.dataclass
@@ -56,7 +56,7 @@ class _Local:
     capturer: Capturer = dataclasses.field(default_factory=Capturer)
     files: Files = dataclasses.field(default_factory=Files)
     launch: Launch = dataclasses.field(default_factory=Launch)
-    samples: _SamplesByModel = dataclasses.field(default_factory=weakref.WeakKeyDictionary)
+    watched: Watched = dataclasses.field(default_factory=Watched)
     optimizers: weakref.WeakSet[Optimizer] = dataclasses.field(default_factory=weakref.WeakSet)
     witnesses: Witnesses = dataclasses.field(default_factory=Witnesses)
     ended: deque[JobStatus] = dataclasses.field(default_factory=lambda: deque(maxlen=_MOST_ENDED))
@@ -170,9 +170,10 @@ class Exporter:
 
     def watch(
         self,
-        model: nn.Module,
+        model: Any,
         *,
         method: str = "forward",
+        parts: Mapping[str, Any] | None = None,
         samples: int = watching.DEFAULT_COUNT,
         max_bytes: int = watching.DEFAULT_BYTES,
     ) -> Watch:
@@ -185,8 +186,9 @@ class Exporter:
         its snapshots.
 
         Args:
-            model: The model as your validation calls it, with any wrappers.
+            model: The model as validation calls it, with any wrappers, or a diffusers pipeline.
             method: The method to record, which `submit` then exports.
+            parts: The parts to record in its place, as for `submit`, which then exports them.
             samples: How many calls to keep, each of another shape.
             max_bytes: The most that they may take together, on the model's device. Of a large
                 batch only the first rows are kept, and of a large output only some elements.
@@ -197,15 +199,21 @@ class Exporter:
         Raises:
             UsageError: The model is no `nn.Module`, lacks the method, or a count is wrong.
         """
-        arguments.check_method(model, method)
+        module = families.module_of(model)
+        arguments.check_method(module, method)
         names.check_count("samples", samples, least=1)
         names.check_count("max_bytes", max_bytes, least=1)
+        own = families.parts_of(model) if module is not model else {"": in_parts.Part(method)}
+        named = in_parts.checked(parts, module)
         with self._local.lock:
-            kept = self._samples_of(model, method)
-            kept.count, kept.max_bytes = samples, max_bytes
-            if any(each.is_cuda for each in model.parameters()):
-                self._prepare_buffer(model)
-            return Watch(model, kept)
+            if named:
+                self._local.watched.parts[inner_module(module)] = named
+            kept = families.samples_of(model, named or own, self._local.watched)
+            for each in kept:
+                each.count, each.max_bytes = samples, max_bytes
+            if any(each.is_cuda for each in module.parameters()):
+                self._prepare_buffer(module)
+            return Watch(module, *kept)
 
     def overlap(self, optimizer: Optimizer) -> None:
         """Let `submit` return while the parameters are still being copied.
@@ -229,7 +237,7 @@ class Exporter:
 
     def submit(
         self,
-        model: nn.Module | None,
+        model: Any,
         args: Any = (),
         kwargs: Mapping[str, Any] | None = None,
         *,
@@ -250,8 +258,8 @@ class Exporter:
         code and settings, it runs the example once, and leaves the model as it was.
 
         Args:
-            model: The live model, with any wrappers. None needs `state_dict`, and either
-                `architecture` or `formats=()`.
+            model: The live model, with any wrappers, or a diffusers pipeline. None needs
+                `state_dict`, and either `architecture` or `formats=()`.
             args: The example's positional arguments: a tuple, or one value. A mapping means
                 keyword arguments, so write `(batch,)` to pass a dict as one argument. A model
                 that is watched needs no example.
@@ -274,6 +282,9 @@ class Exporter:
             local_only: Keep the snapshot on this node, for `offramp.restore`, and do not send it.
                 Needs `keep_local`.
             method: The method to export. The default is `forward`.
+            parts: Names to methods, submodules or `Part`s. Each becomes files in a folder of that
+                name, in place of the whole. `{}` leaves out the parts that a known family has.
+            input_names: New names for inputs, by their own.
             opset: The ONNX opset. The default is the exporter's own.
             output_names: A name for each output, in order.
             atol: The absolute error allowed, in place of the default.
@@ -330,7 +341,7 @@ class Exporter:
 
     def check(
         self,
-        model: nn.Module | None,
+        model: Any,
         args: Any = (),
         kwargs: Mapping[str, Any] | None = None,
         *,
@@ -412,7 +423,7 @@ class Exporter:
     @property
     def _local(self) -> _Local:
         if self._process_local.pid != os.getpid():
-            self._process_local = _Local(samples=self._process_local.samples)
+            self._process_local = _Local(watched=self._process_local.watched)
         return self._process_local
 
     def _session(self) -> Session:
@@ -464,7 +475,7 @@ class Exporter:
     ) -> tuple[Job, take.Plan | None]:
         """Take stock of the model, parse, decide, plan, and then copy and hand off."""
         self._wait_for_copy()
-        state_dict = options.get("state_dict")
+        state_dict, submitted, model = options.get("state_dict"), model, families.module_of(model)
         # Stock comes first: a rank that sends nothing may pass any arguments.
         takes_stock = isinstance(model, nn.Module) and (state_dict is None or self.is_rank_zero)
         inventory = self._take_stock(model) if takes_stock else None
@@ -474,8 +485,9 @@ class Exporter:
 
         if options.get("require_proof") is None:
             options = options | {"require_proof": self._proof_rule}
-        samples = self._find_samples(model, options.get("method"))
-        request = arguments.parse(model, args, kwargs, options, samples)
+        watched = self._local.watched
+        args, kwargs, options = families.completed(submitted, args, kwargs, options, watched)
+        request, called = in_parts.parse(model, args, kwargs, options, watched)
         files = self._local.files.collect(options.get("files"), options)
         request = dataclasses.replace(request, files=files)
         weights = take.list_weights(inventory, state_dict)
@@ -486,7 +498,7 @@ class Exporter:
         if inventory is None or request.architecture is None:
             plan = self._send(decision, request, inventory, weights)
         else:
-            evidence = Evidence.of(request, inventory, weights, samples, state_dict)
+            evidence = Evidence.of(request, inventory, weights, called, state_dict)
             is_waived = options["require_proof"] is False or decision.local_only
             needs_proof = isinstance(request.architecture, Captured) and not is_waived
             plan = self._send_with(evidence, decision, needs_proof=needs_proof)
@@ -522,7 +534,7 @@ class Exporter:
                 self._wait_for_copy()
             return send(evidence.with_example_run(self._take_stock))
         finally:
-            evidence.samples.of_example = None  # The next snapshot may have another example.
+            evidence.forget_examples()
 
     def _send(
         self,
@@ -547,18 +559,6 @@ class Exporter:
 
     def _take_stock(self, model: nn.Module) -> Inventory:
         return Inventory.of(model)
-
-    def _samples_of(self, model: nn.Module, method: str) -> Samples:
-        by_method = self._local.samples.setdefault(inner_module(model), {})
-        return by_method.setdefault(method, Samples(method))
-
-    def _find_samples(self, model: Any, method: str | None) -> Samples | None:
-        """With no method named, those of `forward`, or else of the one method that is watched."""
-        if not isinstance(model, nn.Module):
-            return None
-        by_method = self._local.samples.get(inner_module(model), {})
-        only = next(iter(by_method)) if len(by_method) == 1 else "forward"
-        return by_method.get(method or only)
 
     def _decide(self, submission: Submission, *, is_sharded: bool) -> Submission | Job:
         """The submission as this rank must send it, or else the job that has ended without it."""

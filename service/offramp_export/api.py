@@ -11,21 +11,21 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from offramp_export import verify
+from offramp_export import account
 from offramp_export.cache import store
-from offramp_export.evidence import calls, trainer
+from offramp_export.evidence import trainer
 from offramp_export.evidence.outputs import Comparison
 from offramp_export.evidence.suspects import Lookups
 from offramp_export.formats import registry
-from offramp_export.manifest import Bounds, Manifest
+from offramp_export.manifest import Manifest
 from offramp_export.model.tensors import is_large
-from offramp_export.plan import choices
+from offramp_export.plan import choices, families
 from offramp_export.plan.part import Part, plan
 from offramp_export.plan.probing import probe
 from offramp_export.prepare.inference import inference
-from offramp_export.prepare.preparation import IN_ONNX, Prepared, prepare
+from offramp_export.prepare.preparation import IN_ONNX, prepare
 from offramp_export.progress import Progress, log
-from offramp_export.refusal import Refusal
+from offramp_export.refusal import Refusal, in_part
 from offramp_export.request import Request
 from offramp_export.search import Bundle, Converter, search, search_optional
 
@@ -39,36 +39,48 @@ def export(request: Request, folder: Path, progress: Progress) -> Manifest:
     """Write the files into `folder` and describe them, or raise a `Refusal`."""
     with inference(), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # The exporters warn of much, and validation decides.
-        formats = registry.wanted(request.options.formats or ["onnx"])
-        if any(kind.needs and not IN_ONNX.fullmatch(name) for name, kind in formats.items()):
+        formats = {each.part: _formats(each) for each in request.split()}
+        kinds = [each for of_part in formats.values() for each in of_part.items()]
+        if any(kind.needs and not IN_ONNX.fullmatch(name) for name, kind in kinds):
             request = dataclasses.replace(request, weights=None)  # It needs its source whole.
         with Lookups() as lookups:
-            prepared = prepare(request, calls.of(request), formats)
+            preparation = prepare(request)
             progress.enter("validate")
-            part = plan(prepared, request.options)
-        agreement = _compare_with_trainer(part, prepared, request, lookups)
-        manifest = _of_model(request, prepared, part, agreement)
-        progress.reached(manifest)
+            called = [plan(families.named(each)) for each in preparation.called]
+        agreements = {part.name: _compare_with_trainer(part, lookups) for part in called}
+        manifest = account.of_model(request, preparation.configs, called, agreements)
+        progress.reached(manifest := replace(manifest, versions=manifest.versions | VERSIONS))
 
-        converter = Converter(request, part, VERSIONS, folder, progress)
-        bundle = search(converter, choices.of(part, request, formats), formats)
-        manifest = _verified(manifest, bundle, agreement, request)
-        configs = prepared.configs.write(folder, manifest.artifacts, request.users_files)
+        parts = families.parts(request, preparation, called)
+        bundles = [_convert(part, folder, progress) for part in parts]
+        manifest = _verified(manifest, bundles, agreements)
+        configs = preparation.configs.write(folder, manifest.artifacts, request.users_files)
         manifest = replace(manifest, configs=configs)
 
-        if request.options.formats is None and not is_large(prepared.method.model):
+        if defaulted := [each for each in bundles if each.part.request.options.formats is None]:
             progress.reached(manifest)
-            bundle = search_optional(bundle, "torchscript")
-            manifest = _verified(manifest, bundle, agreement, request)
+            small = (each for each in defaulted if not is_large(each.part.prepared.method.model))
+            optional = [search_optional(each, "torchscript") for each in small]
+            manifest = _verified(manifest, optional, agreements)
     for warning in manifest.warnings:
         log(f"Warning: {warning}")
     return manifest
 
 
-def _compare_with_trainer(
-    part: Part, prepared: Prepared, request: Request, lookups: Lookups
-) -> trainer.Agreement:
-    first, applied = part.first, prepared.by_user
+def _formats(request: Request) -> registry.Formats:
+    return registry.wanted(request.options.formats or ["onnx"])
+
+
+def _convert(part: Part, folder: Path, progress: Progress) -> Bundle:
+    formats = _formats(part.request)
+    with in_part(part.name):
+        return search(
+            Converter(part, VERSIONS, folder, progress), choices.of(part, formats), formats
+        )
+
+
+def _compare_with_trainer(part: Part, lookups: Lookups) -> trainer.Agreement:
+    first, prepared, applied = part.first, part.prepared, part.prepared.by_user
     comparison = Comparison(
         prepared.method,
         first.tolerance,
@@ -79,70 +91,20 @@ def _compare_with_trainer(
         before_steps=prepared.outputs_before.keys(),
     )
     before = applied.before if applied else None
-    try:
-        return trainer.agree(comparison, part.calls, before, request, lookups)
-    except Refusal:
-        # If the model is random or stateful, that is the better reason.
-        probe(part, choices.Choice(is_found=True))
-        raise
-
-
-def _of_model(
-    request: Request, prepared: Prepared, part: Part, agreement: trainer.Agreement
-) -> Manifest:
-    applied, findings = prepared.by_user, agreement.findings
-    return Manifest(
-        warnings=(
-            *request.warnings,
-            *prepared.configs.warnings,
-            *part.warnings,
-            *agreement.warnings,
-        ),
-        versions=request.trainer.worker_versions() | VERSIONS,
-        method=request.options.method,
-        replaced={**request.trainer.replaced, **prepared.replaced},
-        upcast={"bfloat16": "float32"} if prepared.method.upcast else {},
-        preparation=list(prepared.steps),
-        constants=part.constants,
-        accepted_branches=list(request.options.accept_branches),
-        trainer_outputs=dict(findings.errors),
-        proved_by=agreement.proved_by,
-        proof_covers=applied.covers(bool(findings.errors)) if applied else None,
-    )
+    with in_part(part.name):
+        try:
+            return trainer.agree(comparison, part.calls, before, part.request, lookups)
+        except Refusal:
+            # If the model is random or stateful, that is the better reason.
+            probe(part, choices.Choice(is_found=True))
+            raise
 
 
 def _verified(
-    manifest: Manifest, bundle: Bundle, agreement: trainer.Agreement, request: Request
+    manifest: Manifest, bundles: Sequence[Bundle], agreements: account.Agreements
 ) -> Manifest:
-    """The manifest with these formats, once the trainer's calls have been replayed on them."""
-    expected = agreement.findings.expected
-    replays = [verify.replay(each, bundle.calls, expected) for each in bundle.made]
-    formats = manifest.formats | dict(bundle.left_out)
-    for made, replay in zip(bundle.made, replays, strict=True):
-        formats[made.format.name] = replace(made.entry, proof=replay.proof)
-    proof = verify.weakest(entry.proof for entry in formats.values() if entry.files)
-    if request.options.require_proof:
-        agreement.require(proof)
-    for graph in bundle.graphs:
-        store.save(request.new_graphs, graph)
-    reference = bundle.conversion.reference
-    reused = [each.entry.reused for each in bundle.made if each.entry.reused or each.graph]
-    return replace(
-        manifest,
-        warnings=_once(manifest.warnings, bundle.warnings, *(each.warnings for each in replays)),
-        graph_reused=all(reused) and (manifest.graph_reused if manifest.formats else bool(reused)),
-        proof=proof,
-        inputs=[spec.describe() for spec in reference.signature.inputs],
-        outputs=[spec.describe() for spec in reference.outputs()],
-        axes={
-            a.name: Bounds(a.min, a.max, a.multiple_of) for a in reference.signature.axes.values()
-        },
-        unchecked_axes=reference.unchecked_axes(),
-        probes=[each.name for each in reference.probes],
-        formats=formats,
-        calls=[*manifest.calls, *(entry for replay in replays for entry in replay.calls)],
-    )
-
-
-def _once(*groups: Sequence[str]) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(text for group in groups for text in group))
+    manifest = account.with_files(manifest, bundles, agreements)
+    for bundle in bundles:
+        for graph in bundle.graphs:
+            store.save(bundle.part.request.new_graphs, graph)
+    return manifest

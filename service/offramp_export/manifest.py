@@ -108,6 +108,19 @@ class CallEntry(Struct, frozen=True):
     """How it was passed to the files, or why it was not."""
 
 
+class PartEntry(Struct, frozen=True):
+    """What a part's files take and return. The manifest has these fields for the whole model."""
+
+    method: str
+    proof: Proof | None
+    inputs: list[Port]
+    outputs: list[Port]
+    constants: dict[str, str]
+    axes: dict[str, Bounds]
+    unchecked_axes: list[str]
+    probes: list[str]
+
+
 class Manifest(Struct, frozen=True):
     format: Literal[1] = 1
 
@@ -149,7 +162,9 @@ class Manifest(Struct, frozen=True):
     unchecked_axes: list[str] = []
     accepted_branches: list[str] = []
     probes: list[str] = []
+    parts: dict[str, PartEntry] = {}
     formats: dict[str, FormatEntry] = {}
+    """Those of a part are named `PART/FORMAT`."""
     calls: list[CallEntry] = []
     trainer_outputs: dict[str, float | None] = {}
     """The error of the worker's model on each call whose outputs the trainer sent."""
@@ -163,9 +178,17 @@ class Manifest(Struct, frozen=True):
         return (*(name for entry in self.formats.values() for name in entry.files), *self.configs)
 
     def needed_by(self, file: str) -> list[str]:
-        """An ONNX file at the top of the export, and then the file that has its weights, if any."""
+        """An ONNX file, and then the file that has its weights, if any."""
         own = (entry.files for entry in self.formats.values() if entry.file == file)
         return list(dict.fromkeys([file, *next(own, ()), *{f"{file}.data"} & self.files.keys()]))
+
+    def file_of(self, format: str) -> str | None:
+        return self.formats.get(format, FormatEntry()).file
+
+    def ports_of(self, file: str) -> Ports:
+        names = (name for name, entry in self.formats.items() if entry.file == file)
+        owner = self.parts.get(next(names, "").partition("/")[0], self)
+        return Ports(owner.inputs, owner.outputs)
 
     def encode(self) -> bytes:
         fields = self.__struct_fields__

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 import traceback
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +51,16 @@ class TooSlow(Refusal):
     def __init__(self) -> None:
         message = "Following other sizes through this model is slow. To wait, declare the axes."
         super().__init__("conversion_failed", message)
+
+
+@contextmanager
+def in_part(name: str) -> Iterator[None]:
+    """Says which of a model's parts a refusal is about."""
+    try:
+        yield
+    except Refusal as refusal:
+        refusal.message = f"In the part {name!r}: {refusal.message}" if name else refusal.message
+        raise
 
 
 def place(frames: Iterable[traceback.FrameSummary] | None = None) -> str:

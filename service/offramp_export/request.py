@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -67,3 +67,30 @@ class Request:
     """From loading the model."""
     weights: Path | None = None
     """The `weights.safetensors` that is published beside the export's files."""
+    part: str = ""
+    """The one that it is for. The whole model has no name."""
+
+    def for_part(self, name: str, options: Options) -> Request:
+        own = self.inputs.parts.get(name, Inputs()) if name else self.inputs
+        inputs = replace(
+            own, prepare=self.inputs.prepare, accept_reduced=self.inputs.accept_reduced, parts={}
+        )
+        recorded = [call for call in self.trainer.recorded if call.sample.part == name]
+        (scratch := self.scratch / f"part-{name}").mkdir(exist_ok=True)
+        return replace(
+            self,
+            inputs=inputs,
+            options=options,
+            trainer=replace(self.trainer, recorded=recorded),
+            scratch=scratch,
+            part=name,
+        )
+
+    def split(self) -> list[Request]:
+        """The whole model first, and then each part that the user named."""
+        named = {"": self.options, **(self.options.parts or {})}
+        return [self.for_part(name, options) for name, options in named.items()]
+
+    def label(self, name: str) -> str:
+        """A format's or a call's name among those of all parts."""
+        return f"{self.part}/{name}" if self.part else name

@@ -30,7 +30,6 @@ from offramp_export.plan.part import Part
 from offramp_export.plan.probing import ProbedCall, probe
 from offramp_export.progress import Progress
 from offramp_export.refusal import Refusal
-from offramp_export.request import Request
 from offramp_export.trace.conversion import Conversion
 
 
@@ -38,6 +37,7 @@ from offramp_export.trace.conversion import Conversion
 class Bundle:
     """Files that have passed, all with one choice of axes."""
 
+    part: Part
     choice: Choice
     conversion: Conversion
     calls: Sequence[ProbedCall]
@@ -53,29 +53,34 @@ class Bundle:
 
 @dataclass(frozen=True)
 class Converter:
-    request: Request
     part: Part
     versions: Mapping[str, str]
     folder: Path
     progress: Progress
 
     def begin(self, choice: Choice, before: Conversion | None = None) -> Bundle:
-        request, first, trainer = self.request, self.part.first, self.request.trainer
+        request, first, trainer = self.part.request, self.part.first, self.part.request.trainer
         self.progress.enter("validate")
         reference, calls = probe(self.part, choice)
         self.progress.enter("convert")
         found = None
         if choice.is_found:
-            found = FoundAxes.of(first.coverage, reference.signature, choice.axes, choice.notes)
+            found = FoundAxes.of(
+                first.coverage.code_digest(request.part),
+                reference.signature,
+                choice.axes,
+                choice.notes,
+            )
         versions = self.versions, sorted(trainer.versions.items())
         context = versions, trainer.patches, request.inputs.prepare
         key = graph_key(first.coverage, reference, request.options, context, found)
-        folder = self.folder / self.part.name
         code = first.coverage.model_code
-        conversion = Conversion(reference, key, request, folder, self.progress, code, choice.hurry)
+        conversion = Conversion(
+            reference, key, request, self.folder, self.progress, code, choice.hurry
+        )
         if before is not None:
             conversion.take_over(before)
-        return Bundle(choice, conversion, calls, warnings=choice.notes)
+        return Bundle(self.part, choice, conversion, calls, warnings=choice.notes)
 
 
 def search(converter: Converter, choices: Choices, wanted: Formats) -> Bundle:
@@ -101,7 +106,10 @@ def search_optional(beside: Bundle, name: str) -> Bundle:
     kinds = registry.wanted([name])
     format = kinds[name](name, beside.conversion)
     assert isinstance(format, Reusable)
-    bundle, graph = Bundle(beside.choice, beside.conversion, beside.calls, format=format), None
+    bundle, graph = (
+        Bundle(beside.part, beside.choice, beside.conversion, beside.calls, format=format),
+        None,
+    )
     if format.earlier and format.earlier.history.refusal:  # A run finds that out only once.
         reason, routes = format.earlier.history.refusal, format.earlier.history.rejected_routes
     else:

@@ -7,14 +7,25 @@ and one that contradicts the files fails the job.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
+from typing import Any
 
+from msgspec.structs import replace
+from torch import Tensor
+
+from offramp.snapshot.format.samples import RecordedCall
+from offramp.snapshot.nesting import leaves, map_tensors
+from offramp_export.evidence.calls import Call, PlannedCall
 from offramp_export.evidence.outputs import OUTLIERS, Expected
 from offramp_export.formats.attempts import Made
 from offramp_export.formats.base import Format
 from offramp_export.manifest import CallEntry, Proof
+from offramp_export.model.flat import Outputs
 from offramp_export.model.signature import Tensors
+from offramp_export.plan.inside import intercepted
+from offramp_export.plan.part import Part
 from offramp_export.plan.probing import ProbedCall
 from offramp_export.reference.artifact import MORE_PRECISION
 from offramp_export.reference.reference import Probe
@@ -81,19 +92,67 @@ def _replay(
             call.name, format.name, "left out", note=f"Its shapes do not fit: {misfit}."
         )
 
-    reference = format.conversion.reference
     by_path = dict(zip(call.outputs, outputs, strict=True))
+    entry = _against_trainer(format, call, by_path, expected, is_sensitive=is_sensitive)
+    return replace(entry, note=note)
+
+
+def together(
+    whole: Part, made: Mapping[str, tuple[Part, Made]], expected: Mapping[str, Sequence[Expected]]
+) -> tuple[list[CallEntry], set[str]]:
+    """Replay the whole model's calls with one format's files in the place of these parts.
+
+    Returns the calls, and the parts whose files have thus given the trainer's outputs.
+    """
+    runners = {name: each.format.load_published() for name, (_, each) in made.items()}
+    used: set[str] = set()
+
+    def answer(name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        part, format = made[name][0], made[name][1].format
+        inputs = part.interface.tensors_of(Call(name, RecordedCall((args, kwargs))))
+        result = function(*args, **kwargs)  # For its form, and the outputs that the files lack.
+        if inputs is None or format.misfit(inputs):
+            return result
+        used.add(name)
+        outputs = dict(zip(part.first.steps.values(), runners[name](inputs), strict=True))
+        paths = (steps for steps, leaf in leaves(result) if isinstance(leaf, Tensor))
+        return map_tensors(result, lambda tensor: outputs.get(next(paths), tensor))
+
+    entries, proved = [], set()
+    for call in (each for each in whole.calls if each.name in expected):
+        used.clear()
+        with ExitStack() as stack:
+            for name, (part, _) in made.items():
+                stack.enter_context(intercepted(part.prepared.method, partial(answer, name)))
+            outputs = whole.prepared.method.outputs(call.call.arguments)
+        if used:
+            format, note = made[min(used)][1].format, f"Through the parts {some(sorted(used))}."
+            entry = _against_trainer(format, call, outputs, expected[call.name])
+            entries.append(replace(entry, note=note))
+            proved |= used
+    return entries, proved
+
+
+def _against_trainer(
+    format: Format,
+    call: PlannedCall,
+    outputs: Outputs,
+    expected: Sequence[Expected],
+    *,
+    is_sensitive: bool = False,
+) -> CallEntry:
+    reference = format.conversion.reference
     # A file may be as far from the trainer as the worker's model is, and its own error. Where
     # rounding or the user's own test has set that error, it has been judged by those.
     own = format.tolerance.share if format.tolerance else OUTLIERS * reference.tolerance.precision
     is_excused = is_sensitive or (format.tolerance and reference.accepts)
-    errors = [output.error(by_path) for output in expected]
+    errors = [output.error(outputs) for output in expected]
     for output, error in zip(expected, errors, strict=True):
-        is_near = error <= output.allowed + own or output.matches(by_path, reference.tolerance)
+        is_near = error <= output.allowed + own or output.matches(outputs, reference.tolerance)
         if not (is_near or is_excused):
-            raise _contradiction(format, whole, f"{output.name!r} is off by {error:.2%}")
+            raise _contradiction(format, call.name, f"{output.name!r} is off by {error:.2%}")
     against: Proof = "trainer" if errors else "rebuild"
-    return CallEntry(call.name, format.name, "matched", against, max(errors, default=None), note)
+    return CallEntry(call.name, format.name, "matched", against, max(errors, default=None))
 
 
 def _answer(format: Format, run: Runner, probe: Probe) -> Answer:
@@ -106,12 +165,12 @@ def _answer(format: Format, run: Runner, probe: Probe) -> Answer:
     reference = format.conversion.reference
     verdict = judge(answer, reference, probe, format.tolerance or reference.tolerance, run)
     if verdict.problem:
-        raise _contradiction(format, probe, verdict.problem)
+        raise _contradiction(format, probe.name, verdict.problem)
     return answers[0], verdict.sensitive
 
 
-def _contradiction(format: Format, probe: Probe, problem: str) -> Refusal:
-    message = f"{format.file} does not repeat {probe.name}: {problem}. {format.lacks()}".strip()
+def _contradiction(format: Format, call: str, problem: str) -> Refusal:
+    message = f"{format.file} does not repeat {call}: {problem}. {format.lacks()}".strip()
     if format.tolerance:
         return Refusal("precision_lost", f"{message} {MORE_PRECISION}")
     return Refusal("mismatch", message)

@@ -14,9 +14,9 @@ from offramp.snapshot.format.description import Lineage
 from offramp.snapshot.format.inputs import Inputs
 from offramp.snapshot.in_place import InPlace
 from offramp.snapshot.weights.inventory import Inventory
-from offramp.submit import arguments
+from offramp.submit import parts
 from offramp.submit.evidence import Evidence
-from offramp.submit.watching import Samples, Watch
+from offramp.submit.watching import Watch, Watched
 from offramp_export.workspace import Report
 from tests.export.harness import Outcome, new_workspace, options_for
 from tests.snapshots import save
@@ -38,26 +38,27 @@ class Apart:
 
     def export_watched(self, folder, model, validate, then=lambda: None, after=None, **given):
         """As after `Exporter.watch`, a call of `validate`, one of `then`, and `submit(model)`."""
-        samples = Samples("forward")
-        with Watch(model.eval(), samples), torch.no_grad():
+        watched = Watched()
+        with Watch(model.eval(), samples := watched.of(model, "forward")), torch.no_grad():
             validate()
         then()
-        request = arguments.parse(model, (), None, {"formats": ["onnx"], **given}, samples)
-        return self._with_evidence(new_workspace(folder, after), model, request, samples)
+        runs = self.runs_if_unproved and not samples.proving(None, any_shape=True)
+        return self.submit(new_workspace(folder, after), model, (), None, given, watched, runs)
 
-    def export_once_run(self, folder, model, *args, kwargs=None, **given):
+    def export_once_run(self, folder, model, *args, kwargs=None, after=None, **given):
         """As the first `submit(model, args, kwargs)` of a model that nobody watches."""
-        request = arguments.parse(model, args, kwargs, {"formats": ["onnx"], **given})
-        return self._with_evidence(new_workspace(folder), model, request, None)
+        workspace = new_workspace(folder, after)
+        return self.submit(workspace, model, args, kwargs, given, Watched(), runs=True)
 
-    def _with_evidence(self, workspace, model, request, samples):
+    def submit(self, workspace, model, args, kwargs, given, watched, runs):
+        given = {"formats": ["onnx"], **given}
+        request, called = parts.parse(model, args, kwargs, given, watched)
         inventory = Inventory.of(model)
-        weights = take.list_weights(inventory, None)
-        evidence = Evidence.of(request, inventory, weights, samples, None)
-        if samples is None or (self.runs_if_unproved and not samples.proving(None, any_shape=True)):
+        evidence = Evidence.of(request, inventory, take.list_weights(inventory, None), called, None)
+        if runs:
             evidence = evidence.with_example_run(Inventory.of)
         lineage = Lineage(why_none=evidence.problem or "")
-        InPlace(evidence.added(), inventory, weights, lineage).save(workspace.snapshot)
+        InPlace(evidence.added(), inventory, evidence.weights, lineage).save(workspace.snapshot)
         return self.run(workspace)
 
     def run(self, workspace):

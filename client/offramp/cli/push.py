@@ -20,6 +20,7 @@ from offramp.errors import ExportFailed, UsageError
 from offramp.remote.connection import Connection
 from offramp.remote.status import JobState, JobStatus
 from offramp.snapshot.format.description import Factory, Transformers
+from offramp.snapshot.hub import for_other_readers
 from offramp.snapshot.options import GENERATE
 
 if TYPE_CHECKING:
@@ -194,8 +195,6 @@ class _Checkpoint:
 
 def _beside(checkpoint: Path) -> dict[str, bytes]:
     """The tokenizer, the processor and the settings for generation of a Transformers folder."""
-    from offramp.submit.files import for_other_readers
-
     folder = checkpoint if checkpoint.is_dir() else checkpoint.parent
     found = (path for path in folder.iterdir() if _COMPANION.fullmatch(path.name))
     try:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import shutil
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -31,30 +32,37 @@ def files(job: Job, status: JobStatus, asked: Sequence[str]) -> tuple[str, ...]:
     """The files of a version, the model first."""
     if len(asked) > 1 or not all(name.endswith(".onnx") for name in asked):
         raise UsageError("With --layout triton, --file names the one ONNX file to serve.")
-    model = asked[0] if asked else "model.onnx"
-    if model not in status.artifacts:
-        raise ArtifactNotFound(f"Job {status.id} is {status.state}, and has no {model} to serve.")
-    return *manifest.decode(job.read(manifest.NAME), job.id).needed_by(model), manifest.NAME
+    graphs = [name for name in status.artifacts if name.endswith(".onnx")]
+    described = manifest.decode(job.read(manifest.NAME), job.id) if graphs else manifest.Manifest()
+    model = asked[0] if asked else described.file_of("onnx") or "model.onnx"
+    if model not in graphs:
+        others = f" Name one with --file: {', '.join(graphs)}." if graphs else ""
+        raise ArtifactNotFound(
+            f"Job {status.id} is {status.state}, and has no {model} to serve.{others}"
+        )
+    return *described.needed_by(model), manifest.NAME
 
 
 def add_version(job: Job, repository: Path, chosen: Sequence[str]) -> list[Path]:
     run = names.check_run(job.status().run)
     home = repository / run
-    text = config(run, manifest.decode(job.read(manifest.NAME), job.id))
+    text = config(run, manifest.decode(job.read(manifest.NAME), job.id).ports_of(chosen[0]))
     home.mkdir(parents=True, exist_ok=True)
     taken = [int(path.name) for path in home.iterdir() if path.name.isdecimal()]
     version = home / str(max(taken, default=0) + 1)
     # A running Triton may be polling the folder, and must never see half a version.
     with tempfile.TemporaryDirectory(dir=home, prefix=".") as scratch:
         draft = job.download(Path(scratch, "version"), names=chosen)
-        (draft / chosen[0]).rename(draft / "model.onnx")
+        for name in chosen:
+            (draft / name).rename(draft / ("model.onnx" if name == chosen[0] else Path(name).name))
+        shutil.rmtree(draft / Path(chosen[0]).parts[0], ignore_errors=True)  # A part's, now empty.
         Path(scratch, "config.pbtxt").write_text(text)
         Path(scratch, "config.pbtxt").replace(home / "config.pbtxt")
         draft.rename(version)
     return [home / "config.pbtxt", *sorted(version.iterdir())]
 
 
-def config(name: str, described: manifest.Manifest) -> str:
+def config(name: str, described: manifest.Ports) -> str:
     # Every axis is spelled out: no check can show that the rows of a batch are independent, as
     # Triton's own batching would assume.
     lines = [f"name: {_quoted(name)}", 'platform: "onnxruntime_onnx"', "max_batch_size: 0"]

@@ -34,7 +34,7 @@ from offramp.job import Job
 from offramp.remote.status import JobState, JobStatus
 from offramp.snapshot.weights import wrappers
 from offramp.snapshot.weights.inventory import Inventory
-from offramp.submit import arguments
+from offramp.submit import arguments, families, parts
 from offramp.submit.overlap import innermost
 
 log = logging.getLogger("offramp")
@@ -118,6 +118,7 @@ class Driver:
         self._only_improved = own.get("only_improved", False)
         self._options = cast(arguments.ExportOptions, options)
         arguments.parse_options(self._options)
+        parts.checked(options.get("parts"))
         self._name = NameTemplate(name)
         self._submodule = submodule
         self._steps = names.check_count("every_n_train_steps", every_n_train_steps, least=1)
@@ -192,13 +193,16 @@ class Driver:
         model, options = self.model_in(root), arguments.parse_options(self._options)
         converts = options.formats != ()
         self._example = tuple(example) if type(example) is list else example
-        if example is not None or not converts:
+        named = parts.checked(self._options.get("parts") if converts else None, model)
+        if not named and (example is not None or not converts):
             arguments.parse(model, self._example, None, self._options)
         self._sharded = Inventory.of(model).is_sharded
         self._optimizers, self._unchecked, self._exported = optimizers, self._check, None
+        watched = self.exporter._local.watched
         self._source = Source(
             model,
-            lambda module: self.exporter._samples_of(module, options.method),
+            lambda module: watched.of(module, options.method),
+            families.samples_of(model, named, watched),
             example=None if example is None else arguments.parse_call(self._example, None),
             converts=converts,
             runs_example=self._run_example and (self._sharded or self.exporter.is_rank_zero),

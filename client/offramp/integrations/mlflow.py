@@ -25,7 +25,7 @@ except ImportError as error:
 
 __all__ = ["register"]
 
-_MODELS = ("model.onnx", "model.fp16.onnx", "model.int8.onnx")
+_FORMATS = ("onnx", "onnx-fp16", "onnx-int8")
 _JOB = "offramp.job"
 
 
@@ -46,15 +46,21 @@ def register(job: Job, name: str) -> str:
         UsageError: The job has no ONNX file.
     """
     status, registry = job.status(), mlflow.MlflowClient()
-    file = next((each for each in _MODELS if each in status.artifacts), None)
+    described = manifest.Manifest()
+    if manifest.NAME in status.artifacts:
+        described = manifest.decode(job.read(manifest.NAME), job.id)
+    file = next(filter(status.artifacts.__contains__, map(described.file_of, _FORMATS)), None)
     if file is None:
-        raise UsageError(f"Job {job.id} has no model.onnx for MLflow. Add 'onnx' to `formats`.")
+        cure = (
+            "It takes one file, and not parts." if described.parts else "Add 'onnx' to `formats`."
+        )
+        raise UsageError(f"Job {job.id} has no model.onnx for MLflow. {cure}")
     with suppress(MlflowException):  # It exists, or else the next call says what is wrong.
         registry.create_registered_model(name)
     version = _version_of(registry, name, job.id)
     if version is None:
         with tempfile.TemporaryDirectory(prefix="offramp-") as folder:
-            _write_model(job, file, Path(folder))
+            _write_model(job, described.needed_by(file), Path(folder))
             version = _add_version(registry, name, status, folder)
     with suppress(JobNotFound):
         best = job._of_same_server(f"{status.run}@best").status().id
@@ -83,9 +89,9 @@ def _version_of(registry: mlflow.MlflowClient, name: str, job_id: str) -> str | 
     return next((str(each.version) for each in versions if each.name == name), None)
 
 
-def _write_model(job: Job, file: str, folder: Path) -> None:
+def _write_model(job: Job, needed: list[str], folder: Path) -> None:
     """As `mlflow.onnx.save_model` would, which needs onnx here and the whole model in memory."""
-    needed = manifest.decode(job.read(manifest.NAME), job.id).needed_by(file)
+    file = needed[0]
     job.download(folder, names=[*needed, manifest.NAME])
     (folder / "requirements.txt").write_text("mlflow\nonnx\nonnxruntime\n")
     model = mlflow.models.Model()

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -32,6 +33,7 @@ class Source:
         self,
         root: nn.Module,
         samples_of: Callable[[nn.Module], Samples],
+        parts: Sequence[Samples],
         *,
         example: Call | None,
         converts: bool,
@@ -63,9 +65,17 @@ class Source:
         self._observer.add(root, samples_of(root).method)
         for child in self._children:
             self._observer.add(child)
+        self._parts = {each: Observer(partial(self._before_part, each)) for each in parts}
+        self._validated: set[Samples] = set()
+        self._fresh: set[Samples] = set()
+        """The parts that this validation has called."""
+        for samples, observer in self._parts.items():
+            observer.sees_training = True
+            observer.add(root, samples.method)
 
     def close(self) -> None:
-        self._observer.remove()
+        for observer in (self._observer, *self._parts.values()):
+            observer.remove()
         for interception in self._interceptions:
             interception.remove()
 
@@ -75,11 +85,11 @@ class Source:
 
     @property
     def has_inputs(self) -> bool:
-        return not self._records or bool(self._called)
+        return any(self._parts) if self._parts else not self._records or bool(self._called)
 
     def model(self) -> nn.Module:
         """The module to export. Raises if the calls that were seen do not single one out."""
-        if not self._records or self._root in self._called:
+        if not self._records or self._parts or self._root in self._called:
             return self._root
         name = type(wrappers.inner_module(self._root)).__name__
         called = [self._children[child] for child in self._called]
@@ -96,13 +106,17 @@ class Source:
         self.is_validating, self._has_result = True, False
         self._looks_left, self._seen = _LOOKS if is_exported else 0, []
         self.weights.reset()
-        for module in self._called:
-            self._samples_of(module).end_round()
+        self._fresh.clear()
+        for samples in (*map(self._samples_of, self._called), *self._parts):
+            samples.end_round()
 
     def after_step(self) -> None:
         """The weights have changed, so whatever a validation showed is past."""
         self.is_validating = self._has_result = self._observer.sees_training = False
         self.weights.reset()
+        self._fresh.clear()
+        for observer in self._parts.values():
+            observer.sees_training = False
 
     def of_model(self, tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
         """Of tensors under the root's keys, those of `model()`, under its own."""
@@ -112,6 +126,11 @@ class Source:
     def ensure_result(self) -> None:
         """Run the example now, unless a validation has given a result for these weights."""
         model = self.model()
+        for samples in self._parts if self._runs_example and not self._is_sharded else ():
+            if samples and samples not in self._fresh:
+                run_example(model, samples, None, alone=True)  # `submit` says why, if it fails.
+        if self._parts and (all(self._parts) or not (self._example or self._samples_of(model))):
+            return
         # Only the root of a sharded model, or a unit of it, can be called by itself.
         if self._has_result or (self._is_sharded and not sharding.is_unit(type(model))):
             return
@@ -133,6 +152,21 @@ class Source:
         samples.labels = self._labels
         self._has_result = is_validation
         return samples.offer(module, call)
+
+    def _before_part(self, samples: Samples, root: nn.Module, call: Call) -> After | None:
+        observer, (owner, _) = self._parts[samples], wrappers.located(root, samples.method)
+        if self.is_validating and not wrappers.inner_module(owner).training:
+            if self._looks_left:
+                self._look()
+            if samples not in self._validated:  # Its calls outrank those of training.
+                samples.clear()
+            self._validated.add(samples)
+            self._fresh.add(samples)
+            observer.sees_training = False
+        elif not observer.sees_training:
+            return None
+        samples.labels = self._labels
+        return samples.offer(root, call)
 
     def _look(self) -> None:
         self._looks_left -= 1

@@ -32,10 +32,11 @@ from offramp.snapshot.format.description import (
 )
 from offramp.snapshot.in_place import InPlace
 from offramp.snapshot.weights.inventory import Inventory
-from offramp.submit import arguments
+from offramp.submit import arguments, families, parts
 from offramp.submit.arguments import ExportOptions
-from offramp.submit.evidence import Evidence
+from offramp.submit.evidence import Called, Evidence
 from offramp.submit.files import Files
+from offramp.submit.watching import Watched
 from offramp.transport import folders
 from offramp_export import manifest
 from offramp_export.workspace import JobConfig, Report, Workspace
@@ -45,7 +46,7 @@ _EXTRA = ("onnx", "onnx_ir", "onnxruntime", "onnxscript")
 
 
 def export(
-    model: nn.Module | None,
+    model: Any,
     args: Any = (),
     kwargs: Mapping[str, Any] | None = None,
     *,
@@ -79,7 +80,11 @@ def export(
         UsageError: An argument is wrong, or the extra is not installed.
         CaptureError: The model or the weights cannot be copied as they are.
     """
-    request = arguments.parse(model, args, kwargs, options)
+    watched = Watched()
+    args, kwargs, options = families.completed(model, args, kwargs, options, watched)
+    request, called = parts.parse(
+        model := families.module_of(model), args, kwargs, options, watched
+    )
     request = replace(request, files=Files().collect(options.get("files"), options))
     if request.architecture and (lacking := [n for n in _EXTRA if not importlib.util.find_spec(n)]):
         raise UsageError(
@@ -104,7 +109,7 @@ def export(
     with tempfile.TemporaryDirectory(prefix=".offramp-", dir=beside) as root:
         workspace = Workspace(Path(root))
         workspace.create()
-        description = _snapshot(workspace, model, request, options)
+        description = _snapshot(workspace, model, request, called, options)
         report = _convert(workspace, description, status)
         status = replace(
             status,
@@ -129,7 +134,11 @@ def export(
 
 
 def _snapshot(
-    workspace: Workspace, model: nn.Module | None, request: take.Request, options: ExportOptions
+    workspace: Workspace,
+    model: nn.Module | None,
+    request: take.Request,
+    called: Mapping[str, Called],
+    options: ExportOptions,
 ) -> Description:
     state_dict, lineage = options.get("state_dict"), None
     inventory = None if model is None else Inventory.of(model)
@@ -140,7 +149,7 @@ def _snapshot(
         )
     weights = take.list_weights(inventory, state_dict)
     if inventory and request.architecture and options.get("require_proof") is not False:
-        evidence = Evidence.of(request, inventory, weights, None, state_dict)
+        evidence = Evidence.of(request, inventory, weights, called, state_dict)
         evidence = evidence.with_example_run(Inventory.of)
         if isinstance(request.architecture, Captured):
             lineage = Lineage(why_none=evidence.problem or "")

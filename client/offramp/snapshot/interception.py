@@ -9,6 +9,7 @@ from __future__ import annotations
 import copy
 import functools
 import inspect
+import weakref
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from types import MethodType
@@ -16,11 +17,14 @@ from typing import Any
 
 from torch import nn
 
+from offramp.snapshot.signatures import signature_of
+
 Around = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 """Takes the method and the arguments of a call, and makes that call."""
 
 _STATE = "_offramp_interceptions"
 _ORIGINAL = "_offramp_original"
+_REPLICA_OF = "_offramp_replica_of"
 
 
 class Interception:
@@ -33,9 +37,11 @@ class Interception:
 
         @functools.wraps(function)
         def intercepted(this: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if this is not module or self._around is None:
-                return function(this, *args, **kwargs)
-            return self._around(method, args, kwargs)
+            if self._around is not None and this is module:
+                return self._around(method, args, kwargs)
+            if self._around is not None and vars(this).get(_REPLICA_OF) is module:
+                return self._around(MethodType(function, this), args, kwargs)
+            return function(this, *args, **kwargs)
 
         setattr(intercepted, _ORIGINAL, function)
         self._installed = vars(module)[name] = MethodType(intercepted, module)
@@ -93,7 +99,7 @@ def _unbound(method: Callable[..., Any], module: nn.Module) -> Callable[..., Any
         return method(*args, **kwargs)
 
     with suppress(TypeError, ValueError):  # Trainers choose a dataset's columns by the signature.
-        signature = inspect.signature(method)
+        signature = signature_of(method)
         this = inspect.Parameter("_self", inspect.Parameter.POSITIONAL_ONLY)
         vars(call)["__signature__"] = signature.replace(
             parameters=[this, *signature.parameters.values()]
@@ -107,9 +113,19 @@ def _getstate(module: nn.Module) -> Any:
 
 
 def _replicate(module: nn.Module) -> Any:
+    """DataParallel calls only its replicas, so theirs count as the module's calls."""
     replica = type(module)._replicate_for_data_parallel(module)
-    replica.__dict__ = without_interceptions(vars(replica))
+    replica.__dict__ = without_interceptions(vars(replica)) | {_REPLICA_OF: module}
+    # Weakly: in a cycle, each replica's weights would stay on its GPU until the next collection.
+    this = weakref.ref(replica)
+    for each in vars(module)[_STATE]:
+        if vars(module)[each._name] is each._installed:
+            vars(replica)[each._name] = functools.partial(_call, each._installed.__func__, this)
     return replica
+
+
+def _call(function: Callable[..., Any], this: weakref.ref[Any], /, *args: Any, **named: Any) -> Any:
+    return function(this(), *args, **named)
 
 
 def _scriptable(module: nn.Module) -> Any:

@@ -7,7 +7,6 @@ a served model has neither. Names only suggest that: the worker tries it.
 from __future__ import annotations
 
 import inspect
-import operator
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -15,6 +14,7 @@ from torch import Tensor, nn
 
 from offramp.snapshot.format.inputs import Call
 from offramp.snapshot.nesting import dotted, leaves
+from offramp.snapshot.signatures import signature_of
 
 _FOR_THE_LOSS = ("start_positions", "end_positions", "num_items_in_batch", "return_loss")
 
@@ -53,7 +53,7 @@ def removed(model: nn.Module, method: str, call: Call, names: Collection[str]) -
 
 def _parameters(model: nn.Module, method: str) -> Mapping[str, inspect.Parameter]:
     try:
-        return inspect.signature(operator.attrgetter(method)(model)).parameters
+        return signature_of(getattr(model, method)).parameters
     except ValueError:  # TorchScript's methods have none.
         return {}
 

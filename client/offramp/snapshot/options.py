@@ -7,6 +7,7 @@ from msgspec import Struct
 AUTO = "auto"
 GENERATE = "onnx-generate"
 """The format that needs no example, since it has inputs of its own."""
+MOST_PARTS = 16
 FORMATS_GROUP = "offramp.formats"
 """The entry points under which a worker finds formats."""
 
@@ -46,3 +47,12 @@ class Options(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=Tru
     """Lines, as `FILE:LINE`, at which the files may keep the example's side of a branch."""
     outputs: tuple[str, ...] | None = None
     """The outputs to keep, by the names that they have by default."""
+    input_names: dict[str, str] = {}
+    """New names for inputs. An empty one takes a parameter's name off the tensors inside it."""
+    parts: dict[str, Options] | None = None
+    """With any, the options above are only those of the calls that the parts are found in. With
+    None, the worker exports the parts that the model's family has."""
+    folder: str = ""
+    """Where a part's files lie."""
+    hub_name: str = ""
+    """Such as `onnx/text_model`: the ONNX files lie there, named as on the Hugging Face Hub."""

@@ -13,7 +13,7 @@ from collections.abc import Mapping
 from importlib import metadata
 from importlib.machinery import EXTENSION_SUFFIXES
 from importlib.util import find_spec
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any, Literal
 
 Origin = Literal["user", "library", "runtime"]
@@ -26,6 +26,7 @@ _RUNTIME_FOLDERS = [
     for folder in spec.submodule_search_locations or ()
 ]
 _ALWAYS_LIBRARIES = frozenset({*_RUNTIME_PACKAGES, "numpy", *sys.builtin_module_names})
+_TOO_LARGE_TO_TRAVEL = ("transformers", "diffusers", "sentence_transformers")
 _STANDARD_LIBRARY = (sysconfig.get_path("stdlib"), sysconfig.get_path("platstdlib"))
 _GENERATED = ("<frozen ", "<eval_with_key")
 _known: dict[str, tuple[object, bool]] = {}
@@ -41,7 +42,27 @@ def origin(path: str) -> Origin:
         return "library"
     if any(map(file.is_relative_to, _STANDARD_LIBRARY)):
         return "runtime"
-    return "library" if path.endswith(tuple(EXTENSION_SUFFIXES)) else "user"
+    is_library = path.endswith(tuple(EXTENSION_SUFFIXES)) or _is_installed_elsewhere(file)
+    return "library" if is_library else "user"
+
+
+def _is_installed_elsewhere(file: PurePath) -> bool:
+    """By `pip install --target`, or as an editable clone of a library that cannot travel."""
+    roots = (root for root in (Path(each).absolute() for each in sys.path) if root in file.parents)
+    is_recorded = any(file.relative_to(root).as_posix() in _recorded_in(root) for root in roots)
+    return is_recorded or any(map(file.is_relative_to, _clones()))
+
+
+@functools.cache
+def _recorded_in(folder: Path) -> frozenset[str]:
+    records = (each.read_text("RECORD") or "" for each in metadata.distributions(path=[str(folder)]))
+    return frozenset(line.partition(",")[0] for text in records for line in text.splitlines())
+
+
+@functools.cache
+def _clones() -> list[str]:
+    specs = filter(None, map(find_spec, filter(_distribution_version, _TOO_LARGE_TO_TRAVEL)))
+    return [folder for spec in specs for folder in spec.submodule_search_locations or ()]
 
 
 def is_user_file(path: str) -> bool:

@@ -167,7 +167,8 @@ def plan(
 
     if isinstance(architecture, Captured):
         assert inventory is not None
-        capture = capturer.capture(inventory, held, inputs, options.method)
+        methods = (each.method for each in (options, *(options.parts or {}).values()))
+        capture = capturer.capture(inventory, held, inputs, *methods)
         extras, source_files, blobs[CODE] = capture.extras, capture.source_files, capture.code
         versions |= capture.versions
         lineage = lineage_for(capture.settings) if lineage_for else None

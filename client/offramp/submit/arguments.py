@@ -19,8 +19,9 @@ from offramp.errors import UsageError
 from offramp.snapshot.format.description import Captured, Factory, Transformers
 from offramp.snapshot.format.inputs import Call, Inputs
 from offramp.snapshot.options import AUTO, GENERATE, Axis, Options
+from offramp.snapshot.signatures import signature_of
 from offramp.snapshot.take import Request
-from offramp.snapshot.weights.wrappers import inner_module
+from offramp.snapshot.weights.wrappers import inner_module, located
 from offramp.submit.watching import Samples
 
 _LINE = re.compile(r".+:\d+")
@@ -43,6 +44,8 @@ class ConversionOptions(TypedDict, total=False):
     accept_branches: Iterable[str]
     files: Any
     outputs: Iterable[str] | None
+    input_names: Mapping[str, str] | None
+    parts: Mapping[str, Any] | None
     prepare: Callable[[Any], Any] | None
     accept_reduced: Callable[[Any, Any], Any] | None
 
@@ -134,6 +137,7 @@ def parse_options(given: ExportOptions) -> Options:
         "opset": given.get("opset"),
         "output_names": _distinct("output_names", given.get("output_names")),
         "outputs": _distinct("outputs", given.get("outputs")),
+        "input_names": given.get("input_names") or {},
         "atol": _tolerance("atol", given.get("atol")),
         "rtol": _tolerance("rtol", given.get("rtol")),
         "merge_lora": given.get("merge_lora", False),
@@ -213,18 +217,20 @@ def check_method(model: Any, name: str) -> Any:
         raise UsageError(f"The model must be an nn.Module, not a {type(model).__name__}.")
     inner = inner_module(model)
     try:
-        method = operator.attrgetter(name)(inner)
-    except (AttributeError, TypeError):
+        owner, own_name = located(model, name)
+        method = getattr(inner_module(owner), own_name)
+    except AttributeError:
         method = None
     if not callable(method):
-        raise UsageError(f"`method` names {type(inner).__name__}.{name}, which is not a method.")
+        raise UsageError(f"{type(inner).__name__}.{name} is not a method or a submodule.")
     return method
 
 
 def _check_signature(model: nn.Module, inputs: Inputs, options: Options) -> None:
     title, method = f"{type(model).__name__}.{options.method}", check_method(model, options.method)
+    model = inner_module(located(model, options.method)[0])
     try:
-        signature = inspect.signature(method)
+        signature = signature_of(method)
     except (TypeError, ValueError):
         return  # TorchScript's methods have none.
     for args, kwargs in ((inputs.args, inputs.kwargs), *inputs.check_inputs):
@@ -238,7 +244,8 @@ def _check_signature(model: nn.Module, inputs: Inputs, options: Options) -> None
                 raise UsageError(
                     f"The inputs do not fit {title}({parameters}): {error}.{hint}"
                 ) from None
-    if isinstance(options.dynamic_axes, dict) and not model._forward_pre_hooks:
+    keeps_names = not (model._forward_pre_hooks or options.input_names)
+    if isinstance(options.dynamic_axes, dict) and keeps_names:
         _check_axes(title, signature, inputs, options.dynamic_axes)
 
 

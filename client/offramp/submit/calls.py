@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -50,17 +51,17 @@ class Observer:
         self.has_trained = False
         """Set by each call in training mode."""
         self._interceptions: list[Interception] = []
-        self._is_busy = False
+        self._is_busy, self._turn = False, threading.Lock()
         # The model's own code stays compiled, and ours is not.
         self._observe: Any = torch.compiler.disable(Observer._observe_call, recursive=False)
         self._report: Any = torch.compiler.disable(before)
         self._finish: Any = torch.compiler.disable(lambda after, result: after(result))
 
     def add(self, model: nn.Module, method: str = "forward") -> None:
-        *outer, inner = wrappers.layers(model)
-        *path, name = method.split(".")
-        targets = [(inner.get_submodule(".".join(path)), name)]
-        if method == "forward":
+        owner, name = wrappers.located(model, method)
+        *outer, inner = wrappers.layers(owner)
+        targets = [(inner, name)]
+        if name == "forward":
             # `__call__` is looked up on the class, but calls these, which run the hooks.
             targets += [
                 (layer, name)
@@ -90,7 +91,10 @@ class Observer:
     ) -> Any:
         if _is_redirected(target.inner) or _unobserved.get():
             return method(*args, **kwargs)
-        self._is_busy = True
+        with self._turn:  # DataParallel's replicas come at once, each on a thread.
+            was_busy, self._is_busy = self._is_busy, True
+        if was_busy:
+            return method(*args, **kwargs)
         try:
             after = self._report(target.model, (args, kwargs))
             result = method(*args, **kwargs)

@@ -6,25 +6,25 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from msgspec import structs
 from torch import nn
 
 from offramp.snapshot import prompts
 from offramp.snapshot.capture.settings import ModelSettings
 from offramp.snapshot.format.description import Lineage
-from offramp.snapshot.format.inputs import Call
-from offramp.snapshot.options import GENERATE
+from offramp.snapshot.format.inputs import Call, Inputs
+from offramp.snapshot.options import GENERATE, Options
 from offramp.snapshot.take import Request, list_weights
 from offramp.snapshot.weights.checksum import Checksums
 from offramp.snapshot.weights.collecting import Weights
 from offramp.snapshot.weights.inventory import Inventory
-from offramp.snapshot.weights.wrappers import inner_module
+from offramp.snapshot.weights.wrappers import inner_module, located
 from offramp.submit import recording
 from offramp.submit.example import run_example
 from offramp.submit.watching import Samples
 from offramp.submit.witness import Candidate, Witness
 from offramp.upload.submission import Submission
 
-_GENERATING = {GENERATE, "onnx-fp16", "onnx-int8"}
 _CONSOLIDATED = (
     "one rank cannot run a sharded model with `state_dict`. Submit an unsharded copy of the model, "
     "which may be on the meta device, or pass `expected_outputs`"
@@ -36,6 +36,37 @@ _SHARDED = (
 
 
 @dataclass(frozen=True)
+class Called:
+    """The model, or a part of it, with calls of its own."""
+
+    inputs: Inputs
+    options: Options
+    samples: Samples
+
+    @property
+    def written(self) -> Call | None:
+        inputs = self.inputs
+        return (inputs.args, inputs.kwargs) if inputs.args or inputs.kwargs else None
+
+    @property
+    def is_expected(self) -> bool:
+        return self.inputs.expected_outputs is not None
+
+    def proving(self) -> list[recording.Recording]:
+        return self.samples.proving(self.written, any_shape=bool(self.options.dynamic_axes))
+
+    def run(self, inventory: Inventory) -> str:
+        model, made_up = inventory.model, None
+        if self.written is None and GENERATE in (self.options.formats or ()):
+            owner = inner_module(located(model, self.options.method)[0])
+            made_up = prompts.made_up_call_if_any(owner)
+        weights, call = inventory.earlier, made_up and ((), made_up)
+        return run_example(
+            model, self.samples, self.written, alone=True, weights=weights, made_up=call or None
+        )
+
+
+@dataclass(frozen=True)
 class Evidence:
     """For one snapshot."""
 
@@ -43,38 +74,46 @@ class Evidence:
     inventory: Inventory
     """With the snapshot's weights as its `earlier` ones, where they are not the model's."""
     weights: Weights
-    samples: Samples
+    called: Mapping[str, Called]
+    """By the name of the part, which is empty for the whole."""
     state_dict: Mapping[str, Any] | None
     problem: str | None = None
-    """Once the example has run, why it gave no result, if it gave none."""
+    """Once the examples have run, why one gave no result, if it gave none."""
 
     @staticmethod
     def of(
         request: Request,
         inventory: Inventory,
         weights: Weights,
-        samples: Samples | None,
+        called: Mapping[str, Called],
         state_dict: Mapping[str, Any] | None,
     ) -> Evidence:
-        if samples is None or samples.method != request.options.method:
-            samples = Samples(request.options.method)
         if state_dict is not None:
             keys = ((key, weights.keys.get(id(own))) for key, own in inventory.state.items())
             given = {key: weights.tensors[stored] for key, stored in keys if stored}
             inventory = replace(inventory, earlier=given)
-        return Evidence(request, inventory, weights, samples, state_dict)
+        return Evidence(request, inventory, weights, called, state_dict)
 
     def with_example_run(self, take_stock: Callable[[nn.Module], Inventory]) -> Evidence:
         """Stock is taken anew, since a first call may change how a model holds its weights."""
-        problem, inventory = self._run_example(), take_stock(self.inventory.model)
+        lacking = (each for each in self.called.values() if not each.is_expected)
+        problems = [self._why_not_run or each.run(self.inventory) for each in lacking]
+        inventory = take_stock(self.inventory.model)
         weights = list_weights(inventory, self.state_dict)
-        again = Evidence.of(self.request, inventory, weights, self.samples, self.state_dict)
-        return replace(again, problem=problem)
+        again = Evidence.of(self.request, inventory, weights, self.called, self.state_dict)
+        return replace(again, problem=next(filter(None, problems), ""))
+
+    def forget_examples(self) -> None:
+        """The next snapshot may have others."""
+        for each in self.called.values():
+            each.samples.of_example = None
 
     @property
     def variant(self) -> str:
         """Other options, or another flag in a written example, need a proof of their own."""
-        return repr((self.request.options, self._written and recording.forms_of(self._written)))
+        written = {name: each.written for name, each in self.called.items()}
+        forms = {name: call and recording.forms_of(call) for name, call in written.items()}
+        return repr((self.request.options, forms))
 
     @property
     def _why_not_run(self) -> str:
@@ -84,51 +123,40 @@ class Evidence:
         is_swapped = inventory.has_shards and inventory.earlier
         return _SHARDED if inventory.is_sharded or is_swapped else ""
 
-    @property
-    def _written(self) -> Call | None:
-        inputs = self.request.inputs
-        return (inputs.args, inputs.kwargs) if inputs.args or inputs.kwargs else None
-
-    def _run_example(self) -> str:
-        if self._why_not_run or self.request.inputs.expected_outputs is not None:
-            return self._why_not_run
-        model, made_up = self.inventory.model, None
-        if self._written is None and set(self.request.options.formats or ["onnx"]) <= _GENERATING:
-            found = prompts.pretrained(inner_module(model))
-            made_up = ((), prompts.made_up_call(found)) if found and found.can_generate() else None
-        weights = self.inventory.earlier
-        return run_example(
-            model, self.samples, self._written, alone=True, weights=weights, made_up=made_up
-        )
-
     def added(self) -> Request:
-        calls, are_stale = self.samples.for_snapshot(self.inventory, self._written)
-        unrecorded = "" if self._written else self.samples.problem
+        recorded, are_stale = [], False
+        for name, each in self.called.items():
+            calls, is_stale = each.samples.for_snapshot(self.inventory, each.written)
+            recorded += [replace(c, sample=structs.replace(c.sample, part=name)) for c in calls]
+            are_stale |= is_stale
+        problems = (each.samples.problem for each in self.called.values() if not each.written)
+        unrecorded = next(filter(None, problems), "")
         return replace(
-            self.request, recorded=calls, samples_are_stale=are_stale, unrecorded=unrecorded
+            self.request, recorded=recorded, samples_are_stale=are_stale, unrecorded=unrecorded
         )
 
     def lineage(self, witness: Witness, submission: Submission, settings: ModelSettings) -> Lineage:
-        options, written = self.request.options, self._written
-        is_expected = self.request.inputs.expected_outputs is not None
-        proving = self.samples.proving(written, any_shape=bool(options.dynamic_axes))
+        proving = [each.proving() for each in self.called.values() if not each.is_expected]
 
         def are_current() -> bool:
             now = Checksums.of(self.inventory).values()
             attributes = recording.attributes_of(self.inventory)
-            return any(
-                each.checksums is not None
-                and each.checksums.values() == now
-                and not any(map(settings.reach.needs, each.changed(attributes)))
-                for each in proving
+            return all(
+                any(
+                    each.checksums is not None
+                    and each.checksums.values() == now
+                    and not any(map(settings.reach.needs, each.changed(attributes)))
+                    for each in recordings
+                )
+                for recordings in proving
             )
 
         candidate = Candidate(
             submission.job_id,
             settings,
-            is_watched=bool(self.samples),
-            has_outputs=is_expected or bool(proving),
-            are_current=lambda: is_expected or are_current(),
+            is_watched=any(each.samples for each in self.called.values()),
+            has_outputs=all(proving),
+            are_current=lambda: not proving or are_current(),
             has_run=self.problem is not None,
             why_none=self.problem or self._why_not_run,
         )

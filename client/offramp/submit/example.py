@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import operator
+import itertools
 import random
 import sys
 from collections.abc import Iterator, Mapping
@@ -51,17 +51,17 @@ def run_example(
     samples.of_example = None
     if call is None:
         return "no call has been recorded"
-    inner = wrappers.inner_module(model)
+    owner, name = wrappers.located(model, samples.method)
     try:
-        with _undisturbed(Inventory.of(model), weights or {}), ExitStack() as guards:
+        with undisturbed(Inventory.of(model), weights or {}), ExitStack() as guards:
             if alone and dist.is_available() and dist.is_initialized():
                 guards.enter_context(_no_collectives())
-            # DDP's own `forward` broadcasts buffers.
-            root = inner if alone else model
-            result = _record(root, samples, call, is_written=written is not None, widens=alone)
+            result = _record(model, samples, call, is_written=written is not None, alone=alone)
             if result.is_only_loss:
-                call = labels.removed(inner, samples.method, call, result.sample.labels)
-                result = _record(root, samples, call, is_written=False, widens=alone)
+                call = labels.removed(
+                    wrappers.inner_module(owner), name, call, result.sample.labels
+                )
+                result = _record(model, samples, call, is_written=False, alone=alone)
     except Exception as error:
         return f"running the example raised {error!r}"
     finally:
@@ -74,12 +74,14 @@ def run_example(
 
 
 def _record(
-    model: nn.Module, samples: Samples, call: Call, *, is_written: bool, widens: bool
+    model: nn.Module, samples: Samples, call: Call, *, is_written: bool, alone: bool
 ) -> RecordedCall:
-    method: Any = model
-    if samples.method != "forward":
-        method = operator.attrgetter(samples.method)(wrappers.inner_module(model))
-    device = next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
+    owner, name = wrappers.located(model, samples.method)
+    if alone:  # DDP's own `forward` broadcasts buffers.
+        owner = wrappers.inner_module(owner)
+    method = owner if name == "forward" else getattr(wrappers.inner_module(owner), name)
+    parameters = itertools.chain(owner.parameters(), model.parameters())
+    device = next((parameter.device for parameter in parameters), torch.device("cpu"))
 
     def record(in_float32: bool) -> RecordedCall:
         recorder = Recorder(
@@ -91,7 +93,7 @@ def _record(
             result = method(*args, **kwargs)
         return recorder.recorded(samples.method, result, samples.labels, in_float32=in_float32)
 
-    if widens and any(parameter.dtype == torch.bfloat16 for parameter in model.parameters()):
+    if alone and any(parameter.dtype == torch.bfloat16 for parameter in model.parameters()):
         with suppress(Exception):  # Some kernels, such as flash attention, take no float32.
             return record(in_float32=True)
     return record(in_float32=False)
@@ -118,7 +120,7 @@ class _Float32(TorchFunctionMode):
 
 
 @contextmanager
-def _undisturbed(inventory: Inventory, weights: Mapping[str, Tensor]) -> Iterator[None]:
+def undisturbed(inventory: Inventory, weights: Mapping[str, Tensor]) -> Iterator[None]:
     model = wrappers.inner_module(inventory.model)
     modes = [(module, module.training) for module in model.modules()]
     generators = random.getstate(), np.random.get_state()

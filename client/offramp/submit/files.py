@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import tempfile
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sized
@@ -14,6 +13,7 @@ from torch import nn
 
 from offramp.errors import UsageError
 from offramp.snapshot.format.description import MAX_FILES, MAX_FILES_BYTES
+from offramp.snapshot.hub import for_other_readers
 from offramp.snapshot.origin import package_of
 from offramp.snapshot.weights.inventory import Inventory
 from offramp.transport import paths
@@ -171,22 +171,6 @@ def _is_plain(value: Any) -> bool:
         return type(value) in _SETTINGS
     items = (*value, *value.values()) if type(value) is dict else value
     return len(value) < 100 and all(map(_is_plain, items))
-
-
-def for_other_readers(contents: Contents) -> Contents:
-    """Transformers 5 has moved three things from where transformers.js and optimum-onnx look."""
-    changed = {}
-    if (name := "tokenizer_config.json") in contents:
-        changed[name] = config = json.loads(contents[name])
-        if template := contents.get("chat_template.jinja"):
-            config["chat_template"] = template.decode()
-        if isinstance(config.get("extra_special_tokens"), list):
-            config["additional_special_tokens"] = config.pop("extra_special_tokens")
-    processor = json.loads(contents.get("processor_config.json", "{}"))
-    if "feature_extractor" in processor and "preprocessor_config.json" not in contents:
-        named = {"processor_class": processor.get("processor_class")}
-        changed["preprocessor_config.json"] = named | processor["feature_extractor"]
-    return contents | {name: json.dumps(each, indent=2).encode() for name, each in changed.items()}
 
 
 def _check(found: list[tuple[str, bytes]]) -> None:

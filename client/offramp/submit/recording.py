@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from offramp.snapshot import accelerators, labels
+from offramp.snapshot.capture.reach import names_in
 from offramp.snapshot.format.description import Sample, SampleOutput
 from offramp.snapshot.format.inputs import Call
 from offramp.snapshot.format.samples import (
@@ -30,7 +31,7 @@ from offramp.snapshot.rebuild.absent import left_behind
 from offramp.snapshot.weights.checksum import Checksums
 from offramp.snapshot.weights.collecting import is_dense
 from offramp.snapshot.weights.inventory import Inventory
-from offramp.snapshot.weights.wrappers import inner_module
+from offramp.snapshot.weights.wrappers import inner_module, located
 
 _MOST_OUTPUT_ELEMENTS = 2**17
 _NUMBERS = (type(None), bool, int, float)
@@ -97,8 +98,7 @@ class Recorder:
         self._batch = batch_size(tensors)
         size = sum(tensor.nbytes for tensor in tensors)
         self._rows = min(self._batch, max(1, self._batch * aim_bytes // max(size, 1)))
-        args, kwargs = call
-        call = tuple(map(_without_text, args)), {k: _without_text(v) for k, v in kwargs.items()}
+        call = without_text(call, model)
         if self._rows < self._batch:
             call = RecordedCall(call).first_rows(self._rows).call
         self._room = max_bytes - sum(tensor.nbytes for tensor in RecordedCall(call).tensors)
@@ -110,7 +110,8 @@ class Recorder:
     def recorded(
         self, method: str, result: Any, label_names: Collection[str], *, in_float32: bool = False
     ) -> RecordedCall:
-        call, model = self._call, inner_module(self._model)
+        call, (owner, method) = self._call, located(self._model, method)
+        model = inner_module(owner)
         names = labels.suspected(model, method, call, result, label_names) if any(call) else ()
         sample = Sample(is_shortened=self._rows < self._batch, labels=names)
         if not (found := self._outputs(result)):
@@ -156,7 +157,7 @@ def forms_of(call: Call) -> dict[Steps, Any]:
             forms[steps] = leaf.dtype, leaf.dim()
         elif isinstance(leaf, (*_NUMBERS, np.number)):
             forms[steps] = repr(leaf) if leaf is None or type(leaf) is bool else float(leaf)
-        elif len(steps) == 2:
+        elif len(steps) == 2 or (isinstance(leaf, str) and isinstance(steps[-1], str)):
             forms[steps] = repr(leaf) if isinstance(leaf, (*_FLAGS, enum.Enum)) else type(leaf)
     return forms
 
@@ -194,19 +195,34 @@ def _is_plain(value: Any) -> bool:
     return type(value).__torch_dispatch__ is Tensor.__torch_dispatch__
 
 
-def _without_text(argument: Any) -> Any:
-    """An argument that is a string is a flag. Text inside a batch is data: captions, file names."""
-    inside = children(argument)
-    if inside is None:
-        return argument.item() if isinstance(argument, np.generic) else argument
+def without_text(call: Call, model: nn.Module) -> Call:
+    """An argument that is a string is a flag. Text inside a batch is data: captions, file names.
 
-    def kept(node: Any) -> Any:
+    A lone word there is a setting if the model has it too, as in its code or as a key.
+    """
+
+    def cleaned(argument: Any) -> Any:
+        if (inside := children(argument)) is None:
+            return argument.item() if isinstance(argument, np.generic) else argument
+        return rebuilt(argument, {step: kept(step, child) for step, child in inside})
+
+    def kept(step: Any, node: Any) -> Any:
+        if type(node) is str and isinstance(step, str) and _has_word(model, node):
+            return node
         found = [leaf for _, leaf in leaves(node)]
         if found and not any(isinstance(leaf, (Tensor, *_NUMBERS, np.number)) for leaf in found):
             return _TEXT
-        return _without_text(node)
+        return cleaned(node)
 
-    return rebuilt(argument, {step: kept(child) for step, child in inside})
+    return tuple(map(cleaned, call[0])), {name: cleaned(each) for name, each in call[1].items()}
+
+
+def _has_word(model: nn.Module, word: str) -> bool:
+    return any(
+        any(word in names_in(cls) for cls in type(module).__mro__[:-2])
+        or any(type(each) is dict and word in each for each in vars(module).values())
+        for module in model.modules()
+    )
 
 
 def _stride(output: Tensor, most: int) -> int:

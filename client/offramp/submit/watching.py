@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import weakref
-from collections.abc import Collection, Hashable
+from collections.abc import Callable, Collection, Hashable
 from dataclasses import replace
 from typing import Any, Self
 
@@ -15,6 +15,7 @@ from offramp.snapshot.format.inputs import Call
 from offramp.snapshot.format.samples import RecordedCall
 from offramp.snapshot.weights.checksum import Checksums
 from offramp.snapshot.weights.inventory import Inventory
+from offramp.snapshot.weights.wrappers import inner_module, located
 from offramp.submit import recording
 from offramp.submit.calls import After, Observer
 from offramp.submit.recording import Recorder, Recording, Unrecordable
@@ -44,11 +45,13 @@ class Samples:
         self.method = method
         self.count, self.max_bytes = DEFAULT_COUNT, DEFAULT_BYTES
         self.labels: Collection[str] = ()
+        self.adapt: Callable[[Call], Call] = lambda call: call
+        """Gives the form in which a call is recorded, which must have the same result."""
         self.problem = ""
         """Why the latest call that should have been recorded was not."""
         self.of_example: Recording | None = None
         """The result of running an example that is not among the recorded calls."""
-        self.watch: weakref.ref[Watch] | None = None
+        self.watch: weakref.ref[_Listener] | None = None
         self._kept: dict[Key, Recording] = {}
         self._fresh: set[Key] = set()
         self._example: Key | None = None
@@ -57,6 +60,14 @@ class Samples:
 
     def __bool__(self) -> bool:
         return bool(self._kept)
+
+    @property
+    def is_watched(self) -> bool:
+        listener = self.watch() if self.watch else None
+        return listener is not None and listener.is_active
+
+    def first_inputs(self) -> list[torch.Tensor]:
+        return [kept.recorded.tensors[0] for kept in self._kept.values()]
 
     def end_round(self) -> None:
         self._calls = 0
@@ -68,8 +79,8 @@ class Samples:
     def offer(self, model: nn.Module, call: Call) -> After | None:
         """Begin to record a call that is about to be made, if it is wanted. This never raises."""
         try:
-            recording.check_recordable(call)
-            key = self._key(call)
+            recording.check_recordable(call := self.adapt(call))
+            key = self._key(recording.without_text(call, model))
             if not self._make_room(key):
                 return None
             others = sum(kept.nbytes for other, kept in self._kept.items() if other != key)
@@ -87,7 +98,7 @@ class Samples:
                     recorder.recorded(self.method, result, self.labels),
                     Inventory.of(model),
                 )
-                if any(module.training for module in now.modules.values()):
+                if any(each.training for each in located(model, self.method)[0].modules()):
                     recorded = recorded.inputs_only()
                 self._kept[key] = Recording.of(recorded, now, before)
                 self._fresh.add(key)
@@ -199,23 +210,35 @@ def _has(key: Key, shapes: list[torch.Size], *, any_shape: bool) -> bool:
     return sorted(map(len, own)) == sorted(map(len, shapes)) if any_shape else own == shapes
 
 
+class Watched:
+    """The samples of some models, for as long as each model lives."""
+
+    def __init__(self) -> None:
+        self._samples = weakref.WeakKeyDictionary[nn.Module, dict[str, Samples]]()
+        self.parts = weakref.WeakKeyDictionary[nn.Module, Any]()
+        """Those that a model was watched with."""
+
+    def of(self, model: nn.Module, method: str) -> Samples:
+        by_method = self._samples.setdefault(inner_module(model), {})
+        return by_method.setdefault(method, Samples(method))
+
+    def find(self, model: Any, method: str | None) -> Samples | None:
+        """With no method named, those of `forward`, or else of the one method that is watched."""
+        if not isinstance(model, nn.Module):
+            return None
+        by_method = self._samples.get(inner_module(model), {})
+        only = next(iter(by_method)) if len(by_method) == 1 else "forward"
+        return by_method.get(method or only)
+
+
 class Watch:
     """Records some of a model's calls in eval mode, until it is removed.
 
     Get one from `Exporter.watch`. As a context manager, it is removed at the end of the block.
     """
 
-    def __init__(self, model: nn.Module, samples: Samples) -> None:
-        if earlier := samples.watch and samples.watch():
-            earlier.remove()
-        samples.watch = weakref.ref(self)
-        samples.end_round()
-        # Weakly, so that a watch ends with its exporter and not only with the model.
-        self._samples = weakref.ref(samples)
-        self._parameters = list(model.parameters())
-        self._writes: int | None = None
-        self._observer = Observer(self._before_call)
-        self._observer.add(model, samples.method)
+    def __init__(self, model: nn.Module, *samples: Samples) -> None:
+        self._listeners = [_Listener(model, each) for each in samples]
 
     def __enter__(self) -> Self:
         return self
@@ -228,6 +251,26 @@ class Watch:
 
     def remove(self) -> None:
         """Stop recording, and leave the model as it was. What was recorded stays for `submit`."""
+        for listener in self._listeners:
+            listener.remove()
+
+
+class _Listener:
+    def __init__(self, model: nn.Module, samples: Samples) -> None:
+        if earlier := samples.watch and samples.watch():
+            earlier.remove()
+        samples.watch = weakref.ref(self)
+        samples.end_round()
+        # Weakly, so that a watch ends with its exporter and not only with the model.
+        self._samples = weakref.ref(samples)
+        self._parameters = list(model.parameters())
+        self._writes: int | None = None
+        self._observer = Observer(self._before_call)
+        self._observer.add(model, samples.method)
+        self.is_active = True
+
+    def remove(self) -> None:
+        self.is_active = False
         self._observer.remove()
 
     def _before_call(self, model: nn.Module, call: Call) -> After | None:

@@ -60,9 +60,9 @@ class FoundAxes(Struct, frozen=True):
     warnings: tuple[str, ...]
 
     @staticmethod
-    def of(coverage: Coverage, signature: Signature, axes: Any, notes: Sequence[str]) -> FoundAxes:
+    def of(code: str, signature: Signature, axes: Any, notes: Sequence[str]) -> FoundAxes:
         shapes = {spec.name: spec.shape for spec in signature.inputs}
-        return FoundAxes(coverage.code_digest(), shapes, axes, tuple(notes))
+        return FoundAxes(code, shapes, axes, tuple(notes))
 
     def fits(self, call: BoundCall) -> bool:
         ranks = {name: tensor.dim() for name, tensor in call.tensors().items()}
@@ -147,11 +147,11 @@ class Coverage:
         """Whether the code that ran may read an attribute of this name."""
         return self._reach().needs(attribute)
 
-    def code_digest(self) -> str:
+    def code_digest(self, part: str) -> str:
         """Of the converter, the model's classes and the user's code, without settings."""
         classes = sorted({type(module).__qualname__ for module in self._model.modules()})
         code = sorted(code.co_code.hex() for code in self.user_code)
-        return hashlib.sha256(repr((CONVERTER, classes, code)).encode()).hexdigest()
+        return hashlib.sha256(repr((CONVERTER, part, classes, code)).encode()).hexdigest()
 
     def digest(self, context: Any) -> str:
         """`context` is what else the graph depends on."""

@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import ClassVar
 
+from offramp.snapshot.options import Options
 from offramp_export.cache.store import CachedGraph
 from offramp_export.manifest import FormatEntry
 from offramp_export.model.flat import copies
@@ -20,11 +21,13 @@ from offramp_export.workspace import meant
 Route = Callable[[Path], None]
 """Writes an artifact that may be wrong."""
 
+_ON_THE_HUB = {"model.onnx": "", "model.fp16.onnx": "_fp16", "model.int8.onnx": "_quantized"}
+
 
 class Format(ABC):
     """One kind of file. A subclass says how to write and open it, and the rest is done for it."""
 
-    file: ClassVar[str]
+    file: str
     """Its name in the export, which may lie in a folder."""
     stage: ClassVar[str] = "convert"
     needs: ClassVar[str | None] = None
@@ -40,6 +43,7 @@ class Format(ABC):
         self.name = name
         self.conversion = conversion
         self.made_from = made_from
+        self.file = _placed(self.file, conversion.options)
         self.path = conversion.folder / self.file
 
     @property
@@ -78,7 +82,8 @@ class Format(ABC):
 
     def files(self) -> list[Path]:
         """All that a route may write."""
-        return [self.path, Path(f"{self.path}.data")]
+        is_hubs = self.conversion.options.hub_name and self.path.suffix == ".onnx"
+        return [self.path, Path(f"{self.path}{'_' if is_hubs else '.'}data")]
 
     def validate(self, run: Runner) -> Findings:
         reference = self.conversion.reference
@@ -124,3 +129,9 @@ class Format(ABC):
     def discard(self) -> None:
         for path in self.written():
             path.unlink()
+
+
+def _placed(file: str, options: Options) -> str:
+    if options.hub_name and file in _ON_THE_HUB:
+        return f"{options.hub_name}{_ON_THE_HUB[file]}.onnx"
+    return f"{options.folder}/{file}" if options.folder else file

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from offramp.snapshot.nesting import Steps, dotted, leaves, map_tensors
+from offramp.snapshot.weights.wrappers import inner_module, located
 from offramp_export.model.on_worker import OnWorker
 from offramp_export.model.signature import BoundCall, Tensors, name_outputs
 from offramp_export.model.state import State
@@ -39,6 +40,16 @@ class Method:
     model: nn.Module
     name: str
     upcast: bool = False
+
+    @staticmethod
+    def at(model: nn.Module, path: str, *, upcast: bool = False) -> Method:
+        """A model's method or submodule."""
+        try:
+            owner, name = located(model, path)
+        except AttributeError:
+            message = f"{type(model).__name__} has no method or submodule {path!r} to export."
+            raise Refusal("bad_options", message) from None
+        return Method(inner_module(owner), name, upcast)
 
     def results(self, call: Any, around: AbstractContextManager[Any]) -> dict[Steps, Any]:
         # Calling the module itself runs its hooks.

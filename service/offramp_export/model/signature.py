@@ -7,7 +7,7 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from offramp.snapshot.nesting import Steps, dotted, leaves, map_tensors
 from offramp.snapshot.options import Axis
+from offramp.snapshot.signatures import signature_of
 from offramp_export.manifest import Port
 from offramp_export.refusal import Refusal
 
@@ -81,6 +82,8 @@ class BoundCall:
 
     parameters: inspect.Signature
     arguments: dict[str, Any]
+    renamed: Mapping[str, str] = field(default_factory=dict)
+    """The option `input_names`."""
 
     @staticmethod
     def bind(
@@ -98,7 +101,9 @@ class BoundCall:
     def named_leaves(self) -> Iterator[tuple[str, Any]]:
         for steps, leaf in leaves(self.arguments):
             keywords = self.parameters.parameters[steps[0]].kind is inspect.Parameter.VAR_KEYWORD
-            yield dotted(steps[1:] if keywords else steps), leaf
+            first, *inner = steps[1:] if keywords else steps
+            name = dotted((*filter(None, [self.renamed.get(first, first)]), *inner)) or first
+            yield self.renamed.get(name) or name if inner else name, leaf
 
     def tensors(self) -> dict[str, Tensor]:
         return {name: leaf for name, leaf in self.named_leaves() if isinstance(leaf, Tensor)}
@@ -132,7 +137,7 @@ def parameters_of(model: nn.Module, method: str) -> inspect.Signature:
         raise Refusal("bad_options", f"{type(model).__name__} has no method {method!r} to export.")
     if isinstance(function, torch.ScriptMethod):
         return _script_parameters(function)
-    parameters = inspect.signature(function)
+    parameters = signature_of(function)
     if [parameter.kind for parameter in parameters.parameters.values()] == _VARIADIC:
         is_peft = hasattr(type(model), "get_base_model")
         inner = [model.get_base_model()] if is_peft else list(model.children())  # type: ignore[operator]
@@ -232,6 +237,13 @@ def check_example(call: BoundCall) -> None:
                 f"The input {name!r} is a {type(leaf).__name__}, whose contents would be fixed in "
                 "the artifact. Pass tensors in its place, or leave it out.",
             )
+    names = [name for name, leaf in call.named_leaves() if isinstance(leaf, Tensor)]
+    for name in (name for name, count in Counter(names).items() if count > 1):
+        raise Refusal("bad_options", f"Two inputs would be named {name!r}. See `input_names`.")
+    known = {*call.parameters.parameters, *dict(replace(call, renamed={}).named_leaves())}
+    for name in (name for name, new in call.renamed.items() if new and name not in known):
+        listed = ", ".join(replace(call, renamed={}).tensors())
+        raise Refusal("bad_options", f"`input_names` has {name!r}, and the inputs are: {listed}.")
     if not call.tensors():
         raise Refusal("bad_inputs", "The example holds no tensor. Pass the model's real inputs.")
 

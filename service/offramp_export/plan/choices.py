@@ -15,7 +15,6 @@ from offramp_export.progress import log
 from offramp_export.reference.narrowing import combined, is_fixed, limits
 from offramp_export.reference.sizes import Boundary
 from offramp_export.refusal import Refusal, TooSlow
-from offramp_export.request import Request
 from offramp_export.trace.pace import Hurry
 
 _MOST_ROUNDS = 4
@@ -47,24 +46,24 @@ Choices = Generator[Choice, Failed | None, None]
 """Send it how the last choice ended. When there is no other, it raises the reason."""
 
 
-def of(part: Part, request: Request, formats: Mapping[str, object]) -> Choices:
-    axes = request.options.dynamic_axes
+def of(part: Part, formats: Mapping[str, object]) -> Choices:
+    axes = part.request.options.dynamic_axes
     # A format with inputs of its own gains nothing from a search for the example's axes.
     if axes == AUTO and not all(name.startswith(GENERATE) for name in formats):
-        yield from _found(part, request)
+        yield from _found(part)
     failed = yield Choice({} if axes == AUTO else axes)
     assert failed is not None
     raise failed.refusal
 
 
-def _found(part: Part, request: Request) -> Choices:
+def _found(part: Part) -> Choices:
     """A run keeps the axes of its earlier graphs for as long as they fit the model."""
     first, call = part.first, part.first.flat.call
     ranks = [tensor.dim() for tensor in first.inputs]
     passed = (each.tensors for each in part.calls if each.tensors and not each.is_filled)
     others = [tensors for tensors in passed if [tensor.dim() for tensor in tensors] == ranks]
-    for earlier in store.found_axes(request.graphs):
-        if earlier.code == first.coverage.code_digest() and earlier.fits(call):
+    for earlier in store.found_axes(part.request.graphs):
+        if earlier.code == first.coverage.code_digest(part.name) and earlier.fits(call):
             signature = declare(call, earlier.axes)
             if earlier.warnings or not any(misfit(signature, each) for each in others):
                 yield Choice(earlier.axes, True, earlier.warnings)
@@ -84,7 +83,8 @@ class _Narrowing:
         self._order = sorted(sizes, key=lambda name: (name != "batch", name not in varied))
         """First the axis that is most worth keeping."""
         self._guessed = [name for name in sizes if _is_side(name) and name not in varied]
-        self._hurry = Hurry() if self._guessed else None
+        # One fixed part would fix the size of all that a pipeline makes.
+        self._hurry = Hurry() if self._guessed and (part.whole or not part.name) else None
         self._tried: list[dict[str, Axis]] = []
         self._first: Refusal | None = None
 

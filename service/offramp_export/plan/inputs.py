@@ -34,9 +34,9 @@ _CURE = "Pass the call that you want as the example, as in submit(model, args, k
 
 
 class Interface:
-    def __init__(self, method: Method, calls: Sequence[Call]) -> None:
+    def __init__(self, method: Method, calls: Sequence[Call], renamed: Mapping[str, str]) -> None:
         """The first call is the example. If the user wrote it, no recorded call has a say."""
-        self._method = method
+        self._method, self._renamed = method, renamed
         self._parameters = parameters_of(method.model, method.name)
         self._deciding = [call for call in calls if call.is_written or not calls[0].is_written]
         self._passed = {name for call in self._deciding for name in self._bind(call).arguments}
@@ -105,7 +105,7 @@ class Interface:
                 arguments[name] = given[name]
             elif name in self._passed:
                 arguments[name] = _default(parameter)
-        return BoundCall(self._parameters, arguments)
+        return BoundCall(self._parameters, arguments, self._renamed)
 
     def _outputs(self, bound: BoundCall) -> Outputs:
         call = bound.with_tensors(list(bound.tensors().values()), self.positional)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from offramp.snapshot.options import Options
 from offramp_export.evidence.calls import PlannedCall
 from offramp_export.model.flat import FlatModel
 from offramp_export.model.signature import Tensors, check_example
@@ -13,23 +12,40 @@ from offramp_export.plan.inputs import Interface
 from offramp_export.prepare.preparation import Prepared
 from offramp_export.reference import health
 from offramp_export.reference.eager import FirstCall, first_call
+from offramp_export.refusal import in_part
+from offramp_export.request import Request
 
 
 @dataclass(frozen=True)
 class Part:
-    name: str
-    """Its folder in the export. That of a model in one part is the export's own."""
+    prepared: Prepared
+    interface: Interface
     first: FirstCall
     calls: Sequence[PlannedCall]
     samples: Sequence[Tensors]
     """The trainer's recorded inputs with all their rows, for calibration."""
     constants: dict[str, str]
     warnings: Sequence[str]
+    whole: Part | None = None
+    """If it has no calls of its own, the one in whose calls they were found."""
+
+    @property
+    def request(self) -> Request:
+        return self.prepared.request
+
+    @property
+    def name(self) -> str:
+        return self.request.part
 
 
-def plan(prepared: Prepared, options: Options) -> Part:
-    method, calls = prepared.method, prepared.calls
-    interface = Interface(method, calls)
+def plan(prepared: Prepared, whole: Part | None = None) -> Part:
+    with in_part(prepared.request.part):
+        return _plan(prepared, whole)
+
+
+def _plan(prepared: Prepared, whole: Part | None) -> Part:
+    method, calls, options = prepared.method, prepared.calls, prepared.request.options
+    interface = Interface(method, calls, options.input_names)
     check_example(interface.example)
     flat = FlatModel(
         method.model, method.name, interface.example, interface.positional, method.upcast
@@ -37,15 +53,15 @@ def plan(prepared: Prepared, options: Options) -> Part:
     if options.outputs:
         with health.explaining_failures(method.name, "the example"):
             flat.keep(options.outputs)
-    first = first_call(flat, options, prepared.accept_reduced)
+    first = first_call(flat, options, prepared.request.inputs.accept_reduced)
     planned = [interface.planned(call, first) for call in calls]
     prepared.check(planned[0].outputs, first.tolerance)
     constants = {
         name: repr(value)[:80]
         for name, value in interface.example.constants().items()
         # What lies inside a recorded batch is the user's data.
-        if calls[0].is_written or "." not in name
+        if calls[0].is_written or name in interface.example.arguments | calls[0].arguments[1]
     }
     samples = list(filter(None, map(interface.tensors_of, prepared.whole_calls)))
     warnings = [*first.warnings, *(each.warning for each in planned if each.warning)]
-    return Part("", first, planned, samples, constants, warnings)
+    return Part(prepared, interface, first, planned, samples, constants, warnings, whole)

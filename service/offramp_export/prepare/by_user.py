@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
 
+from offramp.snapshot.weights.wrappers import inner_module
 from offramp_export.evidence import trainer
 from offramp_export.evidence.calls import Call
 from offramp_export.evidence.outputs import Comparison
@@ -27,7 +28,6 @@ _ONLY_FILES = (
 
 @dataclass(frozen=True)
 class Applied:
-    method: Method
     before: trainer.Comparisons | None = None
     """If it changes the outputs, how the model compared with the trainer's before it."""
 
@@ -36,15 +36,27 @@ class Applied:
         return _ONLY_FILES if not is_compared else _BOTH if self.before is None else _IN_TWO_STEPS
 
 
-def apply(
-    prepare: Callable[[nn.Module], Any], comparison: Comparison, calls: Sequence[Call]
-) -> Applied:
-    """The model before it is only run, and not judged: `prepare` may be there to mend it."""
-    method, proving = comparison.method, [call for call in calls if call.recorded.outputs]
-    before = _outputs(method, proving)
-    findings = trainer.compare(comparison, list(zip(proving, before, strict=False)))
+class Earlier:
+    """A method before `prepare`. It is run and not judged, since `prepare` may mend it."""
+
+    def __init__(self, comparison: Comparison, calls: Sequence[Call]) -> None:
+        self._tolerance = comparison.tolerance
+        self._calls = [call for call in calls if call.recorded.outputs]
+        self._outputs = _outputs(comparison.method, self._calls)
+        pairs = zip(self._calls, self._outputs, strict=False)
+        self._findings = trainer.compare(comparison, list(pairs))
+
+    def compared_with(self, later: Method) -> Applied:
+        if not self._outputs:
+            return Applied()
+        after = _outputs(later, self._calls)
+        is_unchanged = after and all(map(self._tolerance.is_close, self._outputs, after))
+        return Applied(None if is_unchanged else self._findings)
+
+
+def apply(prepare: Callable[[nn.Module], Any], model: nn.Module) -> nn.Module:
     try:
-        result = prepare(method.model)
+        result = prepare(model)
     except Exception as error:
         raise refusal_for(error, "bad_options", "`prepare`") from error
     if result is not None and not isinstance(result, nn.Module):
@@ -52,12 +64,7 @@ def apply(
             "bad_options",
             f"`prepare` returns a {type(result).__name__}. Return a module, or nothing.",
         )
-    method = replace(method, model=(method.model if result is None else result).eval())
-    if not before:
-        return Applied(method)
-    after = _outputs(method, proving)
-    is_unchanged = after and all(map(comparison.tolerance.is_close, before, after))
-    return Applied(method, None if is_unchanged else findings)
+    return inner_module(model if result is None else result).eval()
 
 
 def _outputs(method: Method, calls: Sequence[Call]) -> list[Outputs]:

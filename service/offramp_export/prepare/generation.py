@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Collection
 
 from torch import nn
 
 from offramp.snapshot.options import GENERATE
 from offramp.snapshot.prompts import pretrained
+from offramp.snapshot.signatures import signature_of
 from offramp_export.refusal import Refusal, some
 
 _MEDIA = ("pixel_values", "image", "video", "audio", "input_features", "input_values")
@@ -24,7 +24,7 @@ def check(model: nn.Module, formats: Collection[str], *, has_example: bool) -> N
             "submit that.",
         )
     main = found.main_input_name
-    parameters = [*inspect.signature(found.forward).parameters, main]
+    parameters = [*signature_of(found.forward).parameters, main]
     media = [name for name in parameters if any(word in name for word in _MEDIA)]
     if media and (main, set(media)) != ("input_features", {main}):
         raise Refusal(
@@ -41,7 +41,7 @@ def check(model: nn.Module, formats: Collection[str], *, has_example: bool) -> N
                 f"The model is tuned with {config.peft_type.value.lower().replace('_', ' ')}, and "
                 f"{GENERATE} would give the base model without its learned prompt. Ask for 'onnx'.",
             )
-    others = [name for name in formats if not name.startswith(GENERATE)]
+    others = [name for name in formats if name not in (GENERATE, "onnx-fp16", "onnx-int8")]
     if others and not has_example:
         raise Refusal("bad_inputs", f"The format {others[0]!r} needs an example input.")
 

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
+
+from torch import nn
 
 from offramp.snapshot import prompts
 from offramp.snapshot.format.samples import RecordedCall
 from offramp.snapshot.nesting import map_tensors
 from offramp.snapshot.options import GENERATE
 from offramp.snapshot.weights.wrappers import inner_module
+from offramp_export.evidence import calls
 from offramp_export.evidence.batches import shortened
 from offramp_export.evidence.calls import EXAMPLE, Call
 from offramp_export.evidence.labels import without_labels
@@ -23,7 +26,7 @@ from offramp_export.prepare import by_user, configs, generation, hooks, steps
 from offramp_export.prepare.kernels import replace_kernels
 from offramp_export.progress import log
 from offramp_export.reference.compare import PRECISION, AverageTolerance, Tolerance
-from offramp_export.refusal import Refusal
+from offramp_export.refusal import Refusal, in_part
 from offramp_export.request import Request
 
 IN_ONNX = re.compile(r"onnx(-generate)?(-fp16|-int8)?")
@@ -33,19 +36,20 @@ _ROUNDING = 5
 
 @dataclass(frozen=True)
 class Prepared:
+    """The whole model, or one of its parts."""
+
+    request: Request
     method: Method
     calls: Sequence[Call]
     """Without labels, and cut to size. The example comes first."""
-    whole_calls: Sequence[Call]
+    whole_calls: Sequence[Call] = ()
     """The recorded ones, before they were cut."""
-    replaced: Mapping[str, str]
-    by_user: by_user.Applied | None
-    configs: configs.Configs
-    steps: Sequence[str]
-    outputs_before: Outputs
+    replaced: Mapping[str, str] = field(default_factory=dict)
+    by_user: by_user.Applied | None = None
+    steps: Sequence[str] = ()
+    outputs_before: Outputs = field(default_factory=dict)
     """For the example. Empty if no step was needed, or if the model ran only after them."""
-    has_disabled_adapters: bool
-    accept_reduced: Callable[..., Any] | None
+    has_disabled_adapters: bool = False
 
     def check(self, after: Outputs, tolerance: Tolerance) -> None:
         """Raises if the steps have changed the example's outputs."""
@@ -63,69 +67,114 @@ class Prepared:
             )
 
 
-def prepare(request: Request, calls: Sequence[Call], formats: Collection[str]) -> Prepared:
+@dataclass(frozen=True)
+class Preparation:
+    model: nn.Module
+    called: Sequence[Prepared]
+    """Those that have calls of their own."""
+    configs: configs.Configs
+
+
+def prepare(request: Request) -> Preparation:
     """The request's model is changed in place."""
-    options, model = request.options, inner_module(request.model).eval()
+    model, requests = inner_module(request.model).eval(), request.split()
+    has_parts = bool(request.options.parts)
+    formats = {name for each in requests[has_parts:] for name in each.options.formats or ["onnx"]}
+    given = ((each, calls.of(each)) for each in requests)
+    called = [
+        Prepared(each, Method.at(model, each.options.method), found)
+        for each, found in given
+        if found or _generates(each) or not has_parts
+    ]
     replaced = replace_kernels(model)
     # The user's own code, and a format that saves PyTorch's tensors, need them as plain ones.
     is_ours = request.inputs.prepare is None and all(map(IN_ONNX.fullmatch, formats))
-    on_demand = is_ours and tensors.is_large(model)
-    method, calls = _in_float32(Method(model, options.method), calls, request, on_demand=on_demand)
-    hooks.install(model, request.trainer.global_hooks, lambda: method.outputs(calls[0].arguments))
+    called = _in_float32(model, called, on_demand=is_ours and tensors.is_large(model))
+    hooks.install(model, request.trainer.global_hooks, lambda: list(map(_example_outputs, called)))
 
-    applied = None
     if request.inputs.prepare is not None:
         dtypes = {tensor.dtype for tensor in tensors.named_tensors(model).values()}
-        precision = max((PRECISION.get(dtype, 0) for dtype in dtypes), default=0)
-        comparison = Comparison(method, Tolerance(precision), bool(replaced))
-        applied = by_user.apply(request.inputs.prepare, comparison, calls)
-        if applied.before is not None:
-            calls = [call.inputs_only() for call in calls]
-        method, calls = _in_float32(applied.method, calls, request, on_demand=False)
-    model = inner_module(method.model)
+        tolerance = Tolerance(max((PRECISION.get(dtype, 0) for dtype in dtypes), default=0))
+        earlier = [
+            by_user.Earlier(Comparison(each.method, tolerance, bool(replaced)), each.calls)
+            for each in called
+        ]
+        model = by_user.apply(request.inputs.prepare, model)
+        called = list(map(_after_users_prepare, _in(model, called), earlier))
+        called = _in_float32(model, called, on_demand=False)
+    called = list(map(_with_final_calls, called))
 
-    if GENERATE in formats:
-        generation.check(model, formats, has_example=bool(calls))
-        calls = calls or [Call(EXAMPLE, RecordedCall(((), prompts.made_up_call(model))), True)]
-    if not calls:
-        raise Refusal("bad_inputs", "The example holds no tensor. Pass the model's real inputs.")
-    whole = without_labels(calls, method)
-    calls = shortened(whole, method, options)
-
-    brought = configs.of(model)  # Before the steps, which turn the cache off.
-    merges = options.merge_lora or (GENERATE in formats and generation.has_lora(model))
-    needed, before = steps.needed(model, merge_lora=merges), {}
-    if needed:
-        with suppress(Exception):  # If the prepared model fails too, that is reported.
-            before = method.outputs(calls[0].arguments)
+    brought = configs.of(model, requests[1:])  # Before the steps, which turn the cache off.
+    merges = request.options.merge_lora or (GENERATE in formats and generation.has_lora(model))
+    needed = steps.needed(model, merge_lora=merges)
     disabled = any(vars(module).get("_disable_adapters") is True for module in model.modules())
+    noted: Any = {"replaced": replaced, "steps": list(needed), "has_disabled_adapters": disabled}
+    called = [replace(each, **noted) for each in called]
+    for index, each in enumerate(called if needed else ()):
+        with suppress(Exception):  # If the prepared model fails too, that is reported.
+            called[index] = replace(each, outputs_before=_example_outputs(each))
     for step in needed.values():
         model = step(model)
-    return Prepared(
-        replace(method, model=model),
-        calls,
-        [call for call in whole if not call.is_written],
-        replaced,
-        applied,
-        brought,
-        list(needed),
-        before,
-        disabled,
-        request.inputs.accept_reduced,
-    )
+    return Preparation(model, _in(model, called), brought)
 
 
-def _in_float32(
-    method: Method, calls: Sequence[Call], request: Request, *, on_demand: bool
-) -> tuple[Method, Sequence[Call]]:
+def _generates(request: Request) -> bool:
+    return GENERATE in (request.options.formats or ()) and not request.options.parts
+
+
+def _example_outputs(prepared: Prepared) -> Outputs:
+    return prepared.method.outputs(prepared.calls[0].arguments)
+
+
+def _in(model: nn.Module, called: Sequence[Prepared]) -> list[Prepared]:
+    """With the methods of a model that has taken the place of theirs."""
+    return [
+        replace(
+            each, method=Method.at(model, each.request.options.method, upcast=each.method.upcast)
+        )
+        for each in called
+    ]
+
+
+def _after_users_prepare(prepared: Prepared, earlier: by_user.Earlier) -> Prepared:
+    applied = earlier.compared_with(prepared.method)
+    if applied.before is not None:
+        prepared = replace(prepared, calls=[call.inputs_only() for call in prepared.calls])
+    return replace(prepared, by_user=applied)
+
+
+def _with_final_calls(prepared: Prepared) -> Prepared:
+    method, found, options = prepared.method, prepared.calls, prepared.request.options
+    with in_part(prepared.request.part):
+        if _generates(prepared.request):
+            generation.check(method.model, options.formats or (), has_example=bool(found))
+            if not found:
+                made_up = map_tensors(prompts.made_up_call(method.model), tensors.widened)
+                found = [Call(EXAMPLE, RecordedCall(((), made_up)), True)]
+        if not found:
+            raise Refusal(
+                "bad_inputs", "The example holds no tensor. Pass the model's real inputs."
+            )
+        whole = without_labels(found, method)
+    recorded = [call for call in whole if not call.is_written]
+    return replace(prepared, calls=shortened(whole, method, options), whole_calls=recorded)
+
+
+def _in_float32(model: nn.Module, called: Sequence[Prepared], *, on_demand: bool) -> list[Prepared]:
     """This comes before merging, since it is exact, and bfloat16 would round an update away."""
-    given = (tensor for call in calls for tensor in call.recorded.tensors)
-    if not tensors.has_bfloat16((*tensors.named_tensors(method.model).values(), *given)):
-        return method, calls
-    tensors.upcast(method.model, request.scratch, on_demand=on_demand)
+    given = (tensor for each in called for call in each.calls for tensor in call.recorded.tensors)
+    if not tensors.has_bfloat16((*tensors.named_tensors(model).values(), *given)):
+        return list(called)
+    tensors.upcast(model, called[0].request.scratch, on_demand=on_demand)
     log("bfloat16 was upcast: the artifacts take, compute in and return float32.")
-    widened = (map_tensors(call.arguments, tensors.widened) for call in calls)
-    return replace(method, upcast=True), [
-        replace(call, recorded=replace(call.recorded, call=arguments))
-        for call, arguments in zip(calls, widened, strict=True)
+
+    def widened(call: Call) -> Call:
+        arguments = map_tensors(call.arguments, tensors.widened)
+        return replace(call, recorded=replace(call.recorded, call=arguments))
+
+    return [
+        replace(
+            each, method=replace(each.method, upcast=True), calls=list(map(widened, each.calls))
+        )
+        for each in called
     ]

@@ -15,6 +15,7 @@ from offramp_service.db.model import Job
 from offramp_service.db.schema import graphs
 
 _PER_RUN = 12
+"""A run keeps this many, or as many as one job has brought."""
 _IDLE_SECONDS = 7 * 24 * 3600
 
 
@@ -29,7 +30,7 @@ def offer(tx: Transaction, job: Job) -> list[StoredGraph]:
     return _newest_first(tx, job)
 
 
-def add(tx: Transaction, job: Job, graph: StoredGraph) -> None:
+def add(tx: Transaction, job: Job, graph: StoredGraph, brought: int = 1) -> None:
     """Record a graph whose files were written under a reserved prefix."""
     garbage.adopt(tx, graph.prefix)
     others = []
@@ -38,7 +39,7 @@ def add(tx: Transaction, job: Job, graph: StoredGraph) -> None:
             drop(tx, earlier.prefix)
         else:
             others.append(earlier)
-    for oldest in others[_PER_RUN - 1 :]:
+    for oldest in others[max(_PER_RUN, brought) - 1 :]:
         drop(tx, oldest.prefix)
     times = {"create_time": tx.now, "due": tx.now + _IDLE_SECONDS}
     tx.execute(graphs.insert().values(run=job.run, owner=job.owner, **graph._asdict(), **times))

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import msgspec
 
+from offramp.snapshot.options import MOST_PARTS
 from offramp_export.manifest import Failure
 from offramp_export.workspace import STAGES, Report, Workspace, graph_files
 
@@ -18,7 +19,7 @@ MAX_REPORT_BYTES = 4 * 2**20
 MAX_TEXT = 16_000
 MAX_WARNINGS = 50
 MAX_ARTIFACTS = 1000
-_MAX_GRAPHS = 6
+_MAX_GRAPHS = 4 * MOST_PARTS
 _MAX_WARNING_TEXT = 2_000
 
 

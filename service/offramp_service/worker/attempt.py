@@ -121,7 +121,14 @@ class Attempt:
         for name in () if report.failure else description.files:
             self._publish(self._workspace.snapshot / FILES, name)
         for key in report.graph_keys:
-            self._write(graph_cache.keep, self._backend, self._job, self._workspace, key)
+            self._write(
+                graph_cache.keep,
+                self._backend,
+                self._job,
+                self._workspace,
+                key,
+                len(report.graph_keys),
+            )
         for write in self._writes:
             write.result()
         for name in () if report.failure or self._job.spec.dry_run else report.weights_as:

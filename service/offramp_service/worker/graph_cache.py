@@ -23,11 +23,11 @@ def fetch(backend: Backend, job: Job, workspace: Workspace) -> None:
                 (workspace.graphs / name).write_bytes(data)
 
 
-def keep(backend: Backend, job: Job, workspace: Workspace, key: str) -> None:
+def keep(backend: Backend, job: Job, workspace: Workspace, key: str, brought: int) -> None:
     graph = graphs.StoredGraph(key, layout.new_graph())
     with backend.database.write() as tx:
         garbage.reserve(tx, graph.prefix)
     for name in graph_files(key):
         backend.storage.put_file(graph.prefix + name, workspace.new_graph / name)
     with backend.database.write() as tx:
-        graphs.add(tx, job, graph)
+        graphs.add(tx, job, graph, brought)

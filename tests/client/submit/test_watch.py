@@ -180,7 +180,7 @@ def test_text_inside_a_batch_stays_on_the_node(exporter):
     model = Reader()
     exporter.watch(model)
     validate(model, {"x": X, "patients": ["Jane Roe"] * 3})
-    assert b"Jane" not in pickle.dumps(recorded(exporter._samples_of(model, "forward")))
+    assert b"Jane" not in pickle.dumps(recorded(exporter._local.watched.of(model, "forward")))
     assert succeeded(exporter.submit(model, **QUICK)).status().proof == "trainer"
 
 

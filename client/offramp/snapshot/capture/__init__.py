@@ -47,7 +47,7 @@ class Capturer:
     """Remembers what does not change between captures: which names matter, and source text."""
 
     def __init__(self) -> None:
-        self._reaches: dict[tuple[type, str], Reach] = {}
+        self._reaches: dict[tuple[type, tuple[str, ...]], Reach] = {}
         self._sources = Sources()
         self._layer_cache = LayerCache()
         self._warned: set[str] = set()
@@ -81,10 +81,10 @@ class Capturer:
         return tuple(sorted(variables))
 
     def capture(
-        self, inventory: Inventory, weights: Weights, inputs: Inputs, method: str
+        self, inventory: Inventory, weights: Weights, inputs: Inputs, *methods: str
     ) -> Capture:
         model = inventory.model
-        reach = self._reaches.setdefault((type(model), method), Reach(method))
+        reach = self._reaches.setdefault((type(model), methods), Reach(*methods))
         # What travels depends on the names that travelling code mentions, and those are found on
         # the way. So pickle until nothing was left out in error: once, after the first capture.
         while True:

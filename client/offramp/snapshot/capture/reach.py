@@ -35,8 +35,9 @@ _MODULE_METHODS = frozenset(name for name, value in vars(nn.Module).items() if c
 class Reach:
     """Only ever grows, so that later captures of a model start from what the first one found."""
 
-    def __init__(self, method: str) -> None:
-        self._names = {"forward", *method.split(".")} | (_MODULE_METHODS - _CONSTRUCTION)
+    def __init__(self, *methods: str) -> None:
+        steps = (step for method in methods for step in method.split("."))
+        self._names = {"forward", *steps} | (_MODULE_METHODS - _CONSTRUCTION)
         self._library_names: set[str] = set()
         self._affixes: tuple[str, ...] = ()
         self._everything = False

@@ -31,6 +31,8 @@ _TRAINING_ONLY = frozenset(
         "torchmetrics.collections.MetricCollection",
         "accelerate.accelerator.Accelerator",
         "transformers.trainer.Trainer",
+        "sentence_transformers.base.model_card.BaseModelCardData",  # It quotes the training data.
+        "sentence_transformers.model_card.SentenceTransformerModelCardData",
         "offramp.exporter.Exporter",
         "offramp.client.Client",
         "offramp.job.Job",

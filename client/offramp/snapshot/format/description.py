@@ -14,7 +14,7 @@ from offramp.snapshot.options import Options
 from offramp.transport import paths
 
 FORMAT_VERSION = 2
-"""Format 1 has no `lineage`, no `unrecorded` and no `labels` in its samples."""
+"""Format 1 has no `lineage`, no `unrecorded`, no parts and no `labels` in its samples."""
 
 DESCRIPTION = "snapshot.json"
 WEIGHTS = "weights.safetensors"
@@ -133,6 +133,8 @@ class Sample(Struct, frozen=True, omit_defaults=True):
     """Whether labels were taken out of the call, and so perhaps outputs that need them."""
     changed_attributes: tuple[str, ...] = ()
     """The names of modules' flags and numbers that changed between the call and the snapshot."""
+    part: str = ""
+    """The part that was called, if it was one."""
 
 
 class Lineage(Struct, frozen=True, omit_defaults=True):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -30,11 +30,27 @@ class Inputs:
     """Applied to the worker's copy of the model. It may return another."""
     accept_reduced: Callable[..., Any] | None = None
     """Judges a reduced file by its outputs and those in float32."""
+    parts: dict[str, Inputs] = field(default_factory=dict)
+    """What the user wrote for each. Their recorded calls are among those above."""
 
     def to_fields(self) -> dict[str, Any]:
         """Without the fields that are unused and that an older worker does not know."""
-        newer = ("recorded", "prepare", "accept_reduced")
-        return {key: value for key, value in vars(self).items() if key not in newer or value}
+        newer = ("recorded", "prepare", "accept_reduced", "parts")
+        fields = vars(self) | {"parts": {n: each.to_fields() for n, each in self.parts.items()}}
+        return {key: value for key, value in fields.items() if key not in newer or value}
+
+    @staticmethod
+    def of_fields(fields: dict[str, Any]) -> Inputs:
+        raw = Inputs(**fields)
+        checks, recorded = (
+            tuple((tuple(args), dict(kwargs)) for args, kwargs in calls)
+            for calls in (raw.check_inputs, raw.recorded)
+        )
+        parts = {name: Inputs.of_fields(each) for name, each in fields.get("parts", {}).items()}
+        args, kwargs = tuple(raw.args), dict(raw.kwargs)
+        return replace(
+            raw, args=args, kwargs=kwargs, check_inputs=checks, recorded=recorded, parts=parts
+        )
 
 
 def read_inputs(folder: Path, description: Description) -> Inputs:
@@ -42,13 +58,8 @@ def read_inputs(folder: Path, description: Description) -> Inputs:
     extras = load_tensors(folder / EXTRAS) if (folder / EXTRAS).exists() else {}
     given = tree.decode(description.inputs, extras.__getitem__)
     try:
-        raw = Inputs(**given)
-        checks, recorded = (
-            tuple((tuple(args), dict(kwargs)) for args, kwargs in calls)
-            for calls in (raw.check_inputs, raw.recorded)
-        )
-        return Inputs(tuple(raw.args), dict(raw.kwargs), checks, raw.expected_outputs, recorded)
-    except (TypeError, ValueError) as error:
+        return replace(Inputs.of_fields(given), prepare=None, accept_reduced=None)
+    except (TypeError, ValueError, AttributeError) as error:
         raise SnapshotError(
             "The snapshot's `inputs` must be an object with `args` (a list) or `kwargs` (an "
             f"object): {error}"

@@ -73,7 +73,7 @@ def rebuild(folder: Path, description: Description) -> Rebuilt:
         model.get_submodule(prefix.removesuffix(".")).set_extra_state(state)
     torch.set_default_dtype(default_dtype)
     _register_output_recorders(model)
-    return Rebuilt(model, Inputs(**inputs), texts, patches, hooks)
+    return Rebuilt(model, Inputs.of_fields(inputs), texts, patches, hooks)
 
 
 def _check_python(theirs: str) -> None:

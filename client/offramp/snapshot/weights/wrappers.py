@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Any
 
 from torch import nn
 
@@ -56,6 +57,22 @@ def layers(module: nn.Module) -> Iterator[nn.Module]:
 def inner_module(module: nn.Module) -> nn.Module:
     *_, inner = layers(module)
     return inner
+
+
+def located(model: nn.Module, path: str) -> tuple[nn.Module, str]:
+    """The module that has a method, and the method's name. A submodule's path means `forward`."""
+    found: Any = model
+    for step in path.split("."):
+        if not isinstance(owner := found, nn.Module):
+            raise AttributeError(f"{type(owner).__name__} is no module.")
+        found = getattr(inner_module(owner), step)
+    if isinstance(found, nn.Module):
+        return found, "forward"
+    # A PEFT model hands out the methods of the one inside it.
+    bound = getattr(found, "__self__", None)
+    is_lent = isinstance(bound, nn.Module) and bound is not inner_module(owner)
+    is_lent = is_lent and step != "forward" and hasattr(type(bound), step)
+    return bound if is_lent else owner, step  # type: ignore[return-value]
 
 
 def walk(model: nn.Module) -> Iterator[tuple[str, tuple[nn.Module, ...]]]:

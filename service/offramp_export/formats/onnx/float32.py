@@ -75,12 +75,13 @@ class Onnx(Reusable):
 
     def _write(self, graph: Graph, path: Path) -> None:
         self._graph = graph
-        _, own, alias = self.files()
-        beside = Beside(own, alias, self.conversion.request.weights)
+        files = self.files()
+        beside = Beside(files[1], files[-1], self.conversion.request.weights)
         graph.write(path, beside, self.tensors, self.conversion.labels)
 
     def files(self) -> list[Path]:
-        return [*super().files(), self.path.with_name(WEIGHTS)]
+        alias = [] if self.conversion.options.hub_name else [self.path.with_name(WEIGHTS)]
+        return [*super().files(), *alias]
 
     @property
     def _is_lean(self) -> bool:
