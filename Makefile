@@ -71,7 +71,7 @@ test-trainers: $(VENV)/.dev tools $(addsuffix /.installed,.venv-oldest .venv-new
 
 # Pretrained models' folders, in the programs that people serve them with. It needs Node.js.
 test-serving: $(addprefix $(TOOLS)/,$(addsuffix /.installed,optimum families node))
-	PYTHONPATH=$(TOOLS)/families $(BIN)/pytest -m serving tests/serving
+	PYTHONPATH=$(TOOLS)/families/site-packages $(BIN)/pytest -m serving tests/serving
 
 # They skip where there is no GPU. With DEVICE=cpu, most of them run all the same.
 test-gpu: $(VENV)/.dev
@@ -132,7 +132,7 @@ $(TOOLS)/optimum/.installed: tests/serving/requirements.txt $(VENV)/.dev
 	touch $@
 
 $(TOOLS)/families/.installed: tests/serving/families.txt $(VENV)/.dev
-	$(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps --upgrade --target $(@D) --requirement $<
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps --upgrade --target $(@D)/site-packages --requirement $<
 	touch $@
 
 $(TOOLS)/node/.installed:
@@ -159,7 +159,7 @@ UV = $(BIN)/uv pip install --quiet --python $(@D)/bin/python
 	touch $@
 
 .venv-3.13/.installed .venv-3.14/.installed: .venv-%/.installed: pyproject.toml | $(VENV)/.dev
-	[ -d $(@D) ] || $(CONDA) python=$* pytorch-cpu=2.13
+	[ -d $(@D) ] || $(CONDA) python=$*
 	$(UV) --editable '.[export]'
 	touch $@
 

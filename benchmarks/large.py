@@ -27,7 +27,8 @@ from benchmarks.bench import Bench
 from benchmarks.results import Row, seconds
 from offramp import Client, Exporter
 from offramp_export.formats.generate.convert import convert
-from offramp_export.formats.generate.steps import steps_of
+from offramp_export.formats.generate.steps import Decoder
+from offramp_export.formats.generate.learned import Learned
 from offramp_export.prepare.inference import inference
 
 _RANKS = 2

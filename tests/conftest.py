@@ -8,6 +8,7 @@ from contextlib import ExitStack
 
 import pytest
 
+from offramp import Client
 from tests.support import Minio, Postgres, Server, Worker
 
 
@@ -51,6 +52,14 @@ def server(tmp_path_factory):
     factories = "tests.*:*,torch.nn:*,torchvision.models:*"
     with Server(tmp_path_factory.mktemp("server"), "--allowed-factories", factories) as server:
         yield server
+
+
+@pytest.fixture
+def client(server, monkeypatch):
+    """A client of the shared server, at which the variables now point too."""
+    for name, value in server.client_env.items():
+        monkeypatch.setenv(name, value)
+    return Client()
 
 
 @pytest.fixture

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -61,8 +61,8 @@ class Request:
     """The folder for those that it is to keep."""
     trainer: Trainer = field(default_factory=Trainer)
     config: JobConfig = field(default_factory=JobConfig)
-    users_files: Collection[str] = ()
-    """The names of those that are published beside the export's own."""
+    users_files: Mapping[str, Path] = field(default_factory=dict)
+    """Those that are published beside the export's own."""
     warnings: Sequence[str] = ()
     """From loading the model."""
     weights: Path | None = None

@@ -10,6 +10,7 @@ import transformers
 from torch import nn
 from transformers.models.auto import modeling_auto
 
+from offramp.snapshot import prompts
 from tests.architectures import shrinking
 from tests.architectures.inputs import Size, guesses
 from tests.export.harness import eager
@@ -18,6 +19,7 @@ from tests.export.well_known import importing_timm
 VALIDATION = Size(3, 12), Size(2, 17)
 """What the watched model sees."""
 
+_GENERATING = ("CAUSAL_LM", "IMAGE_TEXT_TO_TEXT")
 _MOST_WEIGHTS = 100_000_000
 _MOST_ALIKE = 5  # An error that so many sizes have in common has nothing to do with the size.
 _HEADS = """
@@ -34,6 +36,7 @@ class CannotRun(Exception):
 class Built:
     model: nn.Module
     inputs: Callable[[Size], dict]
+    generates: bool = False
 
 
 def of_transformers():
@@ -51,6 +54,26 @@ def of_transformers():
         )
         for kind, names in sorted(classes.items())
     }
+
+
+def of_generation():
+    """Each type that generates from text, or from text and pictures."""
+    tables = (getattr(modeling_auto, f"MODEL_FOR_{each}_MAPPING_NAMES") for each in _GENERATING)
+    classes = {kind: name for table in tables for kind, name in table.items()}
+    return {kind: partial(_generating, kind, name) for kind, name in sorted(classes.items())}
+
+
+def _generating(kind, name):
+    model = _transformer(kind, [name]).model
+    if model.config.is_encoder_decoder and "ForCausalLM" not in name:
+        raise CannotRun("it has an encoder")
+    with torch.no_grad():
+        result = model(input_ids=prompts.tokens(model, 1, 3), use_cache=True)
+        if all(isinstance(each, torch.Tensor) for each in result.values()):
+            raise CannotRun("it keeps no cache")
+        call = prompts.made_up_call(model)
+        model(**call)
+    return Built(model, lambda size: call, generates=True)
 
 
 def _transformer(kind, names):
@@ -113,7 +136,12 @@ def _pictures(model, shape):
     return inputs
 
 
-LIBRARIES = {"transformers": of_transformers, "timm": of_timm, "torchvision": of_torchvision}
+LIBRARIES = {
+    "transformers": of_transformers,
+    "timm": of_timm,
+    "torchvision": of_torchvision,
+    "generation": of_generation,
+}
 
 
 def _weights(build):

@@ -10,12 +10,14 @@ import onnxruntime
 import torch
 from torch.export import Dim
 
+from offramp.snapshot import prompts
 from offramp_export import job
 from offramp_export.reference.ties import StableTies
 from offramp_export.workspace import Report
 from tests.architectures.catalogue import VALIDATION
 from tests.architectures.inputs import Size
 from tests.export.apart import Apart
+from tests.export.generate.models import logits_served
 from tests.export.harness import Outcome, eager
 
 SHAPES = {
@@ -50,6 +52,8 @@ class _Here(Apart):
 
 def offramp(built, folder):
     """As after `watch`, a validation and `submit(model)`."""
+    if built.generates:
+        return _generation(built, folder)
     began = time.process_time()
     calls = [built.inputs(size) for size in VALIDATION]
     outcome = _Here().export_watched(folder, built.model, lambda: [built.model(**c) for c in calls])
@@ -60,6 +64,22 @@ def offramp(built, folder):
     result = _judge(built, outcome.path(), seconds)
     result.detail = result.detail or " ".join(outcome.report.warnings)
     return result
+
+
+def _generation(built, folder):
+    """As after `submit(model, formats=["onnx-generate"])`."""
+    began = time.process_time()
+    outcome = _Here().export_once_run(folder, built.model, formats=["onnx-generate"])
+    seconds = time.process_time() - began
+    if outcome.code:
+        return Result("refused", f"{outcome.code}: {outcome.message}", seconds)
+    for batch, length in ((1, 1), (4, 7), (2, 37)):
+        ids = prompts.tokens(built.model, batch, length + 3, seed=length)
+        actual = logits_served(outcome.workspace.output, ids, length)
+        expected = eager(built.model, input_ids=ids, use_cache=False)[0]
+        if problem := _difference([actual], [expected]):
+            return Result("wrong", f"After {length} tokens, {problem}", seconds)
+    return Result("right", " ".join(outcome.report.warnings), seconds, ["batch", "length"])
 
 
 def stock(built, folder):

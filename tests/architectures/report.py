@@ -8,7 +8,12 @@ from importlib.metadata import version
 from tests.architectures.judging import Result
 from tests.architectures.sweep import Record
 
-_TITLES = {"transformers": "Transformers", "timm": "timm", "torchvision": "torchvision"}
+_TITLES = {
+    "transformers": "Transformers",
+    "timm": "timm",
+    "torchvision": "torchvision",
+    "generation": "Generation",
+}
 
 
 def line(record):
@@ -50,6 +55,8 @@ def totals(records):
             share = f", run on {counts.total()}" if counts.total() < len(running) else ""
             rows.append(f"| {head} | {exporter}{share} | {cells} |")
             head = "| |"
+            if not any(each.stock for each in running):
+                break
     return "\n".join(rows)
 
 

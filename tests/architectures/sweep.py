@@ -89,7 +89,7 @@ def _complete(name, build, records, exporters):
         records.save(Record(name, " ".join(str(error).split())[:200] or type(error).__name__))
         return
     record.inputs = tuple(built.inputs(VALIDATION[0]))
-    for exporter in lacking:
+    for exporter in (each for each in lacking if not (built.generates and each == "stock")):
         setattr(record, exporter, _apart(EXPORTERS[exporter], built))
     records.save(record)
 

@@ -1,6 +1,5 @@
 import pytest
 
-from offramp import Client
 from tests.client.models import uploaders
 
 
@@ -10,11 +9,3 @@ def _no_uploader_left():
     yield
     for uploader in uploaders():
         uploader.kill()
-
-
-@pytest.fixture
-def client(server, monkeypatch):
-    """A client of the shared server, at which the variables now point too."""
-    for name, value in server.client_env.items():
-        monkeypatch.setenv(name, value)
-    return Client()

@@ -4,54 +4,26 @@ import json
 import os
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 import transformers
 
-from offramp import Exporter
 from tests.export.generate.models import served_by_genai
 
 pytestmark = [pytest.mark.serving, pytest.mark.timeout(1200)]
 
 HERE = Path(__file__).parent
-TOOLS = HERE.parents[1] / ".tools"
-PROGRAMS = {
-    "optimum": ([sys.executable, HERE / "with_optimum.py"], {"PYTHONPATH": TOOLS / "optimum"}),
-    "transformers.js": (
-        ["node", HERE / "with_transformers.mjs"],
-        {"NODE_PATH": TOOLS / "node/node_modules"},
-    ),
-}
+PROGRAMS = ("optimum", "transformers.js")
 GREEDY = {"max_new_tokens": 20, "do_sample": False}
 CHAT = [{"role": "user", "content": "What is the capital of France?"}]
 
 
-def generated(program, **request):
-    command, env = PROGRAMS[program]
-    done = subprocess.run(
-        command,
-        input=json.dumps({"settings": GREEDY, **request}, default=str),
-        env=os.environ | env | {"HF_HUB_OFFLINE": "1"},
-        stdout=subprocess.PIPE,
-        text=True,
-        check=True,
-    )
-    return json.loads(done.stdout.splitlines()[-1])
-
-
 @pytest.fixture
-def download(server, run_name, tmp_path):
-    def download(model, formats=("onnx-generate",), **options):
-        with Exporter(server.address, run=run_name, token=server.token) as exporter:
-            job = exporter.submit(model, formats=formats, **options)
-        status = job.wait()
-        print(job.logs(), status.timings, status.warnings)
-        assert status.error is None
-        return job.download(tmp_path / "folder")
-
-    return download
+def generated(answer):
+    return partial(answer, settings=GREEDY)
 
 
 def load(kind, name):
@@ -59,7 +31,7 @@ def load(kind, name):
     return model, transformers.AutoProcessor.from_pretrained(name)
 
 
-def test_a_chat_model_answers_alike_everywhere(download):
+def test_a_chat_model_answers_alike_everywhere(download, generated):
     import onnxruntime_genai as genai
 
     model, tokenizer = load(kind := "AutoModelForCausalLM", "HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -78,7 +50,7 @@ def test_a_chat_model_answers_alike_everywhere(download):
         assert "Paris" in tokenizer.decode(tokens)
 
 
-def test_t5_translates_alike_everywhere(download):
+def test_t5_translates_alike_everywhere(download, generated):
     model, tokenizer = load(kind := "AutoModelForSeq2SeqLM", "google-t5/t5-small")
     folder = download(model, files=tokenizer)
     text = "translate English to German: The train leaves the station at noon."
@@ -88,7 +60,7 @@ def test_t5_translates_alike_everywhere(download):
         assert generated(program, folder=folder, kind=kind, text=text) == expected
 
 
-def test_whisper_hears_alike_everywhere(download):
+def test_whisper_hears_alike_everywhere(download, generated):
     model, processor = load(kind := "AutoModelForSpeechSeq2Seq", "openai/whisper-tiny")
     folder = download(model, files=processor)
     seconds = torch.arange(48_000) / 16_000

@@ -1,4 +1,4 @@
-"""Prints the tokens that optimum-onnx generates from a folder. Its input is a JSON request."""
+"""Prints what optimum-onnx makes of a folder. Its input is a JSON request."""
 
 import json
 import sys
@@ -7,18 +7,37 @@ import torch
 import transformers
 from optimum import onnxruntime
 
+
+def generated(folder, kind, settings, audio=None, text=None, chat=None):
+    kind = getattr(onnxruntime, kind.replace("Auto", "ORT"))
+    model = kind.from_pretrained(folder, subfolder="onnx")
+    if audio:
+        processor = transformers.AutoProcessor.from_pretrained(folder)
+        given = processor(audio, sampling_rate=16_000, return_tensors="pt")
+    else:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        text = text or tokenizer.apply_chat_template(
+            chat, tokenize=False, add_generation_prompt=True
+        )
+        given = tokenizer(text, return_tensors="pt")
+    return model.generate(**given, **settings)[0]
+
+
+def of_sentences(folder, kind, texts):
+    sys.modules["datasets"] = None  # That of the trainers needs a newer Transformers.
+    import sentence_transformers
+
+    model = getattr(sentence_transformers, kind)(folder, backend="onnx")
+    return model.predict(texts) if kind == "CrossEncoder" else model.encode(texts)
+
+
+def drawn(folder, calls, kind="ORTDiffusionPipeline"):
+    pipeline = getattr(onnxruntime, kind).from_pretrained(folder)
+    images = (pipeline(**each, generator=torch.manual_seed(0)).images for each in calls)
+    return torch.cat([each.flatten() for each in images])
+
+
 request = json.load(sys.stdin)
-folder = request["folder"]
-kind = getattr(onnxruntime, request["kind"].replace("Auto", "ORT"))
-model = kind.from_pretrained(folder, subfolder="onnx")
-if "audio" in request:
-    processor = transformers.AutoProcessor.from_pretrained(folder)
-    given = processor(request["audio"], sampling_rate=16_000, return_tensors="pt")
-else:
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    text = request.get("text") or tokenizer.apply_chat_template(
-        request["chat"], tokenize=False, add_generation_prompt=True
-    )
-    given = tokenizer(text, return_tensors="pt")
+task = of_sentences if "texts" in request else drawn if "calls" in request else generated
 with torch.no_grad():
-    print(json.dumps(model.generate(**given, **request["settings"])[0].tolist()))
+    print(json.dumps(task(**request).tolist()))

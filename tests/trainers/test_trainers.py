@@ -94,3 +94,13 @@ def test_one_worker_serves_several_versions_of_transformers(cluster, tmp_path, v
     manifest = checked_manifest(*exported)
     assert manifest["installed_packages"]["transformers"] == version
     assert manifest["versions"]["transformers"] == version
+
+
+@pytest.mark.parametrize("version", ["3.13", "3.14"])
+def test_a_newer_python_takes_annotations_that_cannot_be_computed(tmp_path, version):
+    text = Path(__file__).with_name("annotated.py").read_text()
+    future = "from __future__ import annotations\n" * (version == "3.13")
+    (script := tmp_path / "annotated.py").write_text(future + text)
+    command = [launch.ROOT / f".venv-{version}/bin/python", script, tmp_path]
+
+    assert subprocess.check_output(command, text=True).split() == ["trainer"]

@@ -141,7 +141,10 @@ def _joined(files: shards.WeightPaths, key: str | None, ignore_objects: bool) ->
 def _explain_folder(folder: Path) -> NoReturn:
     if (folder / "model_index.json").is_file():
         names = ", ".join(sorted(path.parent.name for path in folder.glob("*/config.json")))
-        raise SnapshotError(f"{folder} is a diffusers pipeline. Push one of its models: {names}.")
+        raise SnapshotError(
+            f"{folder} is a diffusers pipeline. Push it without --architecture and --key, or push "
+            f"one of its models: {names}."
+        )
     if (folder / "adapter_config.json").is_file():
         raise SnapshotError(
             f"{folder} has a PEFT adapter, but not its base model. Merge them first."

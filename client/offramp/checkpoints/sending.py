@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import time
 from typing import Any, Unpack
 
@@ -11,11 +10,8 @@ import msgspec
 from offramp.config import names
 from offramp.errors import ServerUnavailable
 from offramp.remote.connection import Connection
-from offramp.snapshot import take
-from offramp.snapshot.in_place import InPlace
-from offramp.submit import arguments
+from offramp.submit import arguments, once
 from offramp.submit.arguments import ExportOptions
-from offramp.submit.files import Files
 from offramp.transport.meter import Meter
 from offramp.upload import delivery
 from offramp.upload.spool.record import Phase, Record, cut
@@ -28,6 +24,7 @@ def push(
     connection: Connection,
     run: str,
     *,
+    model: Any,
     args: Any,
     kwargs: Any,
     step: int | None,
@@ -43,9 +40,7 @@ def push(
         step=arguments.parse_step(step),
         pushed=True,
     )
-    request = arguments.parse(None, args, kwargs, options)
-    request = dataclasses.replace(request, files=Files().collect(options.get("files"), options))
-    snapshot = InPlace(request, None, take.list_weights(None, options["state_dict"]))
+    snapshot = once.snapshot(model, args, kwargs, options)
     submission = msgspec.structs.replace(submission, files=snapshot.extents)
     with Meter("reading", submission.size) as meter:
         chunks = cut(snapshot.extents, snapshot.read, meter.advance)

@@ -21,7 +21,7 @@ from offramp.remote.connection import Connection
 from offramp.remote.status import JobState, JobStatus
 from offramp.snapshot.format.description import Factory, Transformers
 from offramp.snapshot.hub import for_other_readers
-from offramp.snapshot.options import GENERATE
+from offramp.snapshot.options import AUTO, GENERATE
 
 if TYPE_CHECKING:
     import torch
@@ -91,9 +91,9 @@ def _checkpoint_options(command: Command) -> Command:
 @click.option("--wait/--no-wait", default=True, help="Wait for the export, or only the upload.")
 @server_options
 def push(file: Path, **flags: Any) -> None:
-    """Export a checkpoint: a torch.save or safetensors file, a Lightning .ckpt, a Transformers or
-    diffusers folder, an index of shards, or a torch.distributed.checkpoint folder. No code is sent,
-    and none is loaded.
+    """Export a checkpoint: a torch.save or safetensors file, a Lightning .ckpt, a folder of
+    Transformers, sentence-transformers or diffusers, an index of shards, a
+    torch.distributed.checkpoint folder, or Flux's .jld2. No code is loaded from it.
     """
     from offramp.checkpoints import sending
 
@@ -123,7 +123,7 @@ def export_here(file: Path, folder: Path, **flags: Any) -> None:
 
     def run(options: dict[str, Any]) -> JobStatus:
         try:
-            return export(None, folder=folder, **options)
+            return export(folder=folder, **options)
         except ExportFailed as failed:
             return failed.status
 
@@ -140,44 +140,52 @@ class _Checkpoint:
     """A file and the flags, as the arguments of an export."""
 
     def __init__(self, file: Path, flags: Mapping[str, Any]) -> None:
-        from offramp.checkpoints import reading
+        from offramp.checkpoints import libraries
 
         formats = tuple(n for n in flags["formats"] if n != "none") if flags["formats"] else None
         args, kwargs, axes = _example(flags["inputs"], flags["example"])
         if flags["dynamic_axes"]:
             axes = _dynamic_axes(flags["dynamic_axes"])
+        self.losses: Sequence[str] = ()
+        """The keys that are left out at first."""
+        self._options = {
+            "model": None if flags["architecture"] or flags["key"] else libraries.load(file),
+            "args": args,
+            "kwargs": kwargs,
+            "formats": formats,
+            "dynamic_axes": axes or None,
+            "files": list(flags["files"]),
+            **{key: flags[key] for key in ("step", "name", "method", "opset")},
+        }
+        if self._options["model"] is None:
+            self._read(file, flags)
+
+    def _read(self, file: Path, flags: Mapping[str, Any]) -> None:
+        from offramp.checkpoints import reading
+
+        options, converts = self._options, self._options["formats"] != ()
         found = reading.read(file, key=flags["key"], ignore_objects=flags["ignore_objects"])
         architecture = _architecture(flags["architecture"], flags["arguments"], found.architecture)
-        if formats != () and architecture is None:
+        if converts and architecture is None:
             raise UsageError(
                 "Name the model with --architecture, or store weights with --format none."
             )
-        if formats != () and not (args or kwargs or GENERATE in (formats or ())):
-            raise UsageError(
-                "Give an example with --example, or --input 'x=float32[batch=2,3,32,32]'."
-            )
+        beside = _beside(file) if found.architecture and converts else {}
+        if converts and not (options["args"] or options["kwargs"]):
+            options |= _default_example(architecture, beside, options)
         self._keep_prefix = flags["keep_prefix"] or found.architecture is not None
         self._whole = self._state = found.state_dict
-        self.losses: Sequence[str] = ()
-        """The keys that are left out at first."""
         if architecture is not None and not self._keep_prefix:
             self._state, self.losses = reading.without_losses(found.state_dict)
-        beside = _beside(file) if found.architecture and formats != () else {}
-        self._options = {
-            "args": args,
-            "kwargs": kwargs,
-            "step": found.step if flags["step"] is None else flags["step"],
-            "formats": formats,
-            "dynamic_axes": axes,
-            "architecture": architecture,
-            "files": [beside, *flags["files"]],
-            **{key: flags[key] for key in ("name", "method", "opset")},
-        }
+        options["step"] = found.step if flags["step"] is None else flags["step"]
+        options |= {"architecture": architecture, "files": [beside, *flags["files"]]}
 
     def options(self, *, whole: bool = False) -> dict[str, Any]:
         from offramp.checkpoints.reading import canonical
         from offramp.snapshot.weights.replacement import listed
 
+        if self._options["model"] is not None:
+            return self._options
         if whole:
             click.echo("The architecture has those too. Taking all the weights.", err=True)
         elif self.losses:
@@ -191,6 +199,23 @@ class _Checkpoint:
         error = status.error
         is_mismatch = error is not None and error.code == "weights_mismatch"
         return is_mismatch and any(key in str(error) for key in self.losses)
+
+
+def _default_example(
+    architecture: Factory | Transformers | None,
+    beside: Mapping[str, bytes],
+    options: Mapping[str, Any],
+) -> dict[str, Any]:
+    """The options that stand for an example, where the model needs none."""
+    from offramp.snapshot.prompts import texts_and_pictures
+
+    if GENERATE in (options["formats"] or ()):
+        return {}
+    if isinstance(architecture, Transformers) and architecture.class_name.endswith("Model"):
+        names = json.loads(beside.get("tokenizer_config.json", "{}")).get("model_input_names")
+        if call := texts_and_pictures(architecture.config, names):
+            return {"kwargs": call, "dynamic_axes": options["dynamic_axes"] or AUTO}
+    raise UsageError("Give an example with --example, or --input 'x=float32[batch=2,3,32,32]'.")
 
 
 def _beside(checkpoint: Path) -> dict[str, bytes]:

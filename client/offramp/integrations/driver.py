@@ -198,6 +198,8 @@ class Driver:
             arguments.parse(model, self._example, None, self._options)
         self._sharded = Inventory.of(model).is_sharded
         self._optimizers, self._unchecked, self._exported = optimizers, self._check, None
+        self._scored: dict[int, bool] = {}
+        """For each step that has been exported, whether that was with the monitored metric."""
         watched = self.exporter._local.watched
         self._source = Source(
             model,
@@ -280,6 +282,19 @@ class Driver:
             self.source.after_step()
             self._export(progress)
 
+    def after_restoring(self, progress: Progress, *, is_best: bool) -> None:
+        """An earlier step's weights are in place. Export them, unless an export is sure to stay.
+
+        `is_best` says whether the trainer chose them as the run's policy would.
+        """
+        policy, (last, _) = self.exporter._policy, self._exported or (None, None)
+        stays = progress.step == last or not (policy.keep_last or policy.keep_best)
+        stays |= bool(is_best and policy.keep_best and self._scored.get(progress.step))
+        is_due = not (stays and progress.step in self._scored)
+        if from_rank_zero(is_due) if self._sharded or self._raise_on_error else is_due:
+            self.source.after_step()
+            self._export(progress, is_judged=False)
+
     def end(self) -> None:
         self.stop_observing()
         if not (self._raise_on_error or self._wait_at_end):
@@ -331,7 +346,7 @@ class Driver:
             self.expect(progress.metrics, "for this epoch")
             self._export(progress)
 
-    def _export(self, progress: Progress) -> None:
+    def _export(self, progress: Progress, *, is_judged: bool = True) -> None:
         if self._unchecked:
             self.check_set_up()
         metrics = _numbers(progress.metrics) if self.exporter.is_rank_zero else {}
@@ -344,7 +359,7 @@ class Driver:
                 "validations are copied in time.",
                 progress.step,
             )
-        judged = self._only_improved and self.monitor in metrics
+        judged = is_judged and self._only_improved and self.monitor in metrics
         wanted = not judged or self.exporter.improves(metrics)
         if self._sharded:
             wanted, metrics = from_rank_zero((wanted, metrics))
@@ -385,6 +400,7 @@ class Driver:
         if self._follower and exporter.is_rank_zero:
             self._follower.add(job)
         self._exported = step, validated
+        self._scored[step] = self._scored.get(step) or self.monitor in progress.metrics
 
     def _verify(self, *, wait: bool) -> None:
         for job in self.jobs[self._verified :]:

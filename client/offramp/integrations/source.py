@@ -18,6 +18,7 @@ from offramp.snapshot.interception import Around, Interception
 from offramp.snapshot.weights import sharding, wrappers
 from offramp.submit.calls import After, Observer
 from offramp.submit.example import run_example
+from offramp.submit.recording import is_step_of_generation
 from offramp.submit.watching import Samples
 
 log = logging.getLogger("offramp")
@@ -132,11 +133,14 @@ class Source:
         if self._parts and (all(self._parts) or not (self._example or self._samples_of(model))):
             return
         # Only the root of a sharded model, or a unit of it, can be called by itself.
-        if self._has_result or (self._is_sharded and not sharding.is_unit(type(model))):
+        has_result = self._has_result and (not self._records or self._samples_of(model).has_outputs)
+        if has_result or (self._is_sharded and not sharding.is_unit(type(model))):
             return
         self._run_example(model)
 
     def _before_call(self, module: nn.Module, call: Call) -> After | None:
+        if is_step_of_generation(call):
+            return None
         is_validation = self.is_validating and not wrappers.inner_module(module).training
         if is_validation and self._looks_left:
             self._look()

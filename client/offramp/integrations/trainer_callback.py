@@ -109,7 +109,14 @@ class ExportCallback(CallbackBase, TrainerCallback):
     def on_train_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        if not args.load_best_model_at_end:  # That has put other weights in place by now.
+        if args.load_best_model_at_end and state.best_model_checkpoint:
+            step = int(state.best_model_checkpoint.rpartition("-")[2])
+            logged = (entry for entry in state.log_history if entry.get("step") == step)
+            found = {k: v for entry in logged for k, v in entry.items() if k.startswith("eval_")}
+            epoch = max(0, math.ceil((state.epoch or 0) * step / state.global_step) - 1)
+            is_best = _mode(args, self._driver.monitor) == self._driver.exporter._policy.mode
+            self._driver.after_restoring(Progress(step, epoch, found), is_best=is_best)
+        else:
             self._before_weights_change(state)
             self._driver.after_training(_progress(state, {}), is_averaged=False)
         self._training = False

@@ -15,28 +15,28 @@ from pathlib import Path
 from typing import Any, Unpack
 
 import msgspec
-from torch import nn
 
 from offramp.config import names
 from offramp.errors import ExportFailed, UsageError
 from offramp.local import process
 from offramp.remote.status import Artifact, JobError, JobState, JobStatus
-from offramp.snapshot import take
+from offramp.snapshot import take as take
 from offramp.snapshot.format.description import (
     FILES,
     WEIGHTS,
-    Captured,
     Description,
     Factory,
-    Lineage,
 )
-from offramp.snapshot.in_place import InPlace
-from offramp.snapshot.weights.inventory import Inventory
-from offramp.submit import arguments, families, parts
+from offramp.snapshot.format.description import Captured as Captured
+from offramp.snapshot.format.description import Lineage as Lineage
+from offramp.snapshot.in_place import InPlace as InPlace
+from offramp.snapshot.weights.inventory import Inventory as Inventory
+from offramp.submit import arguments, once
 from offramp.submit.arguments import ExportOptions
-from offramp.submit.evidence import Called, Evidence
-from offramp.submit.files import Files
-from offramp.submit.watching import Watched
+from offramp.submit.evidence import Called as Called
+from offramp.submit.evidence import Evidence as Evidence
+from offramp.submit.files import Files as Files
+from offramp.submit.watching import Watched as Watched
 from offramp.transport import folders
 from offramp_export import manifest
 from offramp_export.workspace import JobConfig, Report, Workspace
@@ -80,13 +80,8 @@ def export(
         UsageError: An argument is wrong, or the extra is not installed.
         CaptureError: The model or the weights cannot be copied as they are.
     """
-    watched = Watched()
-    args, kwargs, options = families.completed(model, args, kwargs, options, watched)
-    request, called = parts.parse(
-        model := families.module_of(model), args, kwargs, options, watched
-    )
-    request = replace(request, files=Files().collect(options.get("files"), options))
-    if request.architecture and (lacking := [n for n in _EXTRA if not importlib.util.find_spec(n)]):
+    converts = arguments.parse_options(options).formats != ()
+    if converts and (lacking := [name for name in _EXTRA if not importlib.util.find_spec(name)]):
         raise UsageError(
             f"An export without a server needs the `export` extra, and {lacking[0]} is missing. "
             'In Offramp\'s folder, run: pip install ".[export]"'
@@ -104,12 +99,13 @@ def export(
     target = Path(folder).expanduser().absolute()
     if target.exists() and not target.is_dir():
         raise UsageError(f"`folder` names {folder}, which is a file.")
+    snapshot = once.snapshot(model, args, kwargs, options)
     # On the folder's own disk, from where the files move without a copy.
     beside = next(each for each in (target, *target.parents) if each.exists())
     with tempfile.TemporaryDirectory(prefix=".offramp-", dir=beside) as root:
         workspace = Workspace(Path(root))
         workspace.create()
-        description = _snapshot(workspace, model, request, called, options)
+        description = snapshot.save(workspace.snapshot)
         report = _convert(workspace, description, status)
         status = replace(
             status,
@@ -131,30 +127,6 @@ def export(
         proof=report.proof,
         location=str(target),
     )
-
-
-def _snapshot(
-    workspace: Workspace,
-    model: nn.Module | None,
-    request: take.Request,
-    called: Mapping[str, Called],
-    options: ExportOptions,
-) -> Description:
-    state_dict, lineage = options.get("state_dict"), None
-    inventory = None if model is None else Inventory.of(model)
-    if inventory and state_dict is None and inventory.is_sharded:
-        raise UsageError(
-            "One rank has only a part of a sharded model. Pass whole weights as `state_dict=`, or "
-            "submit it to a server from every rank."
-        )
-    weights = take.list_weights(inventory, state_dict)
-    if inventory and request.architecture and options.get("require_proof") is not False:
-        evidence = Evidence.of(request, inventory, weights, called, state_dict)
-        evidence = evidence.with_example_run(Inventory.of)
-        if isinstance(request.architecture, Captured):
-            lineage = Lineage(why_none=evidence.problem or "")
-        request, inventory, weights = evidence.added(), evidence.inventory, evidence.weights
-    return InPlace(request, inventory, weights, lineage).save(workspace.snapshot)
 
 
 def _convert(workspace: Workspace, description: Description, status: JobStatus) -> Report:

@@ -119,8 +119,8 @@ def _replicate(module: nn.Module) -> Any:
     # Weakly: in a cycle, each replica's weights would stay on its GPU until the next collection.
     this = weakref.ref(replica)
     for each in vars(module)[_STATE]:
-        if vars(module)[each._name] is each._installed:
-            vars(replica)[each._name] = functools.partial(_call, each._installed.__func__, this)
+        if (method := vars(module)[each._name]) is each._installed:
+            vars(replica)[each._name] = functools.partial(_call, method.__func__, this)
     return replica
 
 

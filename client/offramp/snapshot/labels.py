@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from offramp.snapshot.format.inputs import Call
 from offramp.snapshot.nesting import dotted, leaves
+from offramp.snapshot.prompts import pretrained
 from offramp.snapshot.signatures import signature_of
 
 _FOR_THE_LOSS = ("start_positions", "end_positions", "num_items_in_batch", "return_loss")
@@ -38,6 +39,16 @@ def suspected(
         if "label" in name or name in _FOR_THE_LOSS or name in names
         if name not in parameters or parameters[name].default is not inspect.Parameter.empty
     )
+
+
+def for_logits(model: nn.Module, method: str, call: Call, result: Any) -> Call | None:
+    """The plain call, if a trainer had a language model skip its logits and compute a loss."""
+    found = pretrained(model) if method == "forward" and isinstance(result, Mapping) else None
+    if found is None or not found.can_generate() or result.get("logits") is not None:
+        return None
+    own = signature_of(type(found).forward).parameters.keys() - {"labels", "logits_to_keep"}
+    kept = {name: value for name, value in call[1].items() if name in own}
+    return call[0], kept | _decoder_inputs(model, call[1])
 
 
 def removed(model: nn.Module, method: str, call: Call, names: Collection[str]) -> Call:

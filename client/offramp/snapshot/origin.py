@@ -55,7 +55,9 @@ def _is_installed_elsewhere(file: PurePath) -> bool:
 
 @functools.cache
 def _recorded_in(folder: Path) -> frozenset[str]:
-    records = (each.read_text("RECORD") or "" for each in metadata.distributions(path=[str(folder)]))
+    records = (
+        each.read_text("RECORD") or "" for each in metadata.distributions(path=[str(folder)])
+    )
     return frozenset(line.partition(",")[0] for text in records for line in text.splitlines())
 
 

@@ -1,4 +1,4 @@
-"""A function's parameters, without running its annotations."""
+"""Parameters and annotations, read alike in every version of Python."""
 
 from __future__ import annotations
 
@@ -7,13 +7,18 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-_UNEVALUATED: dict[str, Any] = {}
 if sys.version_info >= (3, 14):
-    import annotationlib
+    # Annotations are computed when they are read, and may name what only a type checker imports.
+    from annotationlib import Format, get_annotations
 
-    # They are computed when they are read, and may name what is imported only for type checking.
-    _UNEVALUATED["annotation_format"] = annotationlib.Format.STRING
+    def signature_of(function: Callable[..., Any]) -> inspect.Signature:
+        return inspect.signature(function, annotation_format=Format.STRING)
 
+    def annotations_of(owner: Any) -> dict[str, Any]:
+        try:
+            return get_annotations(owner)
+        except Exception:
+            return get_annotations(owner, format=Format.STRING)
 
-def signature_of(function: Callable[..., Any]) -> inspect.Signature:
-    return inspect.signature(function, **_UNEVALUATED)
+else:
+    signature_of, annotations_of = inspect.signature, inspect.get_annotations

@@ -9,16 +9,14 @@ from typing import Any
 from msgspec import structs
 from torch import nn
 
-from offramp.snapshot import prompts
 from offramp.snapshot.capture.settings import ModelSettings
 from offramp.snapshot.format.description import Lineage
 from offramp.snapshot.format.inputs import Call, Inputs
-from offramp.snapshot.options import GENERATE, Options
+from offramp.snapshot.options import Options
 from offramp.snapshot.take import Request, list_weights
 from offramp.snapshot.weights.checksum import Checksums
 from offramp.snapshot.weights.collecting import Weights
 from offramp.snapshot.weights.inventory import Inventory
-from offramp.snapshot.weights.wrappers import inner_module, located
 from offramp.submit import recording
 from offramp.submit.example import run_example
 from offramp.submit.watching import Samples
@@ -56,14 +54,8 @@ class Called:
         return self.samples.proving(self.written, any_shape=bool(self.options.dynamic_axes))
 
     def run(self, inventory: Inventory) -> str:
-        model, made_up = inventory.model, None
-        if self.written is None and GENERATE in (self.options.formats or ()):
-            owner = inner_module(located(model, self.options.method)[0])
-            made_up = prompts.made_up_call_if_any(owner)
-        weights, call = inventory.earlier, made_up and ((), made_up)
-        return run_example(
-            model, self.samples, self.written, alone=True, weights=weights, made_up=call or None
-        )
+        model, weights = inventory.model, inventory.earlier
+        return run_example(model, self.samples, self.written, alone=True, weights=weights)
 
 
 @dataclass(frozen=True)

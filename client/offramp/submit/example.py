@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
-from offramp.snapshot import labels
+from offramp.snapshot import labels, prompts
 from offramp.snapshot.format.inputs import Call
 from offramp.snapshot.format.samples import RecordedCall
 from offramp.snapshot.nesting import map_tensors
@@ -40,22 +40,24 @@ def run_example(
     *,
     alone: bool,
     weights: Mapping[str, Tensor] | None = None,
-    made_up: Call | None = None,
 ) -> str:
-    """Give `samples` the result for the written example, or else for the recorded one.
+    """Give `samples` the result for the written example, a recorded one, or else a made-up one.
 
     With `alone`, other ranks are not making this call, so it must not enter a collective.
     `weights` stand in for the model's own, by key. Returns why there is no result, if so.
     """
-    call = written or samples.example() or made_up
-    samples.of_example = None
-    if call is None:
-        return "no call has been recorded"
+    call, samples.of_example = written or samples.example(), None
     owner, name = wrappers.located(model, samples.method)
+    generator = (
+        prompts.pretrained(wrappers.inner_module(owner)) if alone and name == "forward" else None
+    )
+    if call is None and not (generator and generator.can_generate()):
+        return "no call has been recorded"
     try:
         with undisturbed(Inventory.of(model), weights or {}), ExitStack() as guards:
             if alone and dist.is_available() and dist.is_initialized():
                 guards.enter_context(_no_collectives())
+            call = call or ((), prompts.made_up_call(generator))
             result = _record(model, samples, call, is_written=written is not None, alone=alone)
             if result.is_only_loss:
                 call = labels.removed(

@@ -88,12 +88,10 @@ def completed(
         if given.get("parts"):
             return args, kwargs, given
         parts = _recorded_parts(model, arguments.parse_call(args, kwargs), watched)
-        return (
-            (),
-            None,
-            given | {"parts": parts, "files": [_saved(model), given.get("files") or []]},
-        )
-    is_plain = not (given.get("method") or given.get("parts") or GENERATE in (formats or ()))
+        files, formats = [_saved(model), given.get("files") or []], formats or ("onnx",)
+        return (), None, given | {"parts": parts, "files": files, "formats": formats}
+    is_plain = given.get("method") in (None, "forward") and not given.get("parts")
+    is_plain &= GENERATE not in (formats or ())
     has_calls = any(arguments.parse_call(args, kwargs)) or watched.find(model, None) is not None
     if is_plain and not has_calls and (example := _made_up(inner_module(model), given)):
         return *example, given | {"dynamic_axes": given.get("dynamic_axes") or AUTO}
@@ -169,4 +167,7 @@ def _saved(pipeline: Any) -> dict[str, Any]:
     index.pop("_name_or_path", None)
     others = {n: each for n, each in pipeline.components.items() if not isinstance(each, nn.Module)}
     saved = {name: each for name, each in others.items() if hasattr(each, "save_pretrained")}
+    for name in (name for name, each in saved.items() if hasattr(each, "backend_tokenizer")):
+        # Only under this name does Transformers 4, which optimum-onnx needs, read tokenizer.json.
+        index[name] = [index[name][0], f"{index[name][1].removesuffix('Fast')}Fast"]
     return saved | {"model_index.json": json.dumps(index, indent=2, sort_keys=True).encode()}

@@ -27,6 +27,7 @@ from offramp.snapshot.format.samples import (
     thinned,
 )
 from offramp.snapshot.nesting import Steps, children, dotted, leaves, map_tensors, rebuilt
+from offramp.snapshot.origin import package_of
 from offramp.snapshot.rebuild.absent import left_behind
 from offramp.snapshot.weights.checksum import Checksums
 from offramp.snapshot.weights.collecting import is_dense
@@ -112,6 +113,8 @@ class Recorder:
     ) -> RecordedCall:
         call, (owner, method) = self._call, located(self._model, method)
         model = inner_module(owner)
+        if any(call) and (plain := labels.for_logits(model, method, call, result)):
+            return RecordedCall(plain, Sample(is_shortened=self._rows < self._batch))
         names = labels.suspected(model, method, call, result, label_names) if any(call) else ()
         sample = Sample(is_shortened=self._rows < self._batch, labels=names)
         if not (found := self._outputs(result)):
@@ -173,6 +176,13 @@ def attributes_of(inventory: Inventory) -> Attributes:
         for name, value in vars(module).items()
         if type(value) in _FLAG_TYPES and name != "training"
     }
+
+
+def is_step_of_generation(call: Call) -> bool:
+    return any(
+        type(each).__name__.endswith("Cache") and package_of(type(each)) == "transformers"
+        for each in call[1].values()
+    )
 
 
 def check_recordable(call: Call) -> None:

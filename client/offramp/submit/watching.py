@@ -66,6 +66,10 @@ class Samples:
         listener = self.watch() if self.watch else None
         return listener is not None and listener.is_active
 
+    @property
+    def has_outputs(self) -> bool:
+        return any(kept.recorded.outputs for kept in self._kept.values())
+
     def first_inputs(self) -> list[torch.Tensor]:
         return [kept.recorded.tensors[0] for kept in self._kept.values()]
 
@@ -78,6 +82,8 @@ class Samples:
 
     def offer(self, model: nn.Module, call: Call) -> After | None:
         """Begin to record a call that is about to be made, if it is wanted. This never raises."""
+        if recording.is_step_of_generation(call):
+            return None
         try:
             recording.check_recordable(call := self.adapt(call))
             key = self._key(recording.without_text(call, model))

@@ -7,6 +7,7 @@ from dataclasses import replace
 from offramp.errors import SnapshotError
 from offramp.snapshot.format import samples
 from offramp.snapshot.format.description import (
+    FILES,
     WEIGHTS,
     Captured,
     Description,
@@ -54,7 +55,7 @@ def load(workspace: Workspace, description: Description, config: JobConfig) -> R
         workspace.new_graph,
         replace(trainer, recorded=samples.read(folder, description, inputs)),
         config,
-        description.files,
+        {name: folder / FILES / name for name in description.files},
         warnings,
         folder / WEIGHTS,
     )

@@ -7,11 +7,12 @@ from collections.abc import Collection
 from torch import nn
 
 from offramp.snapshot.options import GENERATE
-from offramp.snapshot.prompts import pretrained
+from offramp.snapshot.prompts import image_token, pretrained
 from offramp.snapshot.signatures import signature_of
 from offramp_export.refusal import Refusal, some
 
-_MEDIA = ("pixel_values", "image", "video", "audio", "input_features", "input_values")
+_SOUND = ("audio", "input_features", "input_values")
+_MEDIA = ("pixel_values", "image", "video", *_SOUND)
 
 
 def check(model: nn.Module, formats: Collection[str], *, has_example: bool) -> None:
@@ -26,24 +27,22 @@ def check(model: nn.Module, formats: Collection[str], *, has_example: bool) -> N
     main = found.main_input_name
     parameters = [*signature_of(found.forward).parameters, main]
     media = [name for name in parameters if any(word in name for word in _MEDIA)]
-    if media and (main, set(media)) != ("input_features", {main}):
+    is_read = set(media) <= {main} or (image_token(found) is not None and not _sounds(media))
+    if not is_read:
         raise Refusal(
             "bad_options",
             f"{type(found).__name__} takes {some(sorted(set(media)))}, and {GENERATE} would give a "
-            "folder that takes no images or sound. Ask for 'onnx', with an example that has them.",
+            "folder that does not. Ask for 'onnx', with an example that has them.",
         )
-    if main not in ("input_ids", "input_features"):
+    if main not in ("input_ids", "input_features", "pixel_values"):
         raise Refusal("bad_options", f"{GENERATE} cannot take {main!r} as input.")
-    for config in getattr(model, "peft_config", {}).values():
-        if config.is_prompt_learning:
-            raise Refusal(
-                "bad_options",
-                f"The model is tuned with {config.peft_type.value.lower().replace('_', ' ')}, and "
-                f"{GENERATE} would give the base model without its learned prompt. Ask for 'onnx'.",
-            )
     others = [name for name in formats if name not in (GENERATE, "onnx-fp16", "onnx-int8")]
     if others and not has_example:
         raise Refusal("bad_inputs", f"The format {others[0]!r} needs an example input.")
+
+
+def _sounds(names: Collection[str]) -> bool:
+    return any(word in name for name in names for word in _SOUND)
 
 
 def has_lora(model: nn.Module) -> bool:

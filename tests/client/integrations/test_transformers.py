@@ -1,7 +1,10 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState
+from safetensors.torch import load_file
 from transformers import Trainer, TrainingArguments, default_data_collator
 
 from offramp import Exporter
@@ -115,3 +118,66 @@ def test_the_trainers_tokenizer_is_published(client, run_name, tmp_path):
     ).train()
 
     assert "tokenizer.json" in client.latest(run_name, wait=200).status().artifacts
+
+
+@pytest.mark.parametrize(
+    ("options", "kept"),
+    [
+        ({"keep_last": 1}, [2]),
+        ({"every_n_epochs": 2}, [4, 2]),
+        ({"keep_best": 1, "monitor": "eval_score"}, [2, 6]),
+        ({}, [2, 4, 6]),
+    ],
+)
+def test_the_best_model_that_the_trainer_ends_with_has_an_export(
+    client, run_name, tmp_path, options, kept
+):
+    callback = ExportCallback(run=run_name, formats=(), **options)
+    best = {"load_best_model_at_end": True, "metric_for_best_model": "score"}
+    train(tmp_path, callback, scores=[0.9, 0.1, 0.5], num_train_epochs=3, **best)
+    succeeded(callback.jobs[-1])
+
+    statuses = [status for status in client.statuses(run_name) if status.artifacts]
+    assert [status.step for status in statuses] == kept
+    (ours,) = (client.job(status.id).state_dict() for status in statuses if status.step == 2)
+    torch.testing.assert_close(ours, load_file(tmp_path / "checkpoint-2/model.safetensors"))
+
+
+class Replicated(torch.nn.DataParallel):
+    """It does with two replicas on the CPU what DataParallel does on two GPUs."""
+
+    def forward(self, **batch):
+        def replica(module):
+            made = module._replicate_for_data_parallel()
+            made._modules = {name: replica(child) for name, child in module._modules.items()}
+            vars(made).update(module._parameters)
+            return made
+
+        def run(half, grad=torch.is_grad_enabled()):  # noqa: B008
+            with torch.set_grad_enabled(grad):
+                return replica(self.module)(**{n: t.chunk(2)[half] for n, t in batch.items()})
+
+        with ThreadPoolExecutor(2) as pool:
+            first, second = pool.map(run, (0, 1))
+        loss = (first["loss"] + second["loss"]) / 2
+        return {"loss": loss, "out": torch.cat([first["out"], second["out"]])}
+
+
+def test_the_calls_of_data_parallels_replicas_are_recorded(run_name, tmp_path, monkeypatch):
+    def wrap(self, model, *args, **kwargs):
+        return model if isinstance(model, Replicated) else Replicated(model)
+
+    monkeypatch.setattr(Trainer, "_wrap_model", wrap)
+    callback = ExportCallback(run=run_name, formats=["onnx"], run_example=False, require_proof=True)
+    train(tmp_path, callback, num_train_epochs=1)
+
+    assert succeeded(callback.jobs[0]).status().proof == "trainer"
+
+
+def test_the_callback_takes_parts(run_name, tmp_path):
+    callback = ExportCallback(run=run_name, formats=["onnx"], parts={"a": "net", "b": "net.1"})
+    train(tmp_path, callback, num_train_epochs=2)
+
+    status = succeeded(callback.jobs[1]).status()
+    assert (status.proof, status.graph_reused) == ("trainer", True)
+    assert {"a/model.onnx", "b/model.onnx"} < status.artifacts.keys()

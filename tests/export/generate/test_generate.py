@@ -29,7 +29,7 @@ def assert_generates(outcome, model):
     given, folder = prompt(model), outcome.workspace.output
     expected = greedy(model, given, 12)
     assert served(folder, given, 12) == expected
-    if not model.config.is_encoder_decoder:
+    if not (model.config.is_encoder_decoder or model.config.model_type == "mamba"):
         tokens = served_by_genai(folder, given[0].tolist(), 12)
         assert tokens == expected[0][: len(tokens)]
         assert len(tokens) == 12 or TOKENS["eos_token_id"] in expected[0][: len(tokens) + 1]
@@ -108,18 +108,8 @@ def test_a_wrong_cache_or_position_is_caught(tmp_path, monkeypatch, fault, trial
     assert f"With {trial}" in outcome.message
 
 
-def mamba():
-    config = transformers.MambaConfig(hidden_size=8, state_size=4, **LAYER, **TOKENS)
-    return transformers.MambaForCausalLM(config)
-
-
-def hybrid():
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2}
-    heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
-    config = transformers.Lfm2Config(
-        layer_types=["conv", "full_attention"], **sizes | heads | TOKENS
-    )
-    return transformers.Lfm2ForCausalLM(config)
+def rwkv():
+    return transformers.RwkvForCausalLM(transformers.RwkvConfig(hidden_size=8, num_hidden_layers=2))
 
 
 def dynamic_rope():
@@ -130,8 +120,7 @@ def dynamic_rope():
 @pytest.mark.parametrize(
     ("build", "code", "cause"),
     [
-        (mamba, "unsupported_cache", "MambaForCausalLM keeps"),
-        (hybrid, "unsupported_cache", "Lfm2ForCausalLM keeps a LinearAttention"),
+        (rwkv, "unsupported_cache", "RwkvForCausalLM keeps"),
         (dynamic_rope, "value_dependent_branch", "dynamic RoPE"),
         (lambda: tiny("Llama").model, "bad_options", "this is a LlamaModel"),
         (Head, "bad_options", "this is a Head"),

@@ -5,9 +5,10 @@ import json
 import peft
 import pytest
 import torch
-import transformers
 
-from tests.export.generate.models import DECODER, exported, greedy, prompt, served, tiny
+from offramp.snapshot import prompts
+from offramp_export.formats.generate import pictures, steps
+from tests.export.generate.models import exported, greedy, prompt, seeing, served, tiny
 from tests.export.harness import recorded_calls
 
 pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.spread]
@@ -40,29 +41,46 @@ def test_a_model_in_bfloat16_with_no_example_is_proved_on_a_made_up_one(apart, t
 
 
 @pytest.mark.parametrize(
-    ("config", "words"),
+    ("name", "config"),
     [
-        (peft.PromptTuningConfig, "prompt tuning"),
-        (peft.PrefixTuningConfig, "prefix tuning"),
-        (peft.PromptEncoderConfig, "p tuning"),
+        ("Mistral", peft.PromptTuningConfig),
+        ("GPT-2", peft.PromptEncoderConfig),
+        ("BART", peft.PrefixTuningConfig),
     ],
 )
-def test_a_learned_prompt_is_refused_by_name(tmp_path, config, words):
-    model = peft.get_peft_model(tiny("GPT-2"), config("CAUSAL_LM", num_virtual_tokens=3))
-    outcome = exported(tmp_path, model)
-    assert (outcome.code, words in outcome.message) == ("bad_options", True)
+def test_a_learned_prompt_is_in_the_folder_and_follows_training(apart, tmp_path, name, config):
+    task, first = "SEQ_2_SEQ_LM" if name == "BART" else "CAUSAL_LM", None
+    model, given = peft.get_peft_model(tiny(name), config(task, num_virtual_tokens=3)), batch(2, 5)
+    for _ in range(2):
+        model.prompt_encoder["default"].embedding.weight.data.normal_()
+        outcome = apart.export_watched(tmp_path, model, lambda: model(**given), after=first, **ONLY)
+        assert (outcome.report.failure, outcome.report.proof) == (None, "trainer")
+        assert outcome.report.graph_reused == (first is not None)
+        ids, first = prompt(model), outcome
+        assert served(outcome.workspace.output, ids, 6) == greedy(model, ids, 6)
 
 
-def test_a_model_that_takes_images_is_refused_though_its_calls_have_none(tmp_path):
-    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
-    config = transformers.LlavaConfig(
-        vision_config=transformers.CLIPVisionConfig(
-            **vision, num_attention_heads=2, image_size=8, patch_size=4
-        ),
-        text_config=transformers.LlamaConfig(**DECODER),
-    )
-    outcome = exported(tmp_path, transformers.LlavaForConditionalGeneration(config))
-    assert (outcome.code, "pixel_values" in outcome.message) == ("bad_options", True)
+@pytest.mark.parametrize("name", ["Gemma3", "Qwen2.5-VL"])
+def test_a_model_that_reads_pictures_is_replayed_through_all_its_graphs(apart, tmp_path, name):
+    model = seeing(name)
+    with torch.no_grad():
+        calls = [prompts.with_pictures(model, counts, first=2) for counts in ([1, 2], [1])]
+    outcome = apart.export_watched(tmp_path, model, lambda: [model(**c) for c in calls], **ONLY)
+
+    assert (outcome.report.failure, outcome.report.warnings) == (None, ())
+    assert [call.against for call in outcome.report.manifest.calls] == ["trainer"] * 2
+    stems = ("embed_tokens", "vision_encoder", "embedding", "decoder_model_merged")
+    assert list(outcome.entry("onnx-generate")["graphs"]) == [f"onnx/{s}.onnx" for s in stems]
+
+
+def test_pictures_that_attend_only_backwards_are_caught(tmp_path, monkeypatch):
+    def decode(step, given, token_type_ids, **tokens):
+        return steps.Decoder.decode(step, given, **tokens)
+
+    monkeypatch.setattr(pictures.EmbeddedDecoder, "decode", decode, raising=False)
+    outcome = exported(tmp_path, seeing("Gemma3"))
+
+    assert (outcome.code, "With 1 of its pictures" in outcome.message) == ("mismatch", True)
 
 
 def test_an_input_that_the_folder_lacks_is_refused_by_name(tmp_path):

@@ -31,6 +31,7 @@ from offramp.snapshot.origin import (
     version_of,
 )
 from offramp.snapshot.rebuild import makers
+from offramp.snapshot.signatures import annotations_of
 
 Reduced = tuple[Any, ...]
 
@@ -40,6 +41,8 @@ _OWN_NAMESPACE = _DYNAMIC_IMPORT | {"globals", "eval", "exec"}
 _FUNCTION_FIELDS = ("__defaults__", "__kwdefaults__", "__qualname__", "__module__", "__doc__")
 _MADE_WITH_CLASS = frozenset(
     {
+        "__annotate_func__",
+        "__annotations_cache__",
         "__dict__",
         "__weakref__",
         "__slotnames__",
@@ -76,7 +79,7 @@ class CodeReducer:
             used = mentions(code)
             self._reach.read_code(used)
             self._note_source(function)
-            fields["__annotations__"] = function.__annotations__
+            fields["__annotations__"] = annotations_of(function)
             for name in sorted(used.globals & namespace.keys()):
                 values[name] = self._selector.needed(name, namespace[name])
             imports = [*self._imports(used, namespace), *_submodules(values, used)]
@@ -106,6 +109,8 @@ class CodeReducer:
             and name not in skeleton
             and not isinstance(value, types.MemberDescriptorType)
         }
+        if annotations := annotations_of(cls):
+            members["__annotations__"] = annotations
         self.note_class(cls)
         if issubclass(cls, enum.Enum):
             skeleton |= {name: member._value_ for name, member in cls.__members__.items()}

@@ -145,6 +145,8 @@ class ModuleReducer:
     def _restore_forward(self, module: nn.Module, cls: type, own: dict[str, Any]) -> None:
         """Undo what sharded the `forward` of this instance, or put a GPU's kernel in its place."""
         replaced = self._stand_ins.replaced
+        while inner := _inside_trl(own["forward"]):
+            own["forward"] = inner
         while inner := _inside_tensor_parallel(own["forward"]):
             own["forward"], replaced["Transformers' tensor parallelism"] = inner, "whole layers"
         function = _function_of(own["forward"])
@@ -166,6 +168,14 @@ def _inside_tensor_parallel(forward: Any) -> Any:
     name = getattr(forward, "__name__", None)
     if name == "tp_forward" and package_of(forward) == "transformers":
         return inspect.getclosurevars(forward).nonlocals.get("original_forward")
+    return None
+
+
+def _inside_trl(forward: Any) -> Any:
+    """TRL's `forward` is the model's own, unless its trainer asks for a loss."""
+    function = _function_of(forward)
+    if getattr(function, "__globals__", {}).get("__name__", "").startswith("trl."):
+        return inspect.getclosurevars(function).nonlocals.get("original_forward")
     return None
 
 

@@ -11,6 +11,7 @@ import marshal
 import os
 import sys
 import types
+import typing
 import weakref
 from collections import OrderedDict
 from collections.abc import Iterable
@@ -258,6 +259,8 @@ def _machinery(value: Any) -> Reduced | None:
     cls = type(value)
     if cls is types.CodeType:  # cloudpickle would drop the file's name.
         return marshal.loads, (marshal.dumps(value),)
+    if cls is typing.ForwardRef:  # It would take its module's globals along.
+        return cls, (value.__forward_arg__,)
     if cls is types.CellType:
         return makers.cell, (), cell_contents(value), None, None, makers.fill_cell
     if cls is _LRU_CACHE and not is_importable(value):

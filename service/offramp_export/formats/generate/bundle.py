@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +16,16 @@ from torch import nn
 from offramp.snapshot import prompts
 from offramp.snapshot.options import GENERATE
 from offramp_export.formats.base import Format, Route
-from offramp_export.formats.generate import trials
+from offramp_export.formats.generate import genai, pictures, trials
 from offramp_export.formats.generate.convert import convert
-from offramp_export.formats.generate.settings import for_genai
-from offramp_export.formats.generate.steps import Decoder, Step, steps_of
+from offramp_export.formats.generate.learned import Learned
+from offramp_export.formats.generate.steps import CrossDecoder, Decoder, Encoder, Step
 from offramp_export.formats.onnx.graph import Beside, Graph
 from offramp_export.formats.reusable import Reusable, Skeleton
 from offramp_export.manifest import FormatEntry, Ports
+from offramp_export.model.on_worker import OnWorker
 from offramp_export.model.signature import Tensors
+from offramp_export.model.state import State
 from offramp_export.model.tensors import is_held_narrow
 from offramp_export.reference.artifact import Findings
 from offramp_export.reference.verdict import judge
@@ -62,9 +64,10 @@ class Folder(Format):
         logits, is_real = logits_of_call(run, dict(zip(names, inputs, strict=True)))
         paths = self.conversion.reference.output_paths
         index = paths.index(("logits",)) if ("logits",) in paths else 0
-        last = slice(-like[index].shape[1], None)  # A call may keep only the last positions.
-        logits = torch.where(is_real[:, last, None], logits[:, last], like[index])
-        return *like[:index], logits, *like[index + 1 :]
+        # A call may keep only the last positions, and a learned prompt adds some at the start.
+        last, whole = slice(-min(like[index].shape[1], logits.shape[1]), None), like[index].clone()
+        whole[:, last] = torch.where(is_real[:, last, None], logits[:, last], whole[:, last])
+        return *like[:index], whole, *like[index + 1 :]
 
     def lacks(self) -> str:
         others = [spec.name for spec in self.signature.inputs if spec.name not in CALL_INPUTS]
@@ -88,18 +91,24 @@ class Folder(Format):
 
 
 class Generate(Folder, Reusable):
-    _graphs: list[tuple[Graph, list[int]]]
-    """Each with the lengths at which its assumptions end."""
+    _graphs: list[tuple[Graph, trials.Turns]]
 
     @cached_property
     def steps(self) -> list[Step]:  # type: ignore[override]
         flat = self.conversion.flat
-        return steps_of(prompts.pretrained(flat.model), flat.upcast)
+        model = prompts.pretrained(flat.model)
+        with State(flat.model), OnWorker(upcast=flat.upcast):
+            learned = Learned(flat.model)
+            if prompts.image_token(model) is not None:
+                return pictures.steps_of(
+                    model, learned, merges=model.config.model_type in genai.WITH_PICTURES
+                )
+            kinds = (Encoder, CrossDecoder) if model.config.is_encoder_decoder else (Decoder,)
+            return [kind(model, learned) for kind in kinds]
 
     @property
     def model(self) -> nn.Module:
-        model: nn.Module = self.steps[-1].model
-        return model
+        return self.steps[-1]
 
     @property
     def settings(self) -> str:
@@ -107,12 +116,13 @@ class Generate(Folder, Reusable):
         config = self.steps[-1].model.config.to_dict()
         return json.dumps(config | {"_name_or_path": ""}, sort_keys=True, default=repr)
 
-    @property
-    def _genai_config(self) -> Path:
-        return self.path.with_name("genai_config.json")
+    @cached_property
+    def _for_genai(self) -> dict[Path, Any]:
+        found = genai.files(self.steps, self.conversion.request.users_files)
+        return {self.path.with_name(name): contents for name, contents in found.items()}
 
     def files(self) -> list[Path]:
-        return [*super().files(), self._genai_config]
+        return [*super().files(), *self._for_genai]
 
     def load_route(self, route: str) -> Any:
         return self.load_published()
@@ -121,31 +131,43 @@ class Generate(Folder, Reusable):
         return self.load(self.path, lean=is_held_narrow(self.model))
 
     def conversions(self) -> Mapping[str, Route]:
-        steps, opset = self.steps, self.conversion.options.opset
-        return {"dynamo": lambda path: self._write([convert(s, opset) for s in steps], path)}
+        steps, opset, upcast = (
+            self.steps,
+            self.conversion.options.opset,
+            self.conversion.flat.upcast,
+        )
+
+        def route(path: Path, *, by_token: bool) -> None:
+            self._write([convert(s, opset, upcast=upcast, by_token=by_token) for s in steps], path)
+
+        routes = {"dynamo": partial(route, by_token=False)}
+        if isinstance(steps[-1], Decoder):
+            routes["by token"] = partial(route, by_token=True)
+        return routes
 
     def skeleton(self) -> Skeleton:
-        graphs = [(graph.encode(), lengths) for graph, lengths in self._graphs]
+        graphs = [(graph.encode(), turns) for graph, turns in self._graphs]
         sources = set().union(*(graph.sources for graph, _ in self._graphs))
         return Skeleton(msgspec.msgpack.encode(graphs), sources)
 
     def bind(self, graph: bytes, path: Path) -> None:
-        graphs = msgspec.msgpack.decode(graph, type=list[tuple[bytes, list[int]]])
-        self._write([(Graph.decode(each), lengths) for each, lengths in graphs], path)
+        graphs = msgspec.msgpack.decode(graph, type=list[tuple[bytes, trials.Turns]])
+        self._write([(Graph.decode(each), turns) for each, turns in graphs], path)
 
-    def _write(self, graphs: list[tuple[Graph, list[int]]], path: Path) -> None:
+    def _write(self, graphs: list[tuple[Graph, trials.Turns]], path: Path) -> None:
         self._graphs = graphs
-        path.mkdir(exist_ok=True)
+        path.mkdir(parents=True, exist_ok=True)
         for step, (graph, _) in zip(self.steps, graphs, strict=True):
             file, data = self.graph_files(step)
             beside = Beside(data, data, self.conversion.request.weights)
             graph.write(file, beside, self.tensors, self.conversion.labels)
-        if isinstance(decoder := self.steps[-1], Decoder) and (config := for_genai(decoder)):
-            self._genai_config.write_text(json.dumps(config, indent=2))
+        for file, contents in self._for_genai.items():
+            file.write_text(json.dumps(contents, indent=2))
 
     def validate(self, run: Any) -> Findings:
         reference, example = self.conversion.reference, self.conversion.reference.example
-        findings = trials.validate(run, reference, None, self._graphs[-1][1])
+        turns = [turn for _, of_graph in self._graphs for turn in of_graph]
+        findings = trials.validate(run, reference, None, turns)
         # The trials run the model that was converted, and the example runs all that is around it.
         verdict = judge(
             lambda inputs: self.answer(run, inputs, example.outputs),

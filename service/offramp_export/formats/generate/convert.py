@@ -2,83 +2,94 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
 
 import torch
-from torch.export import Dim
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from offramp.snapshot.options import GENERATE
-from offramp_export.formats.generate import steps
-from offramp_export.formats.generate.trials import longest
+from offramp.snapshot.options import GENERATE, Axis
+from offramp_export.cache.key import Coverage
+from offramp_export.formats.generate.by_token import looped
+from offramp_export.formats.generate.steps import Decoder, Step
+from offramp_export.formats.generate.trials import Turns, longest
 from offramp_export.formats.onnx.convert import translated, without_weights
 from offramp_export.formats.onnx.finish import finish
 from offramp_export.formats.onnx.graph import Graph
-from offramp_export.internals import require, symbolic_sizes
-from offramp_export.internals.guards import Assumption, assumptions_of
-from offramp_export.model.signature import Signature
+from offramp_export.internals import require
+from offramp_export.internals.guards import Assumption
+from offramp_export.model.flat import FlatModel
+from offramp_export.model.signature import BoundCall, Signature, Sizes, parameters_of
 from offramp_export.model.state import State
 from offramp_export.model.tensors import named_tensors
-from offramp_export.refusal import Refusal, frames_of, place, user_lines
-from offramp_export.runtimes.decoding import LENGTH, PAST, TOTAL
+from offramp_export.refusal import Refusal
+from offramp_export.runtimes.decoding import IMAGES, LENGTH, PAST, TOTAL
+from offramp_export.trace.exported import NeedsValue, export
 
-_MOST_CHECKED = 2**15
+_MOST_CHECKED = {TOTAL: 2**15, LENGTH: 2**12, IMAGES: 2**4}
+_MOST_SEARCHED = {TOTAL: 2**18, LENGTH: 2**15, IMAGES: 2**8}
 
 
-def convert(step: steps.Step, opset: int | None) -> tuple[Graph, list[int]]:
-    """The graph, and the lengths at which something that it assumes stops being true."""
-    example = tuple(
-        torch.ones(spec.shape_at(steps.TRACED), dtype=spec.dtype) for spec in step.inputs
-    )
-    shapes = [spec.shape for spec in step.inputs]
-    dynamic = tuple(
-        {d: Dim.AUTO for d, n in enumerate(shape) if isinstance(n, str)} for shape in shapes
-    )
+def convert(step: Step, opset: int | None, *, upcast: bool, by_token: bool) -> tuple[Graph, Turns]:
+    """The graph, and the sizes at which something that it assumes stops being true."""
+    fixed = {LENGTH: 1} if by_token and isinstance(step, Decoder) else {}
+    example, coverage = step.example(*fixed.values()), Coverage(step)
+    specs = [replace(s, shape=tuple(fixed.get(str(n), n) for n in s.shape)) for s in step.inputs]
+    names = {size for spec in specs for size in spec.shape if isinstance(size, str)}
+    signature = Signature(tuple(specs), {name: Axis(name) for name in sorted(names)})
+    call = BoundCall.bind(parameters_of(step, "forward"), example, {})
+    flat = FlatModel(step, "forward", call, len(example), upcast)
+    with State(step), coverage.recording():
+        flat(*example)
+
+    def tie(step: Step, tensors: Sequence[torch.Tensor]) -> None:
+        sizes = signature.sizes_of(tensors) | fixed
+        require(sizes[TOTAL] == sizes[PAST] + sizes[LENGTH])
+
     try:
-        with (
-            State(step.model),
-            step.register_forward_pre_hook(_tie_axes),
-            torch.compiler.set_stance("default"),
-            symbolic_sizes(),
-            assumptions_of(shapes) as read,
-        ):
-            program = torch.export.export(step, example, dynamic_shapes=(dynamic,), strict=False)
-    except GuardOnDataDependentSymNode as error:
+        with step.register_forward_pre_hook(tie) if names >= {PAST, TOTAL} else nullcontext():
+            exported = export(flat, signature, example, coverage.model_code)
+    except NeedsValue as error:
+        where = f" ({', '.join(error.places)})" if error.places else ""
         raise Refusal(
             "value_dependent_branch",
-            f"The model branches on a tensor's value{place(frames_of(error))}, as dynamic RoPE "
-            f"does on its positions, and {GENERATE} cannot keep that.",
-            user_lines(error),
-        ) from None
-    model = translated(program, opset)
-    turns = sorted(set(_turns(read(program), longest(step.model) or _MOST_CHECKED)))
-    model = without_weights(model, named_tensors(step.model))
+            f"The model branches on a tensor's value{where}, as dynamic RoPE does on its "
+            f"positions, and {GENERATE} cannot keep that.",
+            error.lines,
+        ) from error
+    model = translated(exported.program, opset)
+    most = longest(step.model) or _MOST_CHECKED[TOTAL]
+    turns = sorted(set(_turns(exported.assumptions(), signature.sizes_of(example), most)))
+    model = without_weights(model, named_tensors(step))
+    if fixed:
+        looped(model, step.inputs)
     # The axes get no checks in the graph: each would copy the cache at every step.
     return finish(model, Signature(tuple(step.inputs), {}), step.outputs, opset), turns
 
 
-def _tie_axes(step: steps.Step, tensors: Sequence[torch.Tensor]) -> None:
-    sizes: dict[str, int] = {}
-    for spec, tensor in zip(step.inputs, tensors, strict=True):
-        for axis, size in zip(spec.shape, tensor.shape, strict=True):
-            if isinstance(axis, str):
-                require(sizes.setdefault(axis, size) == size)
-    if TOTAL in sizes:
-        require(sizes[TOTAL] == sizes[PAST] + sizes[LENGTH])
-
-
-def _turns(assumptions: Sequence[Assumption], most: int) -> Iterator[int]:
-    def sizes(total: int) -> dict[str, int]:
-        return steps.TRACED | {TOTAL: total, PAST: total - steps.TRACED[LENGTH]}
-
-    for assumption in assumptions:
-        if assumption.in_python and assumption.axes & {PAST, TOTAL}:
-            totals = range(steps.TRACED[TOTAL], min(most, 2**18) + 1)
-            turn = next((total for total in totals if not assumption.holds(sizes(total))), None)
-            if turn and turn > _MOST_CHECKED:
+def _turns(
+    assumptions: Sequence[Assumption], traced: Sizes, most: int
+) -> Iterator[tuple[str, int]]:
+    for assumption in (each for each in assumptions if each.in_python):
+        for axis in _MOST_CHECKED.keys() & traced.keys():
+            moved = [name for name in _moving(axis) if name in traced]
+            if assumption.axes.isdisjoint(moved if axis == TOTAL else [axis]):
+                continue
+            sizes = range(traced[axis], min(most, _MOST_SEARCHED[axis]) + 1)
+            at = (_grown(traced, moved, size - traced[axis]) for size in sizes)
+            turn = next((each[axis] for each in at if not assumption.holds(each)), None)
+            if turn and turn > _MOST_CHECKED[axis]:
                 raise Refusal(
                     "size_dependent_branch",
-                    f"The model takes another path from {turn} positions on{assumption.where}, "
-                    "which is too long to check.",
+                    f"The model takes another path once {axis!r} reaches {turn}{assumption.where}, "
+                    "which is too large to check.",
                 )
-            yield from [turn] if turn else []
+            yield from [(axis, turn)] if turn else []
+
+
+def _moving(axis: str) -> tuple[str, ...]:
+    return {TOTAL: (TOTAL, PAST), LENGTH: (LENGTH, TOTAL)}.get(axis, (axis,))
+
+
+def _grown(sizes: Sizes, axes: Sequence[str], more: int) -> Mapping[str, int]:
+    return {**sizes, **{axis: sizes[axis] + more for axis in axes}}

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from offramp.snapshot import prompts
-from offramp_export.formats.generate.steps import filled, past_of
+from offramp_export.formats.generate.steps import Decoder
 from offramp_export.model.on_worker import OnWorker
 from offramp_export.model.state import State
 from offramp_export.reference.artifact import MORE_PRECISION, Findings
@@ -24,12 +24,26 @@ from offramp_export.reference.reference import Reference
 from offramp_export.reference.rounding import rounding_slack
 from offramp_export.reference.verdict import objection
 from offramp_export.refusal import Refusal, summary
-from offramp_export.runtimes.decoding import Decoding, Graphs, positions
+from offramp_export.runtimes.decoding import (
+    GRID,
+    IMAGES,
+    LENGTH,
+    PAST,
+    PICTURES,
+    TOTAL,
+    Decoding,
+    Graphs,
+    grid_positions,
+    positions,
+)
 
 _STEPS = 3
 _LONG = 600
 _WINDOWS = ("sliding_window", "attention_chunk_size", "window_size")
 _LIMITS = ("max_target_positions", "max_position_embeddings")
+
+Turns = list[tuple[str, int]]
+"""Axes, each with a size at which the model's code decides something."""
 
 
 @dataclass(frozen=True)
@@ -46,13 +60,13 @@ def longest(model: Any) -> int | None:
 
 
 def validate(
-    graphs: Graphs, reference: Reference, average: AverageTolerance | None, totals: Sequence[int]
+    graphs: Graphs, reference: Reference, average: AverageTolerance | None, turns: Turns
 ) -> Findings:
-    """`totals` are further lengths to reach, at which the model's code decides something."""
     differences, sensitive = [], []
-    for name, trial in _trials(graphs, totals, with_made_up_past=average is None):
+    for name, trial in _trials(graphs, reference.flat.model, turns, is_thorough=average is None):
         try:
-            result = trial()
+            with State(reference.flat.model), OnWorker(upcast=reference.flat.upcast):
+                result = trial()
         except Exception as error:
             raise Refusal("mismatch", f"With {name}, it raises {summary(error)}.") from error
         expect = partial(_undisturbed, reference, result.expected)
@@ -99,63 +113,109 @@ def _compare(
 
 
 def _trials(
-    graphs: Graphs, totals: Sequence[int], *, with_made_up_past: bool
+    graphs: Graphs, outer: Any, turns: Turns, *, is_thorough: bool
 ) -> Iterator[tuple[str, Callable[[], Result]]]:
-    model = graphs.steps[-1].model
-    most = longest(model) or 2**20
-    yield "a prompt of one token", partial(_generate, graphs, 1, [1], source=1)
-    yield "a padded batch", partial(_generate, graphs, 3, [min(9, most - _STEPS)], source=12)
-    yield "a prompt in two pieces", partial(_generate, graphs, 1, [4, min(7, most - 7)], source=37)
-    if not with_made_up_past:
+    """`outer` is the model as it was submitted, with any learned prompt."""
+    model, decoder = graphs.model, graphs.steps[-1]
+    learned = getattr(getattr(decoder, "learned", None), "in_decoder", 0)
+    most, of_text = (longest(model) or 2**20) - learned, partial(_of_text, graphs, outer)
+    yield "a prompt of one token", partial(of_text, 1, [1], source=1)
+    yield "a padded batch", partial(of_text, 3, [min(9, most - _STEPS)], source=12)
+    yield "a prompt in two pieces", partial(of_text, 1, [4, min(7, most - 7)], source=37)
+    at = {axis: [size for name, size in turns if name == axis] for axis in (TOTAL, LENGTH, IMAGES)}
+    if prompts.image_token(model) is not None:
+        for counts in ([1], [2, 0, 2], *([count] for count in at[IMAGES])):
+            yield f"{sum(counts)} of its pictures", partial(_of_pictures, graphs, outer, counts)
+    if not is_thorough:
         return
     config = model.config.get_text_config(decoder=True)
     windows = [size for name in _WINDOWS if isinstance(size := getattr(config, name, None), int)]
-    for total in sorted({min(size + 8, most) for size in (_LONG, *windows, *totals)}):
-        if total <= _LONG // 10 or model.config.is_encoder_decoder:
-            length = max(1, total - _STEPS)
-            yield f"{total} positions", partial(_generate, graphs, 1, [length], source=70)
+    totals = {min(size + 8, most) for size in (_LONG, *windows, *at[TOTAL]) if size > 0}
+    # A recurrence may work in chunks, so that a long prompt takes other steps than a long past.
+    chunked = [2 * decoder.chunk] if isinstance(decoder, Decoder) and decoder.chunk else []
+    lengths = {min(size + 8, most) for size in (*at[LENGTH], *chunked, *(n // 2 for n in chunked))}
+    for total in sorted(totals | lengths):
+        if total in lengths or total <= _LONG // 10 or not isinstance(decoder, Decoder):
+            yield f"{total} positions", partial(of_text, 1, [max(1, total - _STEPS)], source=70)
         else:
-            yield f"a past of {total} positions", partial(_after_long_past, graphs, total)
+            yield f"a past of {total} positions", partial(_after_long_past, graphs, decoder, total)
 
 
-def _generate(graphs: Graphs, batch: int, pieces: Sequence[int], source: int) -> Result:
-    model = graphs.steps[-1].model
-    has_encoder = model.config.is_encoder_decoder
-    given = prompts.source(model, batch, source) if has_encoder else {}
-    ids = prompts.tokens(model, batch, sum(pieces))
+def _of_text(graphs: Graphs, outer: Any, batch: int, pieces: Sequence[int], source: int) -> Result:
+    has_encoder = graphs.model.config.is_encoder_decoder
+    given = prompts.source(graphs.model, batch, source) if has_encoder else {}
+    ids = prompts.tokens(graphs.model, batch, sum(pieces))
     mask = torch.ones_like(ids)
     for row in range(0 if has_encoder else batch):
         mask[row, : row * sum(pieces) // batch] = 0
-    decoding = Decoding(graphs, batch, given)
-    logits = list(map(decoding.feed, ids.split(list(pieces), 1), mask.split(list(pieces), 1)))
+    return _generate(graphs, outer, given, ids, mask, pieces)
+
+
+def _of_pictures(graphs: Graphs, outer: Any, counts: Sequence[int]) -> Result:
+    call = prompts.with_pictures(graphs.model, counts, first=1)
+    pictures, ids = {name: call[name] for name in PICTURES if name in call}, call["input_ids"]
+    return _generate(graphs, outer, pictures, ids, call["attention_mask"], [ids.shape[1]])
+
+
+def _generate(
+    graphs: Graphs,
+    outer: Any,
+    given: dict[str, Tensor],
+    ids: Tensor,
+    mask: Tensor,
+    pieces: Sequence[int],
+) -> Result:
+    model, decoding = graphs.model, Decoding(graphs, len(ids), given)
+    sees_pictures = prompts.image_token(model) is not None
+    # A learned prompt's model takes no positions, and counts the padding among them.
+    is_counted = getattr(getattr(outer, "active_peft_config", None), "is_prompt_learning", False)
+
+    def places() -> Tensor:
+        if GRID in given:
+            return grid_positions(model, ids, mask, given[GRID])
+        return positions(torch.ones_like(mask) if is_counted else mask)
+
+    split = (each.split(list(pieces), -1) for each in (ids, mask, places()))
+    logits = list(map(decoding.feed, *split))
     for _ in range(_STEPS):
-        ids = torch.cat([ids, chosen := logits[-1][:, -1:].argmax(-1)], 1)
-        logits.append(decoding.feed(chosen))
-    mask = decoding.state["attention_mask"]
-    if has_encoder:
-        given |= {"decoder_input_ids": ids}
+        chosen = prompts.without_marks(model, logits[-1][:, -1:].argmax(-1))
+        ids, mask = torch.cat([ids, chosen], 1), torch.cat([mask, torch.ones_like(chosen)], 1)
+        logits.append(decoding.feed(chosen, places=places()[..., -1:]))
+    if model.config.is_encoder_decoder:
+        call = given | {"decoder_input_ids": ids}
     else:
-        given = {"input_ids": ids, "attention_mask": mask, "position_ids": positions(mask)}
-    real = mask.bool()
-    return Result(torch.cat(logits, 1)[real], lambda: model(**given, use_cache=False).logits[real])
+        call = given | {"input_ids": ids, "attention_mask": mask}
+        call |= prompts.token_types(model, ids) if sees_pictures else {}
+        call |= {} if is_counted or GRID in given else {"position_ids": places()}
+
+    def expected() -> Tensor:
+        found: Tensor = (outer if is_counted else model)(**call, use_cache=False).logits
+        return found[:, -ids.shape[1] :][mask.bool()]
+
+    return Result(torch.cat(logits, 1)[mask.bool()], expected)
 
 
-def _after_long_past(graphs: Graphs, total: int) -> Result:
+def _after_long_past(graphs: Graphs, decoder: Decoder, total: int) -> Result:
     """A past that repeats a prompt's keys and values costs one step, however long it is.
 
     Here PyTorch runs with the model's own kind of cache, which drops what has left a window.
     """
-    model, decoding = graphs.steps[-1].model, Decoding(graphs, 1, {})
+    model, decoding = graphs.model, Decoding(graphs, 1, {})
     decoding.feed(prompts.tokens(model, 1, 13))
     ids = prompts.tokens(model, 1, 2 + _STEPS, seed=2)
     repeated = torch.arange(total - ids.shape[1]) % 13
-    past = {name: t[:, :, repeated] for name, t in decoding.state.items() if t.dim() == 4}
+    past = {spec.name: decoding.state[spec.name] for spec in decoder.layout.inputs(PAST)}
+    for spec in (each for each in decoder.layout.inputs(PAST) if PAST in each.shape):
+        past[spec.name] = past[spec.name].index_select(spec.shape.index(PAST), repeated)
     decoding.state = past | {"attention_mask": torch.ones_like(repeated)[None]}
     logits = list(map(decoding.feed, ids.split([2, *[1] * _STEPS], 1)))
 
     def expected() -> Tensor:
-        cache = filled(past_of(past, ""), model.config)
-        found: Tensor = model(input_ids=ids, past_key_values=cache, use_cache=True).logits[0]
-        return found
+        length = len(repeated) + decoder.learned.in_decoder
+        cache = decoder.layout.filled(decoder.learned.before(past), length, slides=True)
+        places = torch.arange(length, length + ids.shape[1])[None]
+        steps = zip(ids.split(1, 1), places.split(1, 1), strict=True)
+        found = (decoder.with_cache(cache, input_ids=i, position_ids=p).logits for i, p in steps)
+        return torch.cat(list(found), 1)[0]
 
     return Result(torch.cat(logits, 1)[0], expected)

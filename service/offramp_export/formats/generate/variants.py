@@ -14,6 +14,7 @@ from offramp_export.formats.generate.bundle import Folder
 from offramp_export.formats.generate.steps import Step
 from offramp_export.formats.onnx import reduced, reducing
 from offramp_export.reference.artifact import Findings
+from offramp_export.runtimes.decoding import MERGER
 
 
 class _Variant(Folder, reduced.Reduced):
@@ -23,7 +24,7 @@ class _Variant(Folder, reduced.Reduced):
 
     @property
     def steps(self) -> list[Step]:  # type: ignore[override]
-        return self.made_from.steps
+        return [step for step in self.made_from.steps if step.stem != MERGER]
 
     @cached_property
     def _originals(self) -> list[reducing.Original]:
@@ -41,7 +42,7 @@ class _Variant(Folder, reduced.Reduced):
             reducing.save(model, *self.graph_files(step), self.conversion.labels)
 
     def validate(self, run: Any) -> Findings:
-        return trials.validate(run, self.conversion.reference, self.tolerance, ())
+        return trials.validate(run, self.conversion.reference, self.tolerance, [])
 
 
 class _Float16(_Variant):
