@@ -21,7 +21,7 @@ quick: $(VENV)/.dev
 
 # The tests of whole systems: trainers, clusters, language models, browsers and new environments.
 SYSTEMS := tests/chaos \
-	$(addprefix tests/client/,integrations stacks upload cli/test_push.py submit/test_witness.py \
+	$(addprefix tests/client/,integrations stacks upload checkpoints/test_flux.py cli/test_push.py submit/test_witness.py \
 		test_defaults.py test_large.py test_local.py test_runs.py) \
 	$(addprefix tests/export/,generate/test_generate.py test_transformers.py) \
 	$(addprefix tests/project/test_,chart.py install.py limits.py stored.py) \

@@ -27,8 +27,8 @@ from benchmarks.bench import Bench
 from benchmarks.results import Row, seconds
 from offramp import Client, Exporter
 from offramp_export.formats.generate.convert import convert
-from offramp_export.formats.generate.steps import Decoder
 from offramp_export.formats.generate.learned import Learned
+from offramp_export.formats.generate.steps import Decoder
 from offramp_export.prepare.inference import inference
 
 _RANKS = 2
@@ -76,8 +76,8 @@ def on_meta(bench: Bench) -> Iterator[Row]:
 def _convert_on_meta(billions: float) -> tuple[float, float]:
     with torch.device("meta"), inference():
         model = models.llama(billions).model.float()
-        (step,) = steps_of(model, upcast=False)
-        taken = seconds(partial(convert, step, None))
+        step = Decoder(model, Learned(model))
+        taken = seconds(partial(convert, step, None, upcast=False, by_token=False))
     return taken, int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1e6
 
 

@@ -24,7 +24,6 @@ def generated(folder, kind, settings, audio=None, text=None, chat=None):
 
 
 def of_sentences(folder, kind, texts):
-    sys.modules["datasets"] = None  # That of the trainers needs a newer Transformers.
     import sentence_transformers
 
     model = getattr(sentence_transformers, kind)(folder, backend="onnx")

@@ -11,7 +11,7 @@ from offramp.errors import SnapshotError
 
 _BY_BYTES = {
     rb"GGUF": "a GGUF file",
-    rb"(.{512})?\x89HDF": "an HDF5 file, as Keras and Flux write",
+    rb"(.{512})?\x89HDF": "an HDF5 file, as Keras writes",
     rb"\x93NUMPY": "a NumPy array",
     rb"....TFL3": "a TensorFlow Lite model",
     rb"\x08[\x01-\x20]\x12": "an ONNX model",

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from offramp.checkpoints import distributed, kinds, locate, pickled, shards
+from offramp.checkpoints import distributed, flux, jld2, kinds, locate, pickled, shards
 from offramp.errors import SnapshotError
 from offramp.snapshot.format.description import Transformers
 from offramp.snapshot.format.tensors import load_state_dict
@@ -20,6 +20,7 @@ class Checkpoint:
     state_dict: dict[str, Any]
     step: int | None = None
     architecture: Transformers | None = None
+    of_flux: flux.State | None = None
 
 
 def read(path: Path, *, key: str | None = None, ignore_objects: bool = False) -> Checkpoint:
@@ -33,6 +34,9 @@ def read(path: Path, *, key: str | None = None, ignore_objects: bool = False) ->
     if path.suffix.lower() == ".json":
         state = _joined(shards.of_index(path), key, ignore_objects)
         return Checkpoint(state, None, _architecture(path.parent))
+    if jld2.is_jld2(path):
+        saved = flux.read(path, key)
+        return Checkpoint(saved.state_dict, saved.step, of_flux=saved)
     shards.check_not_a_shard(path)
     contents = read_file(path, ignore_objects=ignore_objects)
     return Checkpoint(locate.weights(contents, path, key), locate.step(contents))

@@ -19,12 +19,14 @@ from offramp.config import names
 from offramp.errors import ExportFailed, UsageError
 from offramp.remote.connection import Connection
 from offramp.remote.status import JobState, JobStatus
-from offramp.snapshot.format.description import Factory, Transformers
+from offramp.snapshot.format.description import Factory, Transformers, Twin
 from offramp.snapshot.hub import for_other_readers
 from offramp.snapshot.options import AUTO, GENERATE
 
 if TYPE_CHECKING:
     import torch
+
+    from offramp.checkpoints import flux
 
 _INPUT = re.compile(r"(?:(?P<name>\w+)\s*=\s*)?(?P<dtype>\w*)\s*\[(?P<shape>[^\]]*)\]")
 _DIMENSION = re.compile(r"(?:(?P<axis>[A-Za-z_]\w*)\s*=\s*)?(?P<size>\d+)")
@@ -170,10 +172,13 @@ class _Checkpoint:
             raise UsageError(
                 "Name the model with --architecture, or store weights with --format none."
             )
+        if found.of_flux and architecture and converts:
+            architecture, example = _twin(architecture, found.of_flux, options)
+            options |= example
         beside = _beside(file) if found.architecture and converts else {}
         if converts and not (options["args"] or options["kwargs"]):
             options |= _default_example(architecture, beside, options)
-        self._keep_prefix = flags["keep_prefix"] or found.architecture is not None
+        self._keep_prefix = bool(flags["keep_prefix"] or found.architecture or found.of_flux)
         self._whole = self._state = found.state_dict
         if architecture is not None and not self._keep_prefix:
             self._state, self.losses = reading.without_losses(found.state_dict)
@@ -191,7 +196,9 @@ class _Checkpoint:
         elif self.losses:
             note = f"Leaving out {listed(self.losses)}, as no part of `model`."
             click.echo(display.plain(note), err=True)
-        state = canonical(self._whole if whole else self._state, keep_prefix=self._keep_prefix)
+        state = self._whole if whole else self._state
+        if not isinstance(self._options["architecture"], Twin):  # Its layers name their keys.
+            state = canonical(state, keep_prefix=self._keep_prefix)
         return self._options | {"state_dict": state}
 
     def lacked(self, status: JobStatus) -> bool:
@@ -199,6 +206,22 @@ class _Checkpoint:
         error = status.error
         is_mismatch = error is not None and error.code == "weights_mismatch"
         return is_mismatch and any(key in str(error) for key in self.losses)
+
+
+def _twin(
+    architecture: Factory | Transformers, saved: flux.State, options: Mapping[str, Any]
+) -> tuple[Twin, dict[str, Any]]:
+    """It, and the options by which the file's own inputs and outputs prove it."""
+    if not isinstance(architecture, Factory):
+        raise UsageError("The twin of a Flux model is a factory: package.module:function.")
+    twin = Twin(architecture.factory, architecture.arguments, saved.layers)
+    given = options["args"], options["kwargs"]
+    example = {"args": saved.inputs, "kwargs": {}, "expected_outputs": saved.outputs}
+    example |= {
+        "check_inputs": [given] * any(given),
+        "dynamic_axes": options["dynamic_axes"] or AUTO,
+    }
+    return twin, example if saved.inputs else {}
 
 
 def _default_example(

@@ -95,7 +95,8 @@ class Coverage:
     def __init__(self, model: nn.Module) -> None:
         self._model = model
         self._ran: dict[CodeType, dict[str, Any]] = {}
-        self._looked_up: set[str] = set()
+        self._looked_up: set[tuple[str, str]] = set()
+        """Files and names. Asking whose a file is would look up more, without end."""
         self._ignored: set[tuple[int, str]] = set()
         self.weight_reads = WeightReads(named_tensors(model))
 
@@ -106,8 +107,7 @@ class Coverage:
 
         def noting(lookup: Callable[..., Any]) -> Callable[..., Any]:
             def noted(owner: Any, name: str, /, *default: Any) -> Any:
-                if origin(sys._getframe(1).f_code.co_filename) != "runtime":
-                    self._looked_up.add(name)
+                self._looked_up.add((sys._getframe(1).f_code.co_filename, name))
                 return lookup(owner, name, *default)
 
             return noted
@@ -181,7 +181,7 @@ class Coverage:
                 reach.read_library_code(code)
         for code in self.user_code:
             reach.read_code(mentions(code))
-        for name in self._looked_up:
+        for name in (name for file, name in self._looked_up if origin(file) != "runtime"):
             reach.read_value(name)
         return reach
 

@@ -39,8 +39,8 @@ def load(workspace: Workspace, description: Description, config: JobConfig) -> R
             model, inputs = rebuilt.model, rebuilt.inputs
             trainer = replace(trainer, patches=rebuilt.patches, global_hooks=rebuilt.global_hooks)
         case Factory() as factory:
-            model = from_factory(factory, load_state_dict(folder / WEIGHTS), config)
             inputs = read_inputs(folder, description)
+            model = from_factory(factory, load_state_dict(folder / WEIGHTS), config, inputs)
         case Transformers() as named:
             model, warnings = from_transformers(named, load_state_dict(folder / WEIGHTS))
             inputs = read_inputs(folder, description)

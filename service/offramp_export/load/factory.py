@@ -11,7 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from offramp.snapshot.format.description import Factory
+from offramp.snapshot.format.description import Factory, Twin
+from offramp.snapshot.format.inputs import Inputs
+from offramp_export.load import twin
 from offramp_export.load.keys import (
     check_fit,
     other_shapes,
@@ -24,7 +26,9 @@ from offramp_export.workspace import JobConfig
 _NAME = re.compile(r"(\w+(?:\.\w+)*):([^\W_]\w*)")
 
 
-def from_factory(named: Factory, weights: Mapping[str, Any], config: JobConfig) -> nn.Module:
+def from_factory(
+    named: Factory, weights: Mapping[str, Any], config: JobConfig, inputs: Inputs
+) -> nn.Module:
     function = _resolve(named.factory, config)
     try:
         model = function(**named.arguments)
@@ -37,6 +41,9 @@ def from_factory(named: Factory, weights: Mapping[str, Any], config: JobConfig) 
             "bad_architecture", f"{named.factory} returns a {type(model).__name__}, not a module."
         )
     model = unwrapped(model)
+    if isinstance(named, Twin):
+        is_proved = inputs.expected_outputs is not None
+        weights = twin.bound(model, named.layers, weights, is_proved=is_proved)
     _load(model, weights, named.factory)
     return model
 

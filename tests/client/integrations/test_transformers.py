@@ -135,7 +135,8 @@ def test_the_best_model_that_the_trainer_ends_with_has_an_export(
     callback = ExportCallback(run=run_name, formats=(), **options)
     best = {"load_best_model_at_end": True, "metric_for_best_model": "score"}
     train(tmp_path, callback, scores=[0.9, 0.1, 0.5], num_train_epochs=3, **best)
-    succeeded(callback.jobs[-1])
+    for job in callback.jobs:
+        succeeded(job)
 
     statuses = [status for status in client.statuses(run_name) if status.artifacts]
     assert [status.step for status in statuses] == kept

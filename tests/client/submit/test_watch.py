@@ -196,3 +196,23 @@ def test_an_unchanged_sample_is_not_uploaded_again(exporter):
         received.append(status.uploaded_bytes)
 
     assert received[0] > batch.nbytes > 10 * received[1]
+
+
+class Tasks(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.heads = torch.nn.ModuleDict({"sentiment": tiny()})
+
+    def forward(self, batch):
+        return self.heads[batch["task"]](batch["x"]) * (batch["modality"] == "text")
+
+
+def test_settings_in_a_batch_travel_and_its_text_stays():
+    model, samples = Tasks().eval(), Samples("forward")
+    settings = {"task": "sentiment", "modality": "text"}
+    with Watch(model, samples):
+        model({"x": torch.ones(1, 4), "name": "Jane", "words": ["text"], **settings})
+
+    ((batch,), _) = samples.example()
+    assert {key: value for key, value in batch.items() if type(value) is str} == settings
+    assert type(batch["words"]) is not list

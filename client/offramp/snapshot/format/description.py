@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
@@ -94,7 +94,22 @@ class Transformers(
     config: dict[str, Any]
 
 
-Architecture = Captured | Factory | Transformers
+class Layer(Struct, frozen=True, omit_defaults=True):
+    """Of a model from another framework. Its tensors have PyTorch's names and layouts."""
+
+    path: str
+    kind: Literal["dense", "kernel", "transposed", "table", "norm"]
+    settings: dict[str, float | tuple[int, ...]] = {}
+    """Those that the file has, under the names of PyTorch's attributes."""
+
+
+class Twin(Factory, frozen=True, tag="twin"):
+    """A factory whose model takes the weights of these layers by their order, and not by name."""
+
+    layers: tuple[Layer, ...] = ()
+
+
+Architecture = Captured | Factory | Twin | Transformers
 
 
 class Placement(Struct, frozen=True, omit_defaults=True):

@@ -13,17 +13,18 @@ import onnx_ir as ir
 from offramp_export.model.signature import TensorSpec
 
 
-def looped(model: ir.Model, specs: Sequence[TensorSpec]) -> None:
-    """The inputs are the tokens, the mask, the positions, the cache and then the weights."""
+def looped(model: ir.Model, specs: Sequence[TensorSpec], leading: int) -> None:
+    """The inputs are the tokens, the mask, any positions, the cache and then the weights."""
     body, outside, inside = model.graph, ir.tape.Tape(), ir.tape.Tape()
     single, weights = body.inputs[: len(specs)], body.inputs[len(specs) :]
     logits, *present = body.outputs
     body.inputs.clear()
     body.outputs.clear()
-    tokens, mask, places, *past = whole = [
+    whole = [
         ir.Value(name=f"whole/{spec.name}", type=value.type, shape=ir.Shape(spec.shape))
         for spec, value in zip(specs, single, strict=True)
     ]
+    (tokens, mask, *places), past = whole[:leading], whole[leading:]
 
     def numbers(tape: ir.tape.Tape, *values: int) -> ir.Value:
         return tape.op("Constant", [], {"value_ints": values})
@@ -41,7 +42,7 @@ def looped(model: ir.Model, specs: Sequence[TensorSpec]) -> None:
         [
             (tokens, start, end, 1),
             (mask, numbers(inside, 0), inside.op("Add", [before, end]), 1),
-            (places, start, end, -1),
+            *((each, start, end, -1) for each in places),
         ],
         strict=False,
     ):
@@ -53,7 +54,7 @@ def looped(model: ir.Model, specs: Sequence[TensorSpec]) -> None:
     body.insert_before(body[0], inside.nodes)
     for value in present:
         value.shape = None  # It would contradict the shape of the first iteration's input.
-    body.inputs.extend([index, goes_on, *single[3:]])
+    body.inputs.extend([index, goes_on, *single[leading:]])
     body.outputs.extend([again, *present, logits])
 
     count = outside.op("Squeeze", [length])

@@ -61,8 +61,8 @@ def convert(step: Step, opset: int | None, *, upcast: bool, by_token: bool) -> t
     most = longest(step.model) or _MOST_CHECKED[TOTAL]
     turns = sorted(set(_turns(exported.assumptions(), signature.sizes_of(example), most)))
     model = without_weights(model, named_tensors(step))
-    if fixed:
-        looped(model, step.inputs)
+    if by_token and isinstance(step, Decoder):
+        looped(model, step.inputs, len(step.leading))
     # The axes get no checks in the graph: each would copy the cache at every step.
     return finish(model, Signature(tuple(step.inputs), {}), step.outputs, opset), turns
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from offramp_export.formats.generate.steps import Decoder, Step
 from offramp_export.formats.generate.trials import longest
-from offramp_export.runtimes.decoding import GRID
+from offramp_export.runtimes.decoding import GRID, PAST
 
 CONFIG, PROCESSOR = "genai_config.json", "genai_processor.json"
 WITH_PICTURES = ("gemma3", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "qwen3_5_moe")
@@ -68,7 +68,7 @@ def _decoder(decoder: Decoder) -> dict[str, Any] | None:
     """None unless it knows all that the cache holds, and each kind has one shape in all layers."""
     shapes: dict[str, set[Any]] = {}
     layers: dict[int, str] = {}
-    for spec in decoder.inputs[3:]:
+    for spec in decoder.layout.inputs(PAST):
         prefix, index, kind = (*spec.name.split("."), "", "")[:3]
         shapes.setdefault(kind := kind or prefix.removeprefix("past_"), set()).add(spec.shape)
         layers[int(index) if index.isdecimal() else -1] = kind
@@ -77,7 +77,7 @@ def _decoder(decoder: Decoder) -> dict[str, Any] | None:
     if shapes["key"] != shapes["value"]:
         return None
     config, ((_, heads, _, head_size),) = decoder.model.config.get_text_config(), shapes["key"]
-    graph, embeddings = _graph(decoder, 3, 1), decoder.inputs[0].shape[2:]
+    graph, embeddings = _graph(decoder, len(decoder.leading), 1), decoder.inputs[0].shape[2:]
     for kind in shapes:
         is_pair = kind in _KINDS[0]
         past, present = ("_key_values.%d.", ".%d.") if is_pair else ("_", "_")

@@ -32,7 +32,6 @@ from offramp_export.runtimes.decoding import (
     LENGTH,
     MERGER,
     PATCHES,
-    has_grid_positions,
 )
 
 _IN_TRANSFORMERS_JS = {("qwen2_vl", GRID): "grid_thw"}
@@ -183,8 +182,6 @@ class EmbeddedDecoder(Decoder):
     def __init__(self, model: Any, learned: Learned, channels: _Channels) -> None:
         super().__init__(model, learned)
         self._channels, self.inputs[0] = channels, channels.spec("inputs_embeds", BATCH, LENGTH)
-        if has_grid_positions(model):
-            self.inputs[2] = TensorSpec("position_ids", torch.int64, (3, BATCH, LENGTH))
 
     def compute(self, given: Mapping[str, Tensor]) -> Tensors:
         channels, embeddings, types = self._channels, given["inputs_embeds"], {}

@@ -27,6 +27,8 @@ from offramp_export.runtimes.decoding import (
     PAST_SOURCE,
     SOURCE,
     TOTAL,
+    has_grid_positions,
+    positions,
 )
 
 TRACED = {BATCH: 2, LENGTH: 3, PAST: 5, TOTAL: 8, SOURCE: 11, PAST_SOURCE: 4, FEATURES: 6}
@@ -75,12 +77,14 @@ class Decoder(Step):
         super().__init__(model, learned)
         results = [model(input_ids=prompts.tokens(model, *n), use_cache=True) for n in caches.SIZES]
         self.layout = Layout(model, *map(cache_in, results))
-        self.inputs = [
-            ids("input_ids", LENGTH),
-            ids("attention_mask", TOTAL),
-            ids("position_ids", LENGTH),
-            *self.layout.inputs(PAST),
-        ]
+        self.leading = [ids("input_ids", LENGTH), ids("attention_mask", TOTAL)]
+        """The inputs before the cache."""
+        # Runtimes disagree on the positions of a text model that was cut out of one for pictures.
+        if has_grid_positions(model):
+            self.leading.append(TensorSpec("position_ids", torch.int64, (3, BATCH, LENGTH)))
+        elif not any(hasattr(module, "mrope_section") for module in model.modules()):
+            self.leading.append(ids("position_ids", LENGTH))
+        self.inputs = [*self.leading, *self.layout.inputs(PAST)]
         self.outputs = [_logits(results[0]), *self.layout.outputs(TOTAL)]
 
     @property
@@ -97,16 +101,19 @@ class Decoder(Step):
         return self.decode(given, input_ids=given["input_ids"])
 
     def decode(self, given: Mapping[str, Tensor], **tokens: Tensor) -> Tensors:
-        count, places = self.learned.in_decoder, given["position_ids"]
+        count, length = self.learned.in_decoder, given[self.inputs[0].name].shape[1]
+        places = given.get("position_ids", positions(given["attention_mask"])[:, -length:])
         mask = longer(given["attention_mask"], count)
-        past = self.learned.before({spec.name: given[spec.name] for spec in self.inputs[3:]})
-        cache = self.layout.filled(past, mask.shape[1] - places.shape[-1])
+        past = self.learned.before(
+            {spec.name: given[spec.name] for spec in self.layout.inputs(PAST)}
+        )
+        cache = self.layout.filled(past, mask.shape[1] - length)
         places = places + count if count else places
-        mask = mask if self.layout.grows else mask[:, -places.shape[-1] :]
+        mask = mask if self.layout.grows else mask[:, -length:]
         logits = self.with_cache(cache, **tokens, attention_mask=mask, position_ids=places).logits
         present = self.learned.after(self.layout.tensors(cache))
-        if statically_known_true(places.shape[-1] == 1):  # A step of one token expects no padding.
-            for name in (spec.name for spec in self.inputs[3:] if PAST not in spec.shape):
+        if statically_known_true(length == 1):  # A step of one token expects no padding.
+            for name in (spec.name for spec in self.layout.inputs(PAST) if PAST not in spec.shape):
                 is_real = mask[:, -1].view(-1, *[1] * (past[name].dim() - 1)) != 0
                 present[name] = torch.where(is_real, present[name], past[name])
         return logits, *present.values()
@@ -157,7 +164,10 @@ class CrossDecoder(Step):
         small, large = map(cache_in, results)
         self._own, self._cross = (
             Layout(model, getattr(small, name, None), getattr(large, name, None), side)
-            for name, side in (("self_attention_cache", "decoder."), ("cross_attention_cache", "encoder."))
+            for name, side in (
+                ("self_attention_cache", "decoder."),
+                ("cross_attention_cache", "encoder."),
+            )
         )
         masked = _MASKED if learned.in_encoder else SOURCE
         self.inputs = [
