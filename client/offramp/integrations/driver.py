@@ -293,6 +293,7 @@ class Driver:
         is_due = not (stays and progress.step in self._scored)
         if from_rank_zero(is_due) if self._sharded or self._raise_on_error else is_due:
             self.source.after_step()
+            self.exporter._local.launch.go_back(progress.step)
             self._export(progress, is_judged=False)
 
     def end(self) -> None:

@@ -161,6 +161,10 @@ class Launch:
         """Become another launch, which starts from the weights of this step."""
         self._id, self._first_step, self._last_step = uuid.uuid4().hex[:16], step, step
 
+    def go_back(self, step: int) -> None:
+        """Stay this launch, though the next submission has the weights of that earlier step."""
+        self._last_step = step
+
     def _reach(self, step: int) -> None:
         if self._first_step is None or self._last_step is None:
             self._first_step = step
