@@ -23,7 +23,7 @@ from offramp_export.plan import choices, families
 from offramp_export.plan.part import Part, plan
 from offramp_export.plan.probing import probe
 from offramp_export.prepare.inference import inference
-from offramp_export.prepare.preparation import IN_ONNX, prepare
+from offramp_export.prepare.preparation import IN_ONNX, Preparation, prepare
 from offramp_export.progress import Progress, log
 from offramp_export.refusal import Refusal, in_part
 from offramp_export.request import Request
@@ -54,14 +54,21 @@ def export(request: Request, folder: Path, progress: Progress) -> Manifest:
         parts = families.parts(request, preparation, called)
         bundles = [_convert(part, folder, progress) for part in parts]
         manifest = _verified(manifest, bundles, agreements)
-        configs = preparation.configs.write(folder, manifest.artifacts, request.users_files)
-        manifest = replace(manifest, configs=configs)
+        manifest = _with_configs(manifest, preparation, request, folder)
 
-        if defaulted := [each for each in bundles if each.part.request.options.formats is None]:
-            progress.reached(manifest)
-            small = (each for each in defaulted if not is_large(each.part.prepared.method.model))
-            optional = [search_optional(each, "torchscript") for each in small]
-            manifest = _verified(manifest, optional, agreements)
+        # What follows was not asked for, so the job succeeds without it.
+        progress.reached(manifest)
+        try:
+            towers = [_convert(part, folder, progress) for part in families.towers(parts[0])]
+            manifest = _verified(manifest, towers, agreements)
+            progress.reached(manifest := _with_configs(manifest, preparation, request, folder))
+        except Refusal as refusal:
+            warning = f"The files for each tower were left out. {refusal.message}"
+            manifest = replace(manifest, warnings=(*manifest.warnings, warning))
+        defaulted = (each for each in bundles if each.part.request.options.formats is None)
+        small = (each for each in defaulted if not is_large(each.part.prepared.method.model))
+        optional = [search_optional(each, "torchscript") for each in small]
+        manifest = _verified(manifest, optional, agreements)
     for warning in manifest.warnings:
         log(f"Warning: {warning}")
     return manifest
@@ -108,3 +115,10 @@ def _verified(
         for graph in bundle.graphs:
             store.save(bundle.part.request.new_graphs, graph)
     return manifest
+
+
+def _with_configs(
+    manifest: Manifest, preparation: Preparation, request: Request, folder: Path
+) -> Manifest:
+    written = preparation.configs.write(folder, manifest.artifacts, request.users_files)
+    return replace(manifest, configs=written)

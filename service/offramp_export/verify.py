@@ -7,11 +7,12 @@ and one that contradicts the files fails the job.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
+import torch
 from msgspec.structs import replace
 from torch import Tensor
 
@@ -107,30 +108,52 @@ def together(
     runners = {name: each.format.load_published() for name, (_, each) in made.items()}
     used: set[str] = set()
 
-    def answer(name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def answer(
+        name: str, spoiled: str, function: Callable[..., Any], args: Any, kwargs: Any
+    ) -> Any:
         part, format = made[name][0], made[name][1].format
         inputs = part.interface.tensors_of(Call(name, RecordedCall((args, kwargs))))
         result = function(*args, **kwargs)  # For its form, and the outputs that the files lack.
         if inputs is None or format.misfit(inputs):
             return result
         used.add(name)
-        outputs = dict(zip(part.first.steps.values(), runners[name](inputs), strict=True))
+        answers = [_spoiled(each) if name == spoiled else each for each in runners[name](inputs)]
+        outputs = dict(zip(part.first.steps.values(), answers, strict=True))
         paths = (steps for steps, leaf in leaves(result) if isinstance(leaf, Tensor))
         return map_tensors(result, lambda tensor: outputs.get(next(paths), tensor))
 
-    entries, proved = [], set()
-    for call in (each for each in whole.calls if each.name in expected):
-        used.clear()
+    def run(call: PlannedCall, spoiled: str = "") -> Outputs:
         with ExitStack() as stack:
             for name, (part, _) in made.items():
-                stack.enter_context(intercepted(part.prepared.method, partial(answer, name)))
-            outputs = whole.prepared.method.outputs(call.call.arguments)
-        if used:
-            format, note = made[min(used)][1].format, f"Through the parts {some(sorted(used))}."
-            entry = _against_trainer(format, call, outputs, expected[call.name])
-            entries.append(replace(entry, note=note))
-            proved |= used
+                around = partial(answer, name, spoiled)
+                stack.enter_context(intercepted(part.prepared.method, around))
+            return whole.prepared.method.outputs(call.call.arguments)
+
+    def matters(name: str, call: PlannedCall) -> bool:
+        """The model may call a part, and then make nothing of its result."""
+        with suppress(Exception):
+            outputs = run(call, spoiled=name)
+            return not all(
+                each.matches(outputs, whole.first.tolerance) for each in expected[call.name]
+            )
+        return True
+
+    entries, proved = [], set[str]()
+    for call in (each for each in whole.calls if each.name in expected):
+        used.clear()
+        outputs, names = run(call), sorted(used)
+        if names:
+            entry = _against_trainer(made[names[0]][1].format, call, outputs, expected[call.name])
+            entries.append(replace(entry, note=f"Through the parts {some(names)}."))
+            proved |= {name for name in names if name not in proved and matters(name, call)}
     return entries, proved
+
+
+def _spoiled(tensor: Tensor) -> Tensor:
+    if not tensor.is_floating_point():
+        return tensor.logical_not().to(tensor.dtype)
+    noise = torch.randn(tensor.shape, generator=torch.Generator().manual_seed(0))
+    return tensor + noise.to(tensor.dtype) * (tensor.abs() + 1)
 
 
 def _against_trainer(

@@ -1,6 +1,7 @@
 """One job of several methods or submodules, each with its own calls, axes and proof."""
 
 import onnxruntime
+import peft
 import pytest
 import torch
 import transformers
@@ -188,3 +189,31 @@ def test_a_model_with_two_towers_gets_a_file_for_each(apart, tmp_path, kind, out
         expected = getattr(model, f"get_{side}_features")(**inputs).pooler_output
         ours = run(outcome, f"onnx/{file}.onnx", **inputs)
         torch.testing.assert_close(ours, {output.format(side): expected}, atol=1e-4, rtol=1e-4)
+
+
+class Wasteful(Towers):
+    def forward(self, pixels, ids):
+        self.text(ids)
+        return self.encode_image(pixels)
+
+
+def test_a_part_whose_result_the_whole_discards_is_not_called_proved(apart, tmp_path):
+    outcome = apart.export_once_run(tmp_path, Wasteful(), *batch(), parts=BOTH)
+
+    assert [part["proof"] for part in outcome.details["parts"].values()] == ["trainer", "rebuild"]
+
+
+def test_the_wholes_expected_outputs_count_though_each_part_has_an_example(apart, tmp_path):
+    given = {"parts": {"a": Part("image", batch()[0])}, "expected_outputs": torch.ones(3, 4)}
+
+    assert apart.export_once_run(tmp_path, Towers(), *batch(), **given).code == "unexpected_outputs"
+
+
+def test_a_path_means_the_same_module_after_merging(apart, tmp_path):
+    config = peft.LoraConfig(target_modules=["image"], init_lora_weights=False)
+    model = peft.get_peft_model(nn.Sequential(nn.ModuleDict({"in": Towers()})), config).eval()
+    given = {"a": Part("base_model.model.0.in.encode_image", pixels := batch()[0])}
+    outcome = apart.export_once_run(tmp_path, model, parts=given, merge_lora=True)
+
+    (ours,) = run(outcome, "a/model.onnx", pixels=pixels).values()
+    torch.testing.assert_close(ours, model.base_model.model[0]["in"].encode_image(pixels))

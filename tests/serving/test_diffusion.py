@@ -118,10 +118,14 @@ def test_a_pipeline_with_lora_draws_alike_at_other_sizes(build, exporter, fetch,
     denoiser = pipeline.components.get("unet") or pipeline.transformer
     denoiser.add_adapter(peft.LoraConfig(target_modules=["to_q", "to_v"], init_lora_weights=False))
     denoiser.eval(), pipeline.vae.eval()
-    with exporter.watch(pipeline):
-        pipeline(**CALLS[0])
+    if build is extra_large:
+        with exporter.watch(pipeline):
+            pipeline(**CALLS[0], generator=torch.manual_seed(0))
+    steps = pipeline.scheduler.timesteps.clone()
+    job = exporter.submit(pipeline, formats=["onnx"])
 
-    assert_draws_alike(fetch(job := exporter.submit(pipeline, formats=["onnx"])), pipeline, answer)
+    assert pipeline.scheduler.timesteps.equal(steps)
+    assert_draws_alike(fetch(job), pipeline, answer)
     assert job.status().proof == "trainer"
 
 

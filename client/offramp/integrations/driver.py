@@ -201,10 +201,11 @@ class Driver:
         self._scored: dict[int, bool] = {}
         """For each step that has been exported, whether that was with the monitored metric."""
         watched = self.exporter._local.watched
+        unwritten = {name: part for name, part in named.items() if not part.has_example}
         self._source = Source(
             model,
             lambda module: watched.of(module, options.method),
-            families.samples_of(model, named, watched),
+            families.samples_of(model, unwritten, watched) if named else None,
             example=None if example is None else arguments.parse_call(self._example, None),
             converts=converts,
             runs_example=self._run_example and (self._sharded or self.exporter.is_rank_zero),
@@ -289,6 +290,8 @@ class Driver:
         """
         policy, (last, _) = self.exporter._policy, self._exported or (None, None)
         stays = progress.step == last or not (policy.keep_last or policy.keep_best)
+        # The trainer's best is only the best that it has saved.
+        is_best &= progress.metrics.get(self.monitor or "") == self.exporter.best_score
         stays |= bool(is_best and policy.keep_best and self._scored.get(progress.step))
         is_due = not (stays and progress.step in self._scored)
         if from_rank_zero(is_due) if self._sharded or self._raise_on_error else is_due:

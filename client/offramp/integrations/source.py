@@ -34,7 +34,7 @@ class Source:
         self,
         root: nn.Module,
         samples_of: Callable[[nn.Module], Samples],
-        parts: Sequence[Samples],
+        parts: Sequence[Samples] | None,
         *,
         example: Call | None,
         converts: bool,
@@ -43,6 +43,7 @@ class Source:
         may_choose_child: bool,
         labels: Collection[str],
     ) -> None:
+        """`parts` are those that have no example. It is None if the model is exported whole."""
         self.weights = ValidatedWeights(root)
         self.is_validating = False
         self._root = root
@@ -66,11 +67,12 @@ class Source:
         self._observer.add(root, samples_of(root).method)
         for child in self._children:
             self._observer.add(child)
-        self._parts = {each: Observer(partial(self._before_part, each)) for each in parts}
+        self._has_parts = parts is not None
+        self._parts = {each: Observer(partial(self._before_part, each)) for each in parts or ()}
         self._validated: set[Samples] = set()
         self._fresh: set[Samples] = set()
         """The parts that this validation has called."""
-        for samples, observer in self._parts.items():
+        for samples, observer in self._parts.items() if self._records else ():
             observer.sees_training = True
             observer.add(root, samples.method)
 
@@ -86,11 +88,13 @@ class Source:
 
     @property
     def has_inputs(self) -> bool:
-        return any(self._parts) if self._parts else not self._records or bool(self._called)
+        if not self._records or (self._has_parts and not self._parts):
+            return True
+        return any(self._parts) if self._has_parts else bool(self._called)
 
     def model(self) -> nn.Module:
         """The module to export. Raises if the calls that were seen do not single one out."""
-        if not self._records or self._parts or self._root in self._called:
+        if not self._records or self._has_parts or self._root in self._called:
             return self._root
         name = type(wrappers.inner_module(self._root)).__name__
         called = [self._children[child] for child in self._called]
@@ -130,7 +134,7 @@ class Source:
         for samples in self._parts if self._runs_example and not self._is_sharded else ():
             if samples and samples not in self._fresh:
                 run_example(model, samples, None, alone=True)  # `submit` says why, if it fails.
-        if self._parts and (all(self._parts) or not (self._example or self._samples_of(model))):
+        if self._has_parts and (all(self._parts) or not (self._example or self._samples_of(model))):
             return
         # Only the root of a sharded model, or a unit of it, can be called by itself.
         has_result = self._has_result and (not self._records or self._samples_of(model).has_outputs)

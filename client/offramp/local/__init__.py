@@ -20,23 +20,14 @@ from offramp.config import names
 from offramp.errors import ExportFailed, UsageError
 from offramp.local import process
 from offramp.remote.status import Artifact, JobError, JobState, JobStatus
-from offramp.snapshot import take as take
 from offramp.snapshot.format.description import (
     FILES,
     WEIGHTS,
     Description,
     Factory,
 )
-from offramp.snapshot.format.description import Captured as Captured
-from offramp.snapshot.format.description import Lineage as Lineage
-from offramp.snapshot.in_place import InPlace as InPlace
-from offramp.snapshot.weights.inventory import Inventory as Inventory
 from offramp.submit import arguments, once
 from offramp.submit.arguments import ExportOptions
-from offramp.submit.evidence import Called as Called
-from offramp.submit.evidence import Evidence as Evidence
-from offramp.submit.files import Files as Files
-from offramp.submit.watching import Watched as Watched
 from offramp.transport import folders
 from offramp_export import manifest
 from offramp_export.workspace import JobConfig, Report, Workspace

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from offramp.snapshot.format.inputs import Call
 from offramp.snapshot.nesting import dotted, leaves
+from offramp.snapshot.origin import package_of
 from offramp.snapshot.prompts import pretrained
 from offramp.snapshot.signatures import signature_of
 
@@ -44,7 +45,17 @@ def suspected(
 def for_logits(model: nn.Module, method: str, call: Call, result: Any) -> Call | None:
     """The plain call, if a trainer had a language model skip its logits and compute a loss."""
     found = pretrained(model) if method == "forward" and isinstance(result, Mapping) else None
-    if found is None or not found.can_generate() or result.get("logits") is not None:
+    if (
+        found is None
+        or package_of(type(found).forward) != "transformers"
+        or "labels" not in call[1]
+    ):
+        return None
+    if (
+        result.get("logits") is not None
+        or not found.can_generate()
+        or not found.get_output_embeddings()
+    ):
         return None
     own = signature_of(type(found).forward).parameters.keys() - {"labels", "logits_to_keep"}
     kept = {name: value for name, value in call[1].items() if name in own}

@@ -7,6 +7,7 @@ point at. A library's must be installed on the worker.
 from __future__ import annotations
 
 import functools
+import json
 import sys
 import sysconfig
 from collections.abc import Mapping
@@ -15,6 +16,7 @@ from importlib.machinery import EXTENSION_SUFFIXES
 from importlib.util import find_spec
 from pathlib import Path, PurePath
 from typing import Any, Literal
+from urllib.parse import unquote, urlsplit
 
 Origin = Literal["user", "library", "runtime"]
 
@@ -62,9 +64,17 @@ def _recorded_in(folder: Path) -> frozenset[str]:
 
 
 @functools.cache
-def _clones() -> list[str]:
-    specs = filter(None, map(find_spec, filter(_distribution_version, _TOO_LARGE_TO_TRAVEL)))
-    return [folder for spec in specs for folder in spec.submodule_search_locations or ()]
+def _clones() -> list[Path]:
+    found = (each for name in _TOO_LARGE_TO_TRAVEL for each in metadata.distributions(name=name))
+    origins = (json.loads(each.read_text("direct_url.json") or "{}") for each in found)
+    urls = (each["url"] for each in origins if each.get("dir_info", {}).get("editable"))
+    roots = [Path(unquote(urlsplit(url).path)) for url in urls]
+    return [
+        root / inner / name
+        for root in roots
+        for inner in ("", "src")
+        for name in _TOO_LARGE_TO_TRAVEL
+    ]
 
 
 def is_user_file(path: str) -> bool:

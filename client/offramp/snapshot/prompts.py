@@ -147,16 +147,13 @@ def texts_and_pictures(
     text, vision = (config.get(f"{side}_config") or {} for side in ("text", "vision"))
     if not (text and vision and isinstance(side := vision.get("image_size", 224), int)):
         return None
-    chance = torch.Generator().manual_seed(0)
+    chance, words = torch.Generator().manual_seed(0), text.get("vocab_size", 50)
     length = min(text.get("max_position_embeddings") or 7, 7)
-    ids = torch.randint(
-        _FIRST_ORDINARY_TOKEN, text.get("vocab_size", 50), (3, length), generator=chance
-    )
-    masks = (
-        {"attention_mask": torch.ones_like(ids)} if not names or "attention_mask" in names else {}
-    )
-    return {
-        "input_ids": ids,
-        **masks,
-        "pixel_values": torch.randn(2, 3, side, side, generator=chance),
-    }
+    ids = torch.randint(_FIRST_ORDINARY_TOKEN, words - 1, (3, length), generator=chance)
+    # It may pool at the end token, which is the last of its words unless the config has another.
+    ends, end = torch.tensor([[length - 1], [length - 2], [length // 2]]), text.get("eos_token_id")
+    last = end if isinstance(end, int) and _FIRST_ORDINARY_TOKEN <= end < words else words - 1
+    call = {"input_ids": ids.masked_fill(torch.arange(length) >= ends, last)}
+    if not names or "attention_mask" in names:
+        call["attention_mask"] = (torch.arange(length) <= ends).long()
+    return call | {"pixel_values": torch.randn(2, 3, side, side, generator=chance)}

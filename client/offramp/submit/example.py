@@ -47,22 +47,20 @@ def run_example(
     `weights` stand in for the model's own, by key. Returns why there is no result, if so.
     """
     call, samples.of_example = written or samples.example(), None
-    owner, name = wrappers.located(model, samples.method)
-    generator = (
-        prompts.pretrained(wrappers.inner_module(owner)) if alone and name == "forward" else None
-    )
-    if call is None and not (generator and generator.can_generate()):
-        return "no call has been recorded"
     try:
-        with undisturbed(Inventory.of(model), weights or {}), ExitStack() as guards:
-            if alone and dist.is_available() and dist.is_initialized():
-                guards.enter_context(_no_collectives())
-            call = call or ((), prompts.made_up_call(generator))
+        owner, name = wrappers.located(model, samples.method)
+        inner = wrappers.inner_module(owner)
+        found = prompts.pretrained(inner) if alone and name == "forward" else None
+        if call is None and not (found and found.can_generate()):
+            return "no call has been recorded"
+        with (
+            undisturbed(Inventory.of(model), weights or {}),
+            no_collectives() if alone else nullcontext(),
+        ):
+            call = call or ((), prompts.made_up_call(found))
             result = _record(model, samples, call, is_written=written is not None, alone=alone)
             if result.is_only_loss:
-                call = labels.removed(
-                    wrappers.inner_module(owner), name, call, result.sample.labels
-                )
+                call = labels.removed(inner, name, call, result.sample.labels)
                 result = _record(model, samples, call, is_written=False, alone=alone)
     except Exception as error:
         return f"running the example raised {error!r}"
@@ -174,7 +172,10 @@ def _buffers_kept(module: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def _no_collectives() -> Iterator[None]:
+def no_collectives() -> Iterator[None]:
+    if not (dist.is_available() and dist.is_initialized()):
+        yield
+        return
     refusal = RuntimeError("The model makes a process group, and only one rank runs it.")
     with (
         mock.patch.object(dist.distributed_c10d, "_new_group_with_tag", side_effect=refusal),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import json
 import weakref
 from collections.abc import Mapping
@@ -20,7 +21,7 @@ from offramp.snapshot.weights.inventory import Inventory
 from offramp.snapshot.weights.wrappers import inner_module
 from offramp.submit import arguments
 from offramp.submit.arguments import ExportOptions
-from offramp.submit.example import undisturbed
+from offramp.submit.example import no_collectives, undisturbed
 from offramp.submit.parts import Part
 from offramp.submit.watching import Samples, Watch, Watched
 
@@ -72,8 +73,9 @@ def parts_of(pipeline: Any) -> dict[str, Part]:
 
 def samples_of(model: Any, parts: Mapping[str, Part], watched: Watched) -> list[Samples]:
     found = {part.method: watched.of(module_of(model), part.method) for part in parts.values()}
-    for name in found.keys() & _DENOISERS if is_pipeline(model) else ():
-        found[name].adapt = _with_real_timestep
+    adapters = dict.fromkeys(_DENOISERS, _with_real_timestep) | {"vae.decode": _without_generator}
+    for name in found.keys() & adapters if is_pipeline(model) else ():
+        found[name].adapt = adapters[name]
     return list(found.values())
 
 
@@ -124,12 +126,22 @@ def _with_real_timestep(call: Call) -> Call:
     return (*args[:1], *map(real, args[1:2]), *args[2:]), kwargs
 
 
+def _without_generator(call: Call) -> Call:
+    return call[0], {name: value for name, value in call[1].items() if name != "generator"}
+
+
 def _recorded_parts(pipeline: Any, call: Call, watched: Watched) -> dict[str, Part]:
     """Those that the pipeline calls. If some have no recorded call, it runs for two steps."""
     module, parts = module_of(pipeline), parts_of(pipeline)
     samples = dict(zip(parts, samples_of(pipeline, parts, watched), strict=True))
     if not all(samples[name] for name in parts.keys() - _SELDOM_CALLED):
         _run(pipeline, call, list(samples.values()))
+    for name in (name for name in parts if not (samples[name] or name in _SELDOM_CALLED)):
+        raise UsageError(
+            f"No call of the pipeline's {name} was recorded, because "
+            f"{samples[name].problem or 'the pipeline made none'}. Pass a call that uses it, or "
+            "name the parts with `parts=`."
+        )
     if "vae_encoder" in parts and not samples["vae_encoder"]:
         with _recording(module, [samples["vae_encoder"]]):
             for latents in samples["vae_decoder"].first_inputs():
@@ -142,9 +154,11 @@ def _run(pipeline: Any, call: Call, samples: list[Samples]) -> None:
     wanted = {"num_inference_steps": 2, "output_type": "pt"}
     wanted |= {} if call[0] or "prompt_embeds" in call[1] else {"prompt": _TEXTS[0]}
     kwargs = {name: value for name, value in wanted.items() if name in parameters} | call[1]
+    apart = copy.copy(pipeline)  # A call changes it, and its scheduler, which training may share.
+    vars(apart)["scheduler"] = copy.deepcopy(getattr(pipeline, "scheduler", None))
     try:
         with _recording(module_of(pipeline), samples), redirect_stderr(StringIO()):
-            pipeline(*call[0], **kwargs)
+            apart(*call[0], **kwargs)
     except Exception as error:
         raise UsageError(
             f"To find its parts, the pipeline was called with {', '.join(kwargs)}, and it raised "
@@ -156,6 +170,7 @@ def _run(pipeline: Any, call: Call, samples: list[Samples]) -> None:
 def _recording(module: nn.Module, samples: list[Samples]) -> ExitStack:
     stack = ExitStack()
     stack.enter_context(undisturbed(Inventory.of(module), {}))
+    stack.enter_context(no_collectives())
     stack.enter_context(Watch(module, *(each for each in samples if not each.is_watched)))
     return stack
 

@@ -51,6 +51,10 @@ class Part:
     check_inputs: Iterable[Any] | None = None
     expected_outputs: Any = None
 
+    @property
+    def has_example(self) -> bool:
+        return any(arguments.parse_call(self.args, self.kwargs))
+
 
 def checked(given: Any, model: nn.Module | None = None) -> dict[str, Part]:
     """With a model, each must be one of its methods or submodules."""
@@ -103,10 +107,9 @@ def parse(
         options, samples = arguments.parse_options(merged), watched.find(model, part.method)
         if options.formats == ():
             raise UsageError(f"The part {name!r} has no formats. Leave it out.")
-        is_written = any(arguments.parse_call(*example))
-        if is_written and any(each.samples is samples for each in own.values()):
+        if part.has_example and any(each.samples is samples for each in own.values()):
             samples = None  # Two examples of one method each need a place for their result.
-        if is_written or samples or GENERATE in (options.formats or ()):
+        if part.has_example or samples or GENERATE in (options.formats or ()):
             request, own[name] = _parse(model, *example, merged, samples)
             options, written = request.options, request.inputs
             inputs[name] = replace(written, prepare=None, accept_reduced=None)
@@ -118,9 +121,10 @@ def parse(
                 options = structs.replace(options, dynamic_axes=AUTO)
         options_of[name] = structs.replace(options, folder=name)
 
-    if inside:
+    has_example = any(arguments.parse_call(args, kwargs))
+    if inside or has_example or any(given.get(key) is not None for key in _OF_CALLS[1:]):
         samples = watched.find(model, given.get("method") or "forward")
-        if not (samples or any(arguments.parse_call(args, kwargs))):
+        if inside and not (samples or has_example):
             raise UsageError(
                 f"The part {inside[0]!r} has no example, and none of its calls has been recorded. "
                 "Call exporter.watch(model, parts=...) before validating, or give it one with "

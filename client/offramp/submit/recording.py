@@ -228,7 +228,7 @@ def without_text(call: Call, model: nn.Module) -> Call:
 
 
 def _has_word(model: nn.Module, word: str) -> bool:
-    return any(
+    return word.isidentifier() and any(
         any(word in names_in(cls) for cls in type(module).__mro__[:-2])
         or any(type(each) is dict and word in each for each in vars(module).values())
         for module in model.modules()

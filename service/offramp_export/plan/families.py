@@ -15,6 +15,7 @@ from msgspec import structs
 from torch.nn.functional import normalize
 
 from offramp.snapshot import prompts
+from offramp.snapshot.format.inputs import Inputs
 from offramp.snapshot.options import AUTO, GENERATE, Options
 from offramp_export.model.flat import Method
 from offramp_export.plan import inside
@@ -60,20 +61,14 @@ def _of_encoder(prepared: Prepared) -> dict[str, str]:
 
 
 def parts(request: Request, preparation: Preparation, called: Sequence[Part]) -> list[Part]:
-    own = {part.name: part for part in called}
-    if not request.options.parts:
-        return [own[""], *_towers(own[""])]
-    upcast = called[0].prepared.method.upcast
-    return [
-        own.get(each.part)
-        or inside.part(
-            each, Method.at(preparation.model, each.options.method, upcast=upcast), own[""]
-        )
-        for each in request.split()[1:]
-    ]
+    """Those that must become files, in the user's order."""
+    found = {part.name: part for part in called}
+    for each in preparation.uncalled:
+        found[each.request.part] = inside.part(each.request, each.method, found[""])
+    return [found[name] for name in request.options.parts or [""]]
 
 
-def _towers(whole: Part) -> Iterator[Part]:
+def towers(whole: Part) -> Iterator[Part]:
     """The two encoders of a model that compares texts with pictures, as CLIP does."""
     request, model = whole.request, prompts.pretrained(whole.prepared.method.model)
     formats = tuple(filter(IN_ONNX.fullmatch, request.options.formats or ["onnx"]))
@@ -86,12 +81,16 @@ def _towers(whole: Part) -> Iterator[Part]:
         is_projected = any(name.endswith("_projection") for name in model._modules)
         options = structs.replace(
             Options(formats, AUTO, path),
-            **{name: getattr(request.options, name) for name in ("opset", "atol", "rtol")},
+            **{
+                name: getattr(request.options, name)
+                for name in ("opset", "atol", "rtol", "accept_branches")
+            },
             outputs=("pooler_output",),
             output_names=(f"{side}_embeds" if is_projected else "pooler_output",),
             hub_name=f"onnx/{_TOWERS[side]}",
         )
-        yield inside.part(request.for_part(_TOWERS[side], options), method, whole)
+        own = replace(request.for_part(_TOWERS[side], options), inputs=Inputs())
+        yield inside.part(own, method, whole)
 
 
 def _tower(side: str, model: Any, whole: Part) -> tuple[str, Method] | None:

@@ -56,11 +56,12 @@ def _plan(prepared: Prepared, whole: Part | None) -> Part:
     first = first_call(flat, options, prepared.request.inputs.accept_reduced)
     planned = [interface.planned(call, first) for call in calls]
     prepared.check(planned[0].outputs, first.tolerance)
+    own = interface.example.arguments | calls[0].arguments[1]
     constants = {
         name: repr(value)[:80]
         for name, value in interface.example.constants().items()
-        # What lies inside a recorded batch is the user's data.
-        if calls[0].is_written or name in interface.example.arguments | calls[0].arguments[1]
+        # What lies inside a recorded batch is the user's data, but for the words that travel.
+        if calls[0].is_written or name in own or type(value) is str
     }
     samples = list(filter(None, map(interface.tensors_of, prepared.whole_calls)))
     warnings = [*first.warnings, *(each.warning for each in planned if each.warning)]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -69,9 +69,9 @@ class Prepared:
 
 @dataclass(frozen=True)
 class Preparation:
-    model: nn.Module
     called: Sequence[Prepared]
     """Those that have calls of their own."""
+    uncalled: Sequence[Prepared]
     configs: configs.Configs
 
 
@@ -82,7 +82,7 @@ def prepare(request: Request) -> Preparation:
     formats = {name for each in requests[has_parts:] for name in each.options.formats or ["onnx"]}
     given = ((each, calls.of(each)) for each in requests)
     called = [
-        Prepared(each, Method.at(model, each.options.method), found)
+        Prepared(each, _before_users_prepare(model, each), found)
         for each, found in given
         if found or _generates(each) or not has_parts
     ]
@@ -113,9 +113,26 @@ def prepare(request: Request) -> Preparation:
     for index, each in enumerate(called if needed else ()):
         with suppress(Exception):  # If the prepared model fails too, that is reported.
             called[index] = replace(each, outputs_before=_example_outputs(each))
+    names, first = {each.request.part for each in called}, called[0]
+    others = (
+        replace(first, request=each, calls=()) for each in requests[1:] if each.part not in names
+    )
+    uncalled = _in(model, list(others))
     for step in needed.values():
         model = step(model)
-    return Preparation(model, _in(model, called), brought)
+    # Once a wrapper is gone, the path of a module inside it may mean another.
+    kept = set(model.modules())
+    called, uncalled = (
+        [each if each.method.model in kept else _in(model, [each])[0] for each in group]
+        for group in (called, uncalled)
+    )
+    return Preparation(called, uncalled, brought)
+
+
+def _before_users_prepare(model: nn.Module, request: Request) -> Method:
+    with suppress(Refusal) if request.inputs.prepare else nullcontext():
+        return Method.at(model, request.options.method)
+    return Method(model, request.options.method)  # `prepare` may supply it.
 
 
 def _generates(request: Request) -> bool:

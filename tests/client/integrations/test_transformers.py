@@ -1,3 +1,4 @@
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -182,3 +183,14 @@ def test_the_callback_takes_parts(run_name, tmp_path):
     status = succeeded(callback.jobs[1]).status()
     assert (status.proof, status.graph_reused) == ("trainer", True)
     assert {"a/model.onnx", "b/model.onnx"} < status.artifacts.keys()
+
+
+def test_with_an_example_no_batch_of_a_part_is_recorded(run_name, tmp_path):
+    example = {"x": torch.zeros(1, 4)}
+    callback = ExportCallback(
+        run=run_name, example_inputs=example, formats=["onnx"], parts={"a": "net"}
+    )
+    train(tmp_path, callback, num_train_epochs=1)
+
+    manifest = json.loads(succeeded(callback.jobs[0]).read("manifest.json"))
+    assert (manifest["proof"], list(manifest["trainer_outputs"])) == ("trainer", ["the example"])

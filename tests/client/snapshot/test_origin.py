@@ -1,5 +1,6 @@
 """Which code is a library's, wherever it was installed."""
 
+import json
 import subprocess
 import sys
 
@@ -33,5 +34,8 @@ def test_a_target_folder_holds_libraries_and_the_users_code_beside_them(tmp_path
 @pytest.mark.parametrize(("name", "travels"), [("transformers", False), ("my_project", True)])
 def test_an_editable_install(tmp_path, name, travels):
     package(tmp_path / "clone/src", name, f"__editable__.{name}.pth,,\n")
+    assert is_users(name, tmp_path / "clone/src")  # So far it only shadows any installed one.
+    origin = {"url": (tmp_path / "clone").as_uri(), "dir_info": {"editable": True}}
+    (tmp_path / f"clone/src/{name}-1.dist-info/direct_url.json").write_text(json.dumps(origin))
 
     assert is_users(name, tmp_path / "clone/src") == travels

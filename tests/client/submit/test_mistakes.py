@@ -76,7 +76,7 @@ UNTIED = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)).state_dict()
         ({"outputs": []}, "distinct and not empty"),
         ({"prepare": True}, "must be a function"),
         ({"prepare": len, "architecture": "a:b"}, "no code is sent"),
-        ({"method": "encode"}, "Sequential.encode, which is not a method"),
+        ({"method": "encode"}, "Sequential.encode is not a method"),
         ({"opsett": 18}, "Did you mean 'opset'"),
         ({"opset": "18"}, "wrong type"),
         ({"atol": -1}, "0 or more"),

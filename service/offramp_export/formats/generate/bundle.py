@@ -124,6 +124,14 @@ class Generate(Folder, Reusable):
     def files(self) -> list[Path]:
         return [*super().files(), *self._for_genai]
 
+    def caveats(self, entry: FormatEntry) -> list[str]:
+        names = {path.name for path in self._for_genai}
+        if self.conversion.request.users_files and names == {genai.CONFIG} and self.steps[1:]:
+            return [
+                f"has no {genai.PROCESSOR} for onnxruntime-genai: `files` has no image processor."
+            ]
+        return []
+
     def load_route(self, route: str) -> Any:
         return self.load_published()
 

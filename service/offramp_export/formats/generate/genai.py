@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -51,8 +52,11 @@ def files(steps: Sequence[Step], users_files: Mapping[str, Path]) -> dict[str, A
     if model.config.model_type not in WITH_PICTURES:
         return {}
     described |= _with_pictures(model.config, *steps[1:3])
-    processor = _processor(_image_settings(users_files), has_grid=len(steps[1].inputs) > 1)
-    return found | ({PROCESSOR: processor} if processor else {})
+    with suppress(KeyError, TypeError, ValueError):  # The format's caveat says that it is missing.
+        found[PROCESSOR] = _processor(
+            _image_settings(users_files), has_grid=len(steps[1].inputs) > 1
+        )
+    return found
 
 
 def _graph(step: Step, inputs: int | None = None, outputs: int | None = None) -> dict[str, Any]:
@@ -113,14 +117,12 @@ def _image_settings(users_files: Mapping[str, Path]) -> dict[str, Any]:
     names = users_files.keys() & {"preprocessor_config.json", "processor_config.json"}
     saved = [json.loads(users_files[name].read_bytes()) for name in sorted(names)]
     found = (each.get("image_processor", each) for each in saved)
-    return next((each for each in found if "image_mean" in each and "size" in each), {})
+    return next((each for each in found if "image_mean" in each), {})
 
 
-def _processor(saved: Mapping[str, Any], *, has_grid: bool) -> dict[str, Any] | None:
+def _processor(saved: Mapping[str, Any], *, has_grid: bool) -> dict[str, Any]:
     """The steps of the user's image processor, as onnxruntime-extensions spells them."""
-    if not saved:
-        return None
-    size, normal = saved["size"], {"mean": saved["image_mean"], "std": saved["image_std"]}
+    size, normal = saved.get("size", {}), {"mean": saved["image_mean"], "std": saved["image_std"]}
     steps: dict[str, dict[str, Any]] = {"DecodeImage": {"color_space": "RGB"}}
     resize = {"interpolation": "LINEAR" if saved.get("resample") == 2 else "CUBIC"}
     if has_grid:
@@ -136,6 +138,9 @@ def _processor(saved: Mapping[str, Any], *, has_grid: bool) -> dict[str, Any] | 
     else:
         steps["Resize"] = resize | size | {"keep_aspect_ratio": 0}
         last = {"Permute3D": {"dims": [2, 0, 1]}}
-    steps |= {"Rescale": {"rescale_factor": saved["rescale_factor"]}, "Normalize": normal} | last
+    steps |= {
+        "Rescale": {"rescale_factor": saved.get("rescale_factor", 1 / 255)},
+        "Normalize": normal,
+    } | last
     transforms = [{"operation": {"name": n, "type": n, "attrs": each}} for n, each in steps.items()]
     return {"processor": {"name": "image_processor", "transforms": transforms}}
