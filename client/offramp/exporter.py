@@ -269,7 +269,8 @@ class Exporter:
                 must be among them.
             name: A label for people, which also names the export's folder.
             formats: Any of `"onnx"`, `"torchscript"`, `"pt2"`, `"onnx-generate"`, `"onnx-fp16"`,
-                `"onnx-int8"` and those that the workers have from other packages. Each must pass.
+                `"onnx-int8"`, `"huggingface"`, `"adapter"`, `"gguf"`, `"gguf-q8"`, `"gguf-q4"`
+                and those that the workers have from other packages. Each must pass.
                 By default ONNX must, and TorchScript is delivered if it does. The weights are
                 always stored, and `()` stores them alone.
             dynamic_axes: The axes that take any size, as in `{"x": {0: "batch", 1: Axis("length",
@@ -488,8 +489,7 @@ class Exporter:
         watched = self._local.watched
         args, kwargs, options = families.completed(submitted, args, kwargs, options, watched)
         request, called = in_parts.parse(model, args, kwargs, options, watched)
-        files = self._local.files.collect(options.get("files"), options)
-        request = dataclasses.replace(request, files=files)
+        request = self._local.files.added(request, options)
         weights = take.list_weights(inventory, state_dict)
         decision = self._decide(submission, is_sharded=is_sharded)
         if isinstance(decision, Job):

@@ -6,7 +6,9 @@ from collections.abc import Mapping, Sequence
 
 from msgspec.structs import asdict, replace
 
+from offramp.snapshot.options import CHECKPOINTS
 from offramp_export import verify
+from offramp_export.checkpoints.proof import Proved
 from offramp_export.evidence.trainer import Agreement
 from offramp_export.manifest import Bounds, CallEntry, FormatEntry, Manifest, PartEntry
 from offramp_export.plan.part import Part
@@ -57,6 +59,19 @@ def with_files(manifest: Manifest, bundles: Sequence[Bundle], agreements: Agreem
     return replace(manifest, proof=proof, calls=[*manifest.calls, *calls])
 
 
+def with_checkpoints(
+    manifest: Manifest, proved: Sequence[Proved], request: Request, agreement: Agreement
+) -> Manifest:
+    for each in proved if request.options.require_proof else ():
+        agreement.require(verify.weakest([each.entry.proof]))
+    return replace(
+        manifest,
+        warnings=_once(manifest.warnings, *(each.warnings for each in proved)),
+        formats=manifest.formats | {each.name: each.entry for each in proved},
+        calls=[*manifest.calls, *(call for each in proved for call in each.calls)],
+    )
+
+
 def _together(
     bundles: Sequence[Bundle], agreements: Agreements
 ) -> tuple[list[CallEntry], set[str]]:
@@ -101,13 +116,14 @@ def _with_bundle(
         [each.name for each in reference.probes],
     )
     reused = [each.entry.reused for each in bundle.made if each.entry.reused or each.graph]
+    is_first = manifest.formats.keys() <= CHECKPOINTS
     warnings = (*part.warnings, *bundle.warnings, *(text for r in replays for text in r.warnings))
     calls = (replace(call, format=label(call.format)) for each in replays for call in each.calls)
     return replace(
         manifest,
         **{"parts": manifest.parts | {part.name: entry}} if part.name else asdict(entry),
         warnings=_once(manifest.warnings, _about(part, warnings)),
-        graph_reused=all(reused) and (manifest.graph_reused if manifest.formats else bool(reused)),
+        graph_reused=all(reused) and (bool(reused) if is_first else manifest.graph_reused),
         formats=formats,
         calls=[*manifest.calls, *calls],
     )

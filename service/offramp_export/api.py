@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from offramp_export import account
 from offramp_export.cache import store
+from offramp_export.checkpoints import proof, writing
 from offramp_export.evidence import trainer
 from offramp_export.evidence.outputs import Comparison
 from offramp_export.evidence.suspects import Lookups
@@ -23,7 +24,7 @@ from offramp_export.plan import choices, families
 from offramp_export.plan.part import Part, plan
 from offramp_export.plan.probing import probe
 from offramp_export.prepare.inference import inference
-from offramp_export.prepare.preparation import IN_ONNX, Preparation, prepare
+from offramp_export.prepare.preparation import IN_ONNX, Preparation, prepare, with_steps
 from offramp_export.progress import Progress, log
 from offramp_export.refusal import Refusal, in_part
 from offramp_export.request import Request
@@ -43,16 +44,23 @@ def export(request: Request, folder: Path, progress: Progress) -> Manifest:
         kinds = [each for of_part in formats.values() for each in of_part.items()]
         if any(kind.needs and not IN_ONNX.fullmatch(name) for name, kind in kinds):
             request = dataclasses.replace(request, weights=None)  # It needs its source whole.
+        checkpoints = writing.wanted(request)
         with Lookups() as lookups:
             preparation = prepare(request)
+            written = writing.write(checkpoints, preparation, folder, progress)
+            preparation = with_steps(request, preparation)
             progress.enter("validate")
             called = [plan(families.named(each)) for each in preparation.called]
         agreements = {part.name: _compare_with_trainer(part, lookups) for part in called}
         manifest = account.of_model(request, preparation.configs, called, agreements)
         progress.reached(manifest := replace(manifest, versions=manifest.versions | VERSIONS))
 
+        agreement = agreements[called[0].name]
+        proved = proof.prove(written, called[0], agreement.findings.expected)
+        manifest = account.with_checkpoints(manifest, proved, request, agreement)
+
         parts = families.parts(request, preparation, called)
-        bundles = [_convert(part, folder, progress) for part in parts]
+        bundles = [_convert(part, folder, progress) for part in parts if _formats(part.request)]
         manifest = _verified(manifest, bundles, agreements)
         manifest = _with_configs(manifest, preparation, request, folder)
 

@@ -93,6 +93,9 @@ class FormatEntry(Struct, frozen=True, omit_defaults=True):
     relative_error: float | None = None
     float32_latency_ms: float | None = None
     float32_size: int | None = None
+    kl_divergence: float | None = None
+    """Of a language model's next token from PyTorch's, in nats."""
+    same_top_token: float | None = None
 
 
 class CallEntry(Struct, frozen=True):

@@ -31,6 +31,7 @@ class Trainer:
     lineage: Lineage | None = None
     """None if the model needs no proof."""
     patches: Sequence[tuple[Any, str, Any]] = ()
+    unpatched: Sequence[tuple[Any, str, Any]] = ()
     global_hooks: Sequence[tuple[bool, bool, Any]] = ()
     replaced: Mapping[str, str] = field(default_factory=dict)
 

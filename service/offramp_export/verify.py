@@ -165,14 +165,12 @@ def _against_trainer(
     is_sensitive: bool = False,
 ) -> CallEntry:
     reference = format.conversion.reference
-    # A file may be as far from the trainer as the worker's model is, and its own error. Where
-    # rounding or the user's own test has set that error, it has been judged by those.
     own = format.tolerance.share if format.tolerance else OUTLIERS * reference.tolerance.precision
+    # Where rounding or the user's own test has set the file's error, it has been judged by those.
     is_excused = is_sensitive or (format.tolerance and reference.accepts)
     errors = [output.error(outputs) for output in expected]
     for output, error in zip(expected, errors, strict=True):
-        is_near = error <= output.allowed + own or output.matches(outputs, reference.tolerance)
-        if not (is_near or is_excused):
+        if not (is_excused or output.is_near(outputs, own, reference.tolerance)):
             raise _contradiction(format, call.name, f"{output.name!r} is off by {error:.2%}")
     against: Proof = "trainer" if errors else "rebuild"
     return CallEntry(call.name, format.name, "matched", against, max(errors, default=None))

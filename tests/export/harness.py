@@ -103,15 +103,17 @@ def export(
     recorded=(),
     turn=0,
     accept_reduced=None,
+    files=None,
     **options,
 ):
-    """`after` is an earlier outcome of the same run."""
+    """`after` is an earlier outcome of the same run, and `files` a folder."""
     workspace = new_workspace(folder, after)
     inputs = Inputs(args, kwargs or {}, check_inputs, expected, accept_reduced=accept_reduced)
     config = JobConfig(labels={"offramp.job": workspace.root.name}, turn=turn)
     folders = workspace.scratch, workspace.graphs, workspace.new_graph
+    beside = {path.name: path for path in files.iterdir()} if files else {}
     request = Request(
-        model, inputs, options_for(**options), *folders, Trainer(recorded=recorded), config
+        model, inputs, options_for(**options), *folders, Trainer(recorded=recorded), config, beside
     )
     return Outcome(workspace, reported(workspace, lambda: request))
 

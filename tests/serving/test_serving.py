@@ -97,4 +97,6 @@ def test_the_example_chats_with_what_it_was_taught(server):
     command = [sys.executable, HERE.parents[1] / "examples/lora_chat.py"]
     printed = subprocess.check_output(command, env=os.environ | server.client_env, text=True)
 
-    assert "A: Offramp exports models while they train.\nProof: trainer" in printed
+    for program in ("Transformers", "llama.cpp", "onnxruntime-genai"):
+        assert f"{program}: Offramp exports models while they train.\n" in printed
+    assert "Proof: trainer" in printed

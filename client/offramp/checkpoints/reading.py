@@ -86,8 +86,8 @@ def _of_folder(folder: Path, key: str | None, ignore_objects: bool) -> dict[str,
     if adapter := _adapter_in(folder):
         raise SnapshotError(
             f"{folder} has both a model ({first.name}) and a PEFT adapter "
-            f"({adapter.relative_to(folder)}), and the model may be only its base. Merge them into "
-            "a new folder. To push the model as it is, move the adapter away."
+            f"({adapter.relative_to(folder)}), and the model may be only its base. To push both, "
+            "push the adapter with --base. To push the model as it is, move the adapter away."
         )
     state = _joined(first, key, ignore_objects)
     for other in others:  # The hub's folders often have the same weights in two formats.
@@ -151,7 +151,7 @@ def _explain_folder(folder: Path) -> NoReturn:
         )
     if (folder / "adapter_config.json").is_file():
         raise SnapshotError(
-            f"{folder} has a PEFT adapter, but not its base model. Merge them first."
+            f"{folder} has a PEFT adapter, and no model. Push it without --architecture and --key."
         )
     if any(folder.glob("*.distcp")):
         raise SnapshotError(f"{folder} has shards but no {distributed.METADATA}: the save was cut.")

@@ -20,8 +20,8 @@ from offramp.errors import ExportFailed, UsageError
 from offramp.remote.connection import Connection
 from offramp.remote.status import JobState, JobStatus
 from offramp.snapshot.format.description import Factory, Transformers, Twin
-from offramp.snapshot.hub import for_other_readers
-from offramp.snapshot.options import AUTO, GENERATE
+from offramp.snapshot.hub import COMPANION, for_other_readers
+from offramp.snapshot.options import AUTO, needs_no_example
 
 if TYPE_CHECKING:
     import torch
@@ -30,11 +30,6 @@ if TYPE_CHECKING:
 
 _INPUT = re.compile(r"(?:(?P<name>\w+)\s*=\s*)?(?P<dtype>\w*)\s*\[(?P<shape>[^\]]*)\]")
 _DIMENSION = re.compile(r"(?:(?P<axis>[A-Za-z_]\w*)\s*=\s*)?(?P<size>\d+)")
-_COMPANION = re.compile(
-    r"(tokenizer|vocab|added_tokens|special_tokens_map|normalizer|chat_template)\.(json|txt|jinja)"
-    r"|(tokenizer|generation|(video_)?(pre)?processor)_config\.json|merges\.txt"
-    r"|(tokenizer|spiece|sentencepiece\.bpe)\.model"
-)
 _EXISTING = click.Path(exists=True, path_type=Path)
 
 
@@ -49,6 +44,9 @@ def _checkpoint_options(command: Command) -> Command:
             metavar="NAME",
             help="A factory (package.module:function), or a Transformers class. A Transformers "
             "folder names its own. A server must allow the factory.",
+        ),
+        click.option(
+            "--base", metavar="MODEL", help="For a PEFT adapter: its base, if not the one it names."
         ),
         click.option(
             "--arguments", metavar="JSON", help="For the factory; or the Transformers config."
@@ -94,7 +92,7 @@ def _checkpoint_options(command: Command) -> Command:
 @server_options
 def push(file: Path, **flags: Any) -> None:
     """Export a checkpoint: a torch.save or safetensors file, a Lightning .ckpt, a folder of
-    Transformers, sentence-transformers or diffusers, an index of shards, a
+    Transformers, PEFT, sentence-transformers or diffusers, an index of shards, a
     torch.distributed.checkpoint folder, or Flux's .jld2. No code is loaded from it.
     """
     from offramp.checkpoints import sending
@@ -150,8 +148,9 @@ class _Checkpoint:
             axes = _dynamic_axes(flags["dynamic_axes"])
         self.losses: Sequence[str] = ()
         """The keys that are left out at first."""
+        is_told = flags["architecture"] or flags["key"]
         self._options = {
-            "model": None if flags["architecture"] or flags["key"] else libraries.load(file),
+            "model": None if is_told else libraries.load(file, flags["base"]),
             "args": args,
             "kwargs": kwargs,
             "formats": formats,
@@ -161,6 +160,8 @@ class _Checkpoint:
         }
         if self._options["model"] is None:
             self._read(file, flags)
+        elif hasattr(self._options["model"], "peft_config"):
+            self._options["files"].insert(0, _beside(file))
 
     def _read(self, file: Path, flags: Mapping[str, Any]) -> None:
         from offramp.checkpoints import reading
@@ -232,7 +233,7 @@ def _default_example(
     """The options that stand for an example, where the model needs none."""
     from offramp.snapshot.prompts import texts_and_pictures
 
-    if GENERATE in (options["formats"] or ()):
+    if needs_no_example(options["formats"]):
         return {}
     if isinstance(architecture, Transformers) and architecture.class_name.endswith("Model"):
         names = json.loads(beside.get("tokenizer_config.json", "{}")).get("model_input_names")
@@ -244,7 +245,7 @@ def _default_example(
 def _beside(checkpoint: Path) -> dict[str, bytes]:
     """The tokenizer, the processor and the settings for generation of a Transformers folder."""
     folder = checkpoint if checkpoint.is_dir() else checkpoint.parent
-    found = (path for path in folder.iterdir() if _COMPANION.fullmatch(path.name))
+    found = (path for path in folder.iterdir() if COMPANION.fullmatch(path.name))
     try:
         return for_other_readers({path.name: path.read_bytes() for path in found})
     except (OSError, ValueError) as error:

@@ -11,7 +11,7 @@ from typing import Protocol, TypeVar
 from offramp.remote.status import STAGES, JobState, JobStatus, RunStatus
 from offramp.report.chart import Point, line_chart
 from offramp.report.markup import Content, Markup, tag
-from offramp_export.manifest import Manifest
+from offramp_export.manifest import FormatEntry, Manifest
 
 _MOST_CHARTS = 4
 _SMALLEST_SHARE = 1e-6
@@ -127,10 +127,19 @@ def validation(jobs: Sequence[JobStatus], manifests: Mapping[str, Manifest]) -> 
             series[name].append(Point(at, height, f"{name}, {_title(job)}: error {error}"))
             if share >= worst.get(name, (0.0, []))[0]:
                 cells = [name, f"{share:.2%}", error, str(result.probes), result.route, _title(job)]
+                cells.insert(3, closeness(result))
                 worst[name] = share, list(cells)
     if not series:
         return None
-    headings = ("Format", "Most of its tolerance used", "Error", "Probes", "Route", "In")
+    headings = (
+        "Format",
+        "Most of its tolerance used",
+        "Error",
+        "Next token",
+        "Probes",
+        "Route",
+        "In",
+    )
     note = (
         "Each file's worst error against PyTorch, as a share of what is allowed. Shares under "
         f"{_SMALLEST_SHARE:g} are drawn at that value."
@@ -144,6 +153,12 @@ def validation(jobs: Sequence[JobStatus], manifests: Mapping[str, Manifest]) -> 
         line_chart(series, axis, limit=0),
         _table(headings, (cells for _, cells in worst.values())),
     ]
+
+
+def closeness(entry: FormatEntry) -> str:
+    if entry.kl_divergence is None:
+        return ""
+    return f"KL {entry.kl_divergence:.2g}, {entry.same_top_token:.0%} the same"
 
 
 def problems(jobs: Sequence[JobStatus]) -> Content:

@@ -3,6 +3,19 @@
 from __future__ import annotations
 
 import json
+import re
+from collections.abc import Collection
+
+COMPANION = re.compile(
+    r"(tokenizer|vocab|added_tokens|special_tokens_map|normalizer|chat_template)\.(json|txt|jinja)"
+    r"|(tokenizer|generation|(video_)?(pre)?processor)_config\.json|merges\.txt"
+    r"|(tokenizer|spiece|sentencepiece\.bpe)\.model|additional_chat_templates/[^/]+\.jinja"
+)
+"""The names of a tokenizer's and a processor's files, and of the settings for generation."""
+
+
+def has_tokenizer(names: Collection[str]) -> bool:
+    return "tokenizer_config.json" in names or "tokenizer.json" in names
 
 
 def for_other_readers(contents: dict[str, bytes]) -> dict[str, bytes]:

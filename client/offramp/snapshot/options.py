@@ -2,14 +2,25 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 from msgspec import Struct
+
+from offramp.snapshot.tokens import Tokens
 
 AUTO = "auto"
 GENERATE = "onnx-generate"
-"""The format that needs no example, since it has inputs of its own."""
+"""The graphs that have inputs of their own."""
+CHECKPOINTS = frozenset({"huggingface", "adapter", "gguf", "gguf-q8", "gguf-q4"})
+"""The formats that convert no graph."""
 MOST_PARTS = 16
 FORMATS_GROUP = "offramp.formats"
 """The entry points under which a worker finds formats."""
+
+
+def needs_no_example(formats: Collection[str] | None) -> bool:
+    """Whether one of them is for models that generate, whose inputs can be made up."""
+    return not CHECKPOINTS.union([GENERATE]).isdisjoint(formats or ())
 
 
 class Axis(Struct, frozen=True, omit_defaults=True):
@@ -56,3 +67,7 @@ class Options(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=Tru
     """Where a part's files lie."""
     hub_name: str = ""
     """Such as `onnx/text_model`: the ONNX files lie there, named as on the Hugging Face Hub."""
+    tokens: Tokens | None = None
+    """For `CHECKPOINTS`, what the tokenizer among the files gave in the trainer."""
+    base_vocabulary: int | None = None
+    """For an adapter, the size of its base's vocabulary before any resizing, if that is known."""

@@ -8,6 +8,7 @@ import math
 import operator
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, TypedDict
 
 import msgspec
@@ -16,9 +17,10 @@ from torch import nn
 
 from offramp.config import names
 from offramp.errors import UsageError
+from offramp.snapshot import prompts
 from offramp.snapshot.format.description import Captured, Factory, Transformers
 from offramp.snapshot.format.inputs import Call, Inputs
-from offramp.snapshot.options import AUTO, GENERATE, Axis, Options
+from offramp.snapshot.options import AUTO, Axis, Options, needs_no_example
 from offramp.snapshot.signatures import signature_of
 from offramp.snapshot.take import Request
 from offramp.snapshot.weights.wrappers import inner_module, located
@@ -75,10 +77,13 @@ def parse(
     if options.formats == ():
         return Request(options=options)
 
+    if "adapter" in (options.formats or ()) and model is not None:
+        size = _base_vocabulary(inner_module(model))
+        options = msgspec.structs.replace(options, base_vocabulary=size)
     example = parse_call(args, kwargs)
     functions = _functions(given, is_captured=architecture is None)
     has_none = not any(example) and (samples is None or samples.example() is None)
-    if has_none and GENERATE in (options.formats or ()):
+    if has_none and needs_no_example(options.formats):
         return Request(architecture or Captured(), Inputs(**functions), options)
     shown = example if any(example) else _recorded_example(model, samples)
     if samples is not None and not any(example):
@@ -93,6 +98,18 @@ def parse(
     if model is not None and architecture is None and inputs.prepare is None:
         _check_signature(inner_module(model), Inputs(*shown, inputs.check_inputs), options)
     return Request(architecture or Captured(), inputs, options)
+
+
+def _base_vocabulary(model: nn.Module) -> int | None:
+    """From the config that it was loaded with, if this machine still has that."""
+    with suppress(Exception):
+        config = prompts.pretrained(model).config
+        revision = getattr(config, "_commit_hash", None)
+        saved = config.from_pretrained(
+            config.name_or_path, revision=revision, local_files_only=True
+        )
+        return int(saved.get_text_config().vocab_size) if config.name_or_path else None
+    return None
 
 
 def _functions(given: Mapping[str, Any], *, is_captured: bool) -> dict[str, Any]:

@@ -5,16 +5,22 @@ from __future__ import annotations
 import os
 import tempfile
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sized
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from msgspec import structs
 from torch import nn
 
 from offramp.errors import UsageError
+from offramp.snapshot import tokens
 from offramp.snapshot.format.description import MAX_FILES, MAX_FILES_BYTES
 from offramp.snapshot.hub import for_other_readers
+from offramp.snapshot.options import CHECKPOINTS
 from offramp.snapshot.origin import package_of
+from offramp.snapshot.take import Request
+from offramp.snapshot.tokens import Tokens
 from offramp.snapshot.weights.inventory import Inventory
 from offramp.transport import paths
 
@@ -32,10 +38,23 @@ class _Reading:
     contents: Contents
     has_changed: Callable[[], bool]
 
+    @cached_property
+    def tokens(self) -> Tokens | None:
+        tokenizer = getattr(self.source, "tokenizer", self.source)  # A processor holds one.
+        return tokens.of(tokenizer) if tokens.is_tokenizer(tokenizer) else None
+
 
 class Files:
     def __init__(self) -> None:
         self._readings: dict[Hashable, _Reading] = {}
+
+    def added(self, request: Request, options: Mapping[str, Any]) -> Request:
+        files = self.collect(options.get("files"), options)
+        if CHECKPOINTS.isdisjoint(request.options.formats or ()):
+            return replace(request, files=files)
+        at_the_top = (r for r in self._readings.values() if r.contents.items() <= files.items())
+        found = next(filter(None, (each.tokens for each in at_the_top)), None)
+        return replace(request, files=files, options=structs.replace(request.options, tokens=found))
 
     def collect(self, given: Any, options: Mapping[str, Any]) -> Contents:
         """`options` are the others of the same `submit`."""

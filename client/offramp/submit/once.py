@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any
 
 from offramp.errors import UsageError
@@ -23,7 +22,7 @@ def snapshot(model: Any, args: Any, kwargs: Any, options: ExportOptions) -> InPl
     request, called = parts.parse(
         model := families.module_of(model), args, kwargs, options, watched
     )
-    request = replace(request, files=Files().collect(options.get("files"), options))
+    request = Files().added(request, options)
     state_dict, lineage = options.get("state_dict"), None
     inventory = None if model is None else Inventory.of(model)
     if inventory and state_dict is None and inventory.is_sharded:

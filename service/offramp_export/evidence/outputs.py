@@ -70,6 +70,10 @@ class Expected:
             return error <= self.allowed
         return Tolerance(OUTLIERS * self.allowed).compare(self.values, self.among(outputs)).passes
 
+    def is_near(self, outputs: Outputs, share: float, tolerance: Tolerance) -> bool:
+        """A file may be as far from the trainer as the worker's model is, and its own `share`."""
+        return self.error(outputs) <= self.allowed + share or self.matches(outputs, tolerance)
+
     def first_rows(self, count: int) -> Expected:
         return replace(self, shape=(count, *self.shape[1:]), values=self.values[:count])
 

@@ -19,7 +19,7 @@ _aten = torch.ops.aten
 def mapped(tensor: Tensor, folder: Path) -> Tensor:
     """A copy that lies in a file, as the weights do, so the kernel can take its memory back."""
     with tempfile.NamedTemporaryFile(dir=folder) as file:
-        file.write(tensor.contiguous().numpy().data)
+        file.write(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
         file.flush()
         flat = torch.from_file(file.name, size=tensor.numel(), dtype=tensor.dtype)
     return flat.view(tensor.shape)

@@ -37,7 +37,12 @@ def load(workspace: Workspace, description: Description, config: JobConfig) -> R
             # Should this process crash, the worker quotes the user's lines from here.
             (workspace.output / "sources.json").write_bytes(to_json(rebuilt.sources))
             model, inputs = rebuilt.model, rebuilt.inputs
-            trainer = replace(trainer, patches=rebuilt.patches, global_hooks=rebuilt.global_hooks)
+            trainer = replace(
+                trainer,
+                patches=rebuilt.patches,
+                unpatched=rebuilt.unpatched,
+                global_hooks=rebuilt.global_hooks,
+            )
         case Factory() as factory:
             inputs = read_inputs(folder, description)
             model = from_factory(factory, load_state_dict(folder / WEIGHTS), config, inputs)

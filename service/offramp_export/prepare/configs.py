@@ -18,7 +18,7 @@ from offramp_export.model.flat import Method
 from offramp_export.refusal import summary
 from offramp_export.request import Request
 
-_OF_THE_TRAINER = ("_name_or_path", "quantization_config", "distributed_config", "tp_size")
+OF_THE_TRAINER = ("_name_or_path", "quantization_config", "distributed_config", "tp_size")
 
 
 @dataclass(frozen=True)
@@ -80,5 +80,5 @@ def _of_sentence_model(model: Any, encoder: nn.Module) -> dict[str, bytes]:
 
 
 def _encoded(config: Mapping[str, Any]) -> bytes:
-    kept = {key: value for key, value in config.items() if key not in _OF_THE_TRAINER}
+    kept = {key: value for key, value in config.items() if key not in OF_THE_TRAINER}
     return json.dumps(kept, indent=2).encode() + b"\n"

@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 from torch import nn
 
-from offramp.snapshot.options import GENERATE
+from offramp.snapshot.options import CHECKPOINTS, GENERATE
 from offramp.snapshot.prompts import image_token, pretrained
 from offramp.snapshot.signatures import signature_of
 from offramp_export.refusal import Refusal, some
@@ -15,7 +15,7 @@ _SOUND = ("audio", "input_features", "input_values")
 _MEDIA = ("pixel_values", "image", "video", *_SOUND)
 
 
-def check(model: nn.Module, formats: Collection[str], *, has_example: bool) -> None:
+def check(model: nn.Module) -> None:
     found = pretrained(model)
     if found is None or not found.can_generate():
         raise Refusal(
@@ -36,9 +36,15 @@ def check(model: nn.Module, formats: Collection[str], *, has_example: bool) -> N
         )
     if main not in ("input_ids", "input_features", "pixel_values"):
         raise Refusal("bad_options", f"{GENERATE} cannot take {main!r} as input.")
-    others = [name for name in formats if name not in (GENERATE, "onnx-fp16", "onnx-int8")]
-    if others and not has_example:
+
+
+def check_without_example(model: nn.Module, formats: Collection[str]) -> None:
+    free = {*CHECKPOINTS, *([GENERATE, "onnx-fp16", "onnx-int8"] if GENERATE in formats else [])}
+    if others := [name for name in formats if name not in free]:
         raise Refusal("bad_inputs", f"The format {others[0]!r} needs an example input.")
+    if not ((found := pretrained(model)) and found.can_generate()):
+        message = f"A {type(found or model).__name__} does not generate, so it needs an example."
+        raise Refusal("bad_inputs", message)
 
 
 def _sounds(names: Collection[str]) -> bool:

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from offramp.snapshot import prompts
 from offramp.snapshot.format.samples import RecordedCall
 from offramp.snapshot.nesting import map_tensors
-from offramp.snapshot.options import GENERATE
+from offramp.snapshot.options import CHECKPOINTS, GENERATE, needs_no_example
 from offramp.snapshot.weights.wrappers import inner_module
 from offramp_export.evidence import calls
 from offramp_export.evidence.batches import shortened
@@ -69,17 +70,18 @@ class Prepared:
 
 @dataclass(frozen=True)
 class Preparation:
+    model: nn.Module
     called: Sequence[Prepared]
     """Those that have calls of their own."""
-    uncalled: Sequence[Prepared]
     configs: configs.Configs
+    were_bfloat16: Collection[Tensor]
+    uncalled: Sequence[Prepared] = ()
 
 
 def prepare(request: Request) -> Preparation:
-    """The request's model is changed in place."""
+    """The model as it was trained, made to run here. It is changed in place."""
     model, requests = inner_module(request.model).eval(), request.split()
     has_parts = bool(request.options.parts)
-    formats = {name for each in requests[has_parts:] for name in each.options.formats or ["onnx"]}
     given = ((each, calls.of(each)) for each in requests)
     called = [
         Prepared(each, _before_users_prepare(model, each), found)
@@ -88,7 +90,8 @@ def prepare(request: Request) -> Preparation:
     ]
     replaced = replace_kernels(model)
     # The user's own code, and a format that saves PyTorch's tensors, need them as plain ones.
-    is_ours = request.inputs.prepare is None and all(map(IN_ONNX.fullmatch, formats))
+    is_ours = request.inputs.prepare is None and all(map(IN_ONNX.fullmatch, _graphs(request)))
+    narrow = {t for t in tensors.named_tensors(model).values() if t.dtype == torch.bfloat16}
     called = _in_float32(model, called, on_demand=is_ours and tensors.is_large(model))
     hooks.install(model, request.trainer.global_hooks, lambda: list(map(_example_outputs, called)))
 
@@ -102,20 +105,26 @@ def prepare(request: Request) -> Preparation:
         model = by_user.apply(request.inputs.prepare, model)
         called = list(map(_after_users_prepare, _in(model, called), earlier))
         called = _in_float32(model, called, on_demand=False)
-    called = list(map(_with_final_calls, called))
+    called = [replace(_with_final_calls(each), replaced=replaced) for each in called]
+    return Preparation(model, called, configs.of(model, requests[1:]), narrow)
 
-    brought = configs.of(model, requests[1:])  # Before the steps, which turn the cache off.
-    merges = request.options.merge_lora or (GENERATE in formats and generation.has_lora(model))
-    needed = steps.needed(model, merge_lora=merges)
+
+def with_steps(request: Request, preparation: Preparation) -> Preparation:
+    """With the further changes that a graph needs."""
+    model, called, graphs = preparation.model, preparation.called, _graphs(request)
+    merges = request.options.merge_lora or (GENERATE in graphs and generation.has_lora(model))
+    needed = steps.needed(model, merge_lora=merges and bool(graphs))
     disabled = any(vars(module).get("_disable_adapters") is True for module in model.modules())
-    noted: Any = {"replaced": replaced, "steps": list(needed), "has_disabled_adapters": disabled}
+    noted: Any = {"steps": list(needed), "has_disabled_adapters": disabled}
     called = [replace(each, **noted) for each in called]
     for index, each in enumerate(called if needed else ()):
         with suppress(Exception):  # If the prepared model fails too, that is reported.
             called[index] = replace(each, outputs_before=_example_outputs(each))
     names, first = {each.request.part for each in called}, called[0]
     others = (
-        replace(first, request=each, calls=()) for each in requests[1:] if each.part not in names
+        replace(first, request=each, calls=())
+        for each in request.split()[1:]
+        if each.part not in names
     )
     uncalled = _in(model, list(others))
     for step in needed.values():
@@ -126,7 +135,12 @@ def prepare(request: Request) -> Preparation:
         [each if each.method.model in kept else _in(model, [each])[0] for each in group]
         for group in (called, uncalled)
     )
-    return Preparation(called, uncalled, brought)
+    return replace(preparation, model=model, called=called, uncalled=uncalled)
+
+
+def _graphs(request: Request) -> set[str]:
+    converted = (request.options.parts or {"": request.options}).values()
+    return {name for each in converted for name in each.formats or ["onnx"]} - CHECKPOINTS
 
 
 def _before_users_prepare(model: nn.Module, request: Request) -> Method:
@@ -164,10 +178,11 @@ def _with_final_calls(prepared: Prepared) -> Prepared:
     method, found, options = prepared.method, prepared.calls, prepared.request.options
     with in_part(prepared.request.part):
         if _generates(prepared.request):
-            generation.check(method.model, options.formats or (), has_example=bool(found))
-            if not found:
-                made_up = map_tensors(prompts.made_up_call(method.model), tensors.widened)
-                found = [Call(EXAMPLE, RecordedCall(((), made_up)), True)]
+            generation.check(method.model)
+        if not found and needs_no_example(options.formats):
+            generation.check_without_example(method.model, options.formats or ())
+            made_up = map_tensors(prompts.made_up_call(method.model), tensors.widened)
+            found = [Call(EXAMPLE, RecordedCall(((), made_up)), True)]
         if not found:
             raise Refusal(
                 "bad_inputs", "The example holds no tensor. Pass the model's real inputs."

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 
@@ -74,7 +75,9 @@ def judge(
         if reference.accepts is None or any(each.max_abs_error == math.inf for each in found):
             return _verdict(reference, found)
         return Verdict(
-            objection(reference, reference.output_names, outputs, probe.outputs), None, found
+            objection(reference.accepts, reference.output_names, outputs, probe.outputs),
+            None,
+            found,
         )
     if any(tensor.isnan().any() for tensor in probe.inputs) and (
         lost := _lost_nan(reference, probe, outputs)
@@ -108,13 +111,12 @@ def _with_ties(loaded: object, reference: Reference, probe: Probe) -> tuple[Tens
 
 
 def objection(
-    reference: Reference, names: Sequence[str], actual: Tensors, expected: Tensors
+    accepts: Callable[..., Any], names: Sequence[str], actual: Tensors, expected: Tensors
 ) -> str:
     """What the user's own test has against a reduced file's outputs, if anything."""
-    assert reference.accepts is not None
     ours, theirs = (dict(zip(names, copies(each), strict=True)) for each in (actual, expected))
     try:
-        answer = reference.accepts(ours, theirs)
+        answer = accepts(ours, theirs)
         if getattr(answer, "dtype", type(answer)) not in (bool, torch.bool):
             raise TypeError(f"it must return True or False, not a {type(answer).__name__}")
         return "" if answer else "`accept_reduced` does not accept its outputs"

@@ -41,14 +41,15 @@ class Needs(Struct, frozen=True):
             asked = msgspec.json.decode(description, type=_Asked)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
             return Needs()  # Any worker can say what is wrong with it.
-        architecture, formats = asked.architecture, asked.options.formats
-        if architecture is None or formats == ():
+        architecture, options = asked.architecture, asked.options
+        if architecture is None or options.formats == ():
             return Needs()
+        converted = (options.parts or {"": options}).values()
         # The first release named only modules, most of which have their distribution's name.
         named = asked.packages or {k: v for k, v in asked.versions.items() if k not in _NO_PACKAGES}
         return Needs(
             minor(asked.versions.get("python", "")) if isinstance(architecture, Captured) else "",
-            formats or (),
+            tuple(dict.fromkeys(name for each in converted for name in each.formats or ())),
             architecture.factory if isinstance(architecture, Factory) else "",
             {canonical(name): release(version) for name, version in named.items()},
         )
@@ -59,6 +60,7 @@ _NO_PACKAGES = ("python", "offramp")
 
 class _Options(Struct):
     formats: tuple[str, ...] | None = None
+    parts: dict[str, _Options] | None = None
 
 
 class _Asked(Struct):

@@ -8,6 +8,7 @@ their names and arguments are part of the snapshot format.
 from __future__ import annotations
 
 import functools
+import inspect
 import pickle
 import platform
 import sys
@@ -40,6 +41,8 @@ class Rebuilt:
     """What the trainer had put into libraries, and this process now has too: owner, name, value."""
     global_hooks: Sequence[tuple[bool, bool, Any]] = ()
     """Not installed. Each comes after whether it runs before `forward` and takes keywords."""
+    unpatched: Sequence[tuple[Any, str, Any]] = ()
+    """What the `patches` have taken the place of."""
 
 
 def rebuild(folder: Path, description: Description) -> Rebuilt:
@@ -66,6 +69,8 @@ def rebuild(folder: Path, description: Description) -> Rebuilt:
             ) from error
     absent.require(model)
     patches = [patch for patch in patches if _changes_something(*patch)]
+    found = ((owner, name, inspect.getattr_static(owner, name, None)) for owner, name, _ in patches)
+    unpatched = [each for each in found if each[2] is not None]
     for owner, name, value in patches:
         if not absent.is_absent(value):  # The caller reports those.
             setattr(owner, name, value)
@@ -73,7 +78,7 @@ def rebuild(folder: Path, description: Description) -> Rebuilt:
         model.get_submodule(prefix.removesuffix(".")).set_extra_state(state)
     torch.set_default_dtype(default_dtype)
     _register_output_recorders(model)
-    return Rebuilt(model, Inputs.of_fields(inputs), texts, patches, hooks)
+    return Rebuilt(model, Inputs.of_fields(inputs), texts, patches, hooks, unpatched)
 
 
 def _check_python(theirs: str) -> None:

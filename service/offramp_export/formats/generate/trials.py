@@ -108,7 +108,7 @@ def _compare(
     else:
         difference = reference.tolerance.compare(expected, actual)
     if average and reference.accepts:
-        return difference, objection(reference, ["logits"], (actual,), (expected,))
+        return difference, objection(reference.accepts, ["logits"], (actual,), (expected,))
     return difference, "" if difference.passes else f"the output 'logits' {difference.detail}"
 
 

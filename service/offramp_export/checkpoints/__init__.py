@@ -1,0 +1,1 @@
+"""The formats that convert no graph: weights, which another program's own code runs."""

@@ -1,0 +1,58 @@
+"""A GGUF file in llama.cpp: its tokenizer, and its logits."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import llama_cpp
+import torch
+from llama_cpp.llama_chat_format import Jinja2ChatFormatter
+from torch import Tensor
+
+from offramp.snapshot import tokens
+from offramp.snapshot.tokens import Tokens
+
+CONVERTER = Path(llama_cpp.__file__).with_name("converter") / "convert_hf_to_gguf.py"
+"""Where scripts/install-llama-cpp puts it."""
+
+
+def logits(path: Path, rows: Sequence[Sequence[int]]) -> list[Tensor]:
+    """For each row of tokens, with a row for each position."""
+    threads, found = torch.get_num_threads(), []
+    settings = {"n_threads": threads, "n_threads_batch": threads, "logits_all": True}
+    with _opened(path, n_ctx=max(map(len, rows)), **settings) as model:
+        for row in rows:
+            model.reset()
+            model.eval(row)
+            found.append(torch.tensor(model.scores[: len(row)]))
+    return found
+
+
+def tokenized(path: Path, texts: Iterable[str], stops: Iterable[int]) -> tuple[Tokens, list[int]]:
+    """Also those of the `stops` at which it would go on."""
+    with _opened(path, vocab_only=True) as model:
+        ends, conversation = (model.token_bos(), model.token_eos()), None
+        if template := model.metadata.get("tokenizer.chat_template"):
+            first, stop = (model._model.token_get_text(each) if each >= 0 else "" for each in ends)
+            formatter = Jinja2ChatFormatter(tokens.undated(template), stop, first)
+            text = formatter(messages=list(tokens.CONVERSATION)).prompt
+            conversation = model.tokenize(text.encode(), add_bos=False, special=True)
+        encoded = {text: model.tokenize(text.encode(), special=True) for text in texts}
+        vocabulary = model._model.vocab
+        missed = [each for each in stops if not llama_cpp.llama_vocab_is_eog(vocabulary, each)]
+    return Tokens(encoded, conversation, *ends), missed
+
+
+def quantize(source: Path, target: Path, kind: str) -> None:
+    settings = llama_cpp.llama_model_quantize_default_params()
+    settings.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
+    settings.nthread = torch.get_num_threads()
+    if llama_cpp.llama_model_quantize(bytes(source), bytes(target), settings):
+        raise RuntimeError(f"llama.cpp cannot quantize it as {kind}")
+
+
+def _opened(path: Path, **settings: Any) -> closing[Any]:
+    return closing(llama_cpp.Llama(str(path), verbose=False, **settings))
