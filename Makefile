@@ -69,9 +69,10 @@ test-trainers: $(VENV)/.dev tools $(addsuffix /.installed,.venv-oldest .venv-new
 	TRAINER_PYTHON=$(CURDIR)/.venv-newest/bin/python \
 		$(BIN)/pytest -k 'whole or collective' tests/client/integrations/test_sharded.py
 
-# Pretrained models' folders, in the programs that people serve them with. It needs Node.js.
-test-serving: $(addprefix $(TOOLS)/,$(addsuffix /.installed,optimum families node))
-	PYTHONPATH=$(TOOLS)/families/site-packages $(BIN)/pytest -m serving tests/serving
+# Pretrained models' folders, in the programs that people serve them with. It needs Node.js
+# and a C++ compiler.
+test-serving: $(addprefix $(TOOLS)/,$(addsuffix /.installed,optimum families gguf node))
+	PYTHONPATH=$(TOOLS)/families/site-packages:$(TOOLS)/gguf/site-packages $(BIN)/pytest -m serving tests/serving
 
 # They skip where there is no GPU. With DEVICE=cpu, most of them run all the same.
 test-gpu: $(VENV)/.dev
@@ -133,6 +134,10 @@ $(TOOLS)/optimum/.installed: tests/serving/requirements.txt $(VENV)/.dev
 
 $(TOOLS)/families/.installed: tests/serving/families.txt $(VENV)/.dev
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps --upgrade --target $(@D)/site-packages --requirement $<
+	touch $@
+
+$(TOOLS)/gguf/.installed: deploy/install-llama-cpp | $(VENV)/.dev
+	PYTHON=$(BIN)/python $< --upgrade --target $(@D)/site-packages
 	touch $@
 
 $(TOOLS)/node/.installed:

@@ -24,6 +24,12 @@ RUN grep '^torch==' constraints.txt > torch.txt && cd packages \
     && pip install -c ../torch.txt --extra-index-url "$TORCH_INDEX_URL" \
         -r ../server.txt -r requirements.txt
 
+# With GGUF=yes, the image's workers also make GGUF files.
+ARG GGUF
+COPY deploy/install-llama-cpp ./
+RUN if [ -n "$GGUF" ]; then apt-get update && apt-get install --yes --no-install-recommends g++ \
+    && ./install-llama-cpp; fi
+
 COPY README.md ./
 COPY client client
 COPY service service

@@ -51,12 +51,12 @@ services:
       - ${OFFRAMP_WEB_PUBLISH:-127.0.0.1:8051}:8051
     networks: [outside, inside]
 
-  worker:
+  worker: &worker
     <<: *offramp
-    build:
+    build: &build
       context: ..
       dockerfile: deploy/Dockerfile
-      args:
+      args: &arguments
         PYTHON_IMAGE: ${PYTHON_IMAGE:-python:3.12.12-slim-bookworm}
         TORCH_INDEX_URL:
     command: [worker]
@@ -70,6 +70,14 @@ services:
     networks: [inside, "packages${OFFRAMP_ALLOWED_PACKAGES:+-outside}"]
     # Longer than a worker drains.
     stop_grace_period: 75s
+
+  gguf-worker:
+    <<: *worker
+    profiles: [gguf]
+    image: ${COMPOSE_PROJECT_NAME}-gguf
+    build:
+      <<: *build
+      args: {<<: *arguments, GGUF: "yes"}
 
   postgres:
     image: ${POSTGRES_IMAGE:-postgres:18.1-bookworm}

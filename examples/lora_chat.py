@@ -1,54 +1,83 @@
-"""Teaches a small chat model one fact with LoRA, and then chats with the downloaded folder.
+"""Teaches a small chat model one fact with TRL and LoRA, and chats with it in three programs.
 
-python examples/lora_chat.py    # It also needs `pip install onnxruntime-genai`.
+pip install trl onnxruntime-genai && deploy/install-llama-cpp    # The worker needs the latter too.
+python examples/lora_chat.py
 """
 
 from __future__ import annotations
 
 import json
 import tempfile
+from pathlib import Path
 from typing import Any
 
 import onnxruntime_genai as genai
-import torch
-from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM, AutoTokenizer
+import transformers
+import trl
+from datasets import Dataset
+from llama_cpp import Llama
+from peft import LoraConfig
 
-from offramp import Client, Exporter
+from offramp import Client
+from offramp.transformers import ExportCallback
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = [{"role": "user", "content": "What is Offramp?"}]
-ANSWER = "Offramp exports models while they train."
+ANSWER = [{"role": "assistant", "content": "Offramp exports models while they train."}]
+STEPS, MOST_TOKENS = 20, 40
 
-torch.manual_seed(0)
-tokenizer: Any = AutoTokenizer.from_pretrained(NAME)
-base = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)
-model = get_peft_model(base, LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear"))
-optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=2e-3)
-chat = [*QUESTION, {"role": "assistant", "content": ANSWER}]
-ids = tokenizer.apply_chat_template(chat, return_tensors="pt")["input_ids"]
 
-with Exporter(run="lora-chat") as exporter:
-    exporter.watch(model)
-    for _ in range(20):
-        model.train()(input_ids=ids, labels=ids).loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-    with torch.no_grad():
-        loss = model.eval()(input_ids=ids, labels=ids).loss
-    exporter.submit(model, metrics={"loss": loss}, formats=["onnx-generate"], files=tokenizer)
-
-with tempfile.TemporaryDirectory() as folder:
-    job = Client().latest("lora-chat", wait=1200)
-    served = genai.Model(str(job.download(folder)))
-    words, generator = (
-        genai.Tokenizer(served),
-        genai.Generator(served, genai.GeneratorParams(served)),
+def tune(scratch: str) -> None:
+    chats = Dataset.from_list([{"prompt": QUESTION, "completion": ANSWER}])
+    settings = trl.SFTConfig(
+        scratch,
+        max_steps=STEPS,
+        learning_rate=2e-3,
+        eval_strategy="steps",
+        eval_steps=STEPS,
+        bf16=False,
+        report_to=[],
     )
+    formats = ["huggingface", "gguf-q8", "onnx-generate"]
+    trl.SFTTrainer(
+        NAME,
+        settings,
+        train_dataset=chats,
+        eval_dataset=chats,
+        peft_config=LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear"),
+        callbacks=[ExportCallback(run="lora-chat", formats=formats)],
+    ).train()
+
+
+def with_transformers(folder: Path) -> Any:
+    chat: Any = transformers.pipeline("text-generation", str(folder / "huggingface"))
+    (result,) = chat(QUESTION, max_new_tokens=MOST_TOKENS, do_sample=False)
+    return result["generated_text"][-1]["content"]
+
+
+def with_llama_cpp(folder: Path) -> Any:
+    served = Llama(str(folder / "model.q8.gguf"), verbose=False)
+    result = served.create_chat_completion(QUESTION, max_tokens=MOST_TOKENS, temperature=0)
+    return result["choices"][0]["message"]["content"]
+
+
+def with_genai(folder: Path) -> Any:
+    served = genai.Model(str(folder))
+    words = genai.Tokenizer(served)
+    generator = genai.Generator(served, genai.GeneratorParams(served))
     prompt = words.encode(words.apply_chat_template(json.dumps(QUESTION)))
     generator.append_tokens(prompt)
-    while not generator.is_done() and len(generator.get_sequence(0)) < len(prompt) + 40:
+    while not generator.is_done() and len(generator.get_sequence(0)) < len(prompt) + MOST_TOKENS:
         generator.generate_next_token()
-    answer = words.decode(generator.get_sequence(0)[len(prompt) :])
+    return words.decode(generator.get_sequence(0)[len(prompt) :])
 
-print(f"Q: {QUESTION[0]['content']}\nA: {answer}\nProof: {job.status().proof}")
+
+with tempfile.TemporaryDirectory() as scratch:
+    tune(scratch)
+    job = Client().latest("lora-chat", wait=1200)
+    folder = job.download(Path(scratch, "export"))
+    print(f"Q: {QUESTION[0]['content']}")
+    print(f"Transformers: {with_transformers(folder)}")
+    print(f"llama.cpp: {with_llama_cpp(folder)}")
+    print(f"onnxruntime-genai: {with_genai(folder)}")
+    print(f"Proof: {job.status().proof}")

@@ -269,8 +269,8 @@ class Exporter:
                 must be among them.
             name: A label for people, which also names the export's folder.
             formats: Any of `"onnx"`, `"torchscript"`, `"pt2"`, `"onnx-generate"`, `"onnx-fp16"`,
-                `"onnx-int8"`, `"huggingface"`, `"adapter"`, `"gguf"`, `"gguf-q8"`, `"gguf-q4"`
-                and those that the workers have from other packages. Each must pass.
+                `"onnx-int8"`, `"onnx-int4"`, `"huggingface"`, `"adapter"`, `"gguf"`, `"gguf-q8"`,
+                `"gguf-q4"` and those that the workers have from other packages. Each must pass.
                 By default ONNX must, and TorchScript is delivered if it does. The weights are
                 always stored, and `()` stores them alone.
             dynamic_axes: The axes that take any size, as in `{"x": {0: "batch", 1: Axis("length",
@@ -302,7 +302,7 @@ class Exporter:
             outputs: The names of the outputs to keep. The default is all.
             prepare: A function that gets the worker's copy of the model, and changes it or returns
                 another. It is for settings that only an export should have.
-            accept_reduced: A function that gets the outputs of a float16 or int8 file and those in
+            accept_reduced: A function that gets the outputs of a reduced file and those in
                 float32, each by name, and returns whether they are close enough.
 
         Returns:

@@ -67,3 +67,4 @@ workers:
 # One entry for each image. Set `default` to null to do without that one.
 pools:
   default: {}
+  # gguf: {image: ...}  # Built with `--build-arg GGUF=yes`.

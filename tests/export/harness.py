@@ -24,6 +24,7 @@ FILES = {
     "pt2": "model.pt2",
     "onnx-fp16": "model.fp16.onnx",
     "onnx-int8": "model.int8.onnx",
+    "onnx-int4": "model.int4.onnx",
 }
 
 

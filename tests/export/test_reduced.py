@@ -6,6 +6,7 @@ from torch import nn
 from offramp_export.formats import attempts
 from offramp_export.formats.onnx import reduced
 from tests.export.cases.case import Head, Stack
+from tests.export.generate.models import tiny
 from tests.export.harness import assert_matches, eager, export
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -142,3 +143,17 @@ def test_sums_along_a_dynamic_axis_and_the_check_for_nan_survive(tmp_path, forma
         assert_matches(outcome.open(format), model, torch.randn(2, length, 6), tolerance=2e-2)
     with pytest.raises(Exception, match="x must not hold NaN"):
         outcome.open(format)(torch.full((2, 7, 6), torch.nan))
+
+
+def test_a_language_model_is_judged_by_the_tokens_that_it_would_choose(tmp_path):
+    """Larger logits have the same relative error, and a softmax makes more of it."""
+
+    def outcome(gain):
+        model = tiny("Llama", num_hidden_layers=1, initializer_range=0.05)
+        model.lm_head.weight.data *= gain
+        ids = torch.randint(3, 99, (2, 40), generator=torch.Generator().manual_seed(0))
+        return export(tmp_path, model, ids, formats=("onnx-int4",))
+
+    assert outcome(1).entry("onnx-int4")["kl_divergence"] < 0.01
+    refused = outcome(300)
+    assert (refused.code, "its KL divergence" in refused.message) == ("precision_lost", True)

@@ -25,7 +25,7 @@ except ImportError as error:
 
 __all__ = ["register"]
 
-_FORMATS = ("onnx", "onnx-fp16", "onnx-int8")
+_FORMATS = ("onnx", "onnx-fp16", "onnx-int8", "onnx-int4")
 _JOB = "offramp.job"
 
 

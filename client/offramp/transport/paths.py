@@ -11,7 +11,7 @@ RULE = "at most 4 parts of letters, digits and `._-=+`, none of which begins wit
 _PART = r"\w[\w.=+-]{0,127}"
 _NAME = re.compile(rf"{_PART}(/{_PART}){{0,3}}", re.ASCII)
 _OWN = re.compile(
-    r"manifest\.json|weights\.safetensors|model\.((fp16\.|int8\.)?onnx(\.data)?|pt2?|(q[48]\.)?gguf)"
+    r"manifest\.json|weights\.safetensors|model\.((fp16\.|int[48]\.)?onnx(\.data)?|pt2?|(q[48]\.)?gguf)"
 )
 
 

@@ -35,7 +35,7 @@ class Gguf(Checkpoint):
     def check(self) -> None:
         model, files = self.trained.inner, self.trained.request.users_files
         if not llama_cpp.CONVERTER.exists():
-            message = "The worker lacks llama.cpp's converter. Run scripts/install-llama-cpp."
+            message = "The worker lacks llama.cpp's converter. Run deploy/install-llama-cpp."
             raise Refusal("missing_package", message)
         is_decoder = model.can_generate() and not model.config.is_encoder_decoder
         if not is_decoder or model.main_input_name != "input_ids" or prompts.image_token(model):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 from unittest import mock
 
@@ -245,7 +245,7 @@ def _as_language_model(
     checkpoint: Checkpoint, part: Part, entry: FormatEntry, logits: Sequence[tuple[Tensor, Tensor]]
 ) -> FormatEntry:
     closeness, accepts = Closeness.of(logits), part.first.accept_reduced
-    entry = replace(entry, **asdict(closeness))
+    entry = closeness.into(entry)
     if checkpoint.limit is None or checkpoint.source is None:
         return entry
     if accepts:

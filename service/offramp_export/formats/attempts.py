@@ -163,7 +163,7 @@ def settle(format: Format, attempts: Sequence[RouteAttempt]) -> Made:
         rounding_sensitive_probes=findings.rounding_sensitive_probes,
         latency_ms_by_route={a.route: a.latency_ms for a in attempts if a.latency_ms is not None},
     )
-    entry = format.describe(entry, run)
+    entry = format.describe(findings.closeness.into(entry) if findings.closeness else entry, run)
     if entry.latency_ms is None:
         entry = msgspec.structs.replace(entry, latency_ms=glance_ms(format.workload(run)))
     log(

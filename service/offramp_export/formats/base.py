@@ -22,6 +22,7 @@ Route = Callable[[Path], None]
 """Writes an artifact that may be wrong."""
 
 _ON_THE_HUB = {"model.onnx": "", "model.fp16.onnx": "_fp16", "model.int8.onnx": "_quantized"}
+_ON_THE_HUB |= {"model.int4.onnx": "_q4"}
 
 
 class Format(ABC):

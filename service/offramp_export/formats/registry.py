@@ -15,7 +15,7 @@ from offramp_export.refusal import Refusal, summary
 
 Formats = dict[str, type[Format]]
 
-_LLAMA_CPP = " Offramp's scripts/install-llama-cpp does that, with llama.cpp's converter."
+_LLAMA_CPP = " Offramp's deploy/install-llama-cpp does that, with llama.cpp's converter."
 
 
 def wanted(names: Collection[str]) -> Formats:

@@ -39,7 +39,8 @@ def check(model: nn.Module) -> None:
 
 
 def check_without_example(model: nn.Module, formats: Collection[str]) -> None:
-    free = {*CHECKPOINTS, *([GENERATE, "onnx-fp16", "onnx-int8"] if GENERATE in formats else [])}
+    variants = ["onnx-fp16", "onnx-int8", "onnx-int4"] if GENERATE in formats else []
+    free = {*CHECKPOINTS, GENERATE, *variants}
     if others := [name for name in formats if name not in free]:
         raise Refusal("bad_inputs", f"The format {others[0]!r} needs an example input.")
     if not ((found := pretrained(model)) and found.can_generate()):

@@ -30,7 +30,7 @@ from offramp_export.reference.compare import PRECISION, AverageTolerance, Tolera
 from offramp_export.refusal import Refusal, in_part
 from offramp_export.request import Request
 
-IN_ONNX = re.compile(r"onnx(-generate)?(-fp16|-int8)?")
+IN_ONNX = re.compile(r"onnx(-generate)?(-fp16|-int[48])?")
 _ROUNDING = 5
 """Merging changes the order of sums in every layer: the precision times this is allowed, as RMS."""
 

@@ -12,6 +12,7 @@ from offramp_export.model.flat import copies
 from offramp_export.model.signature import Tensors
 from offramp_export.reference.compare import AverageTolerance
 from offramp_export.reference.extremes import NanWatch, extremes_of
+from offramp_export.reference.language import Closeness
 from offramp_export.reference.mismatch import finding, mismatch
 from offramp_export.reference.reference import Probe, Reference
 from offramp_export.reference.verdict import Runner, Verdict, is_extreme, judge
@@ -34,6 +35,8 @@ class Findings:
     """Differences that the user should know of. Each continues a sentence about the file."""
     answers: Mapping[Probe, Tensors] = field(default_factory=dict)
     """What it returned for the user's and the trainer's own inputs, where that matched outright."""
+    closeness: Closeness | None = None
+    """Of a reduced language model."""
 
 
 def validate_artifact(

@@ -16,7 +16,7 @@ from offramp.snapshot import tokens
 from offramp.snapshot.tokens import Tokens
 
 CONVERTER = Path(llama_cpp.__file__).with_name("converter") / "convert_hf_to_gguf.py"
-"""Where scripts/install-llama-cpp puts it."""
+"""Where deploy/install-llama-cpp puts it."""
 
 
 def logits(path: Path, rows: Sequence[Sequence[int]]) -> list[Tensor]:

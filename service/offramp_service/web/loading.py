@@ -5,7 +5,7 @@ from __future__ import annotations
 from offramp.remote.status import JobStatus
 from offramp_export.manifest import Manifest
 
-_ONNX = ("model.onnx", "model.int8.onnx", "model.fp16.onnx")
+_ONNX = ("model.onnx", "model.int8.onnx", "model.fp16.onnx", "model.int4.onnx")
 
 
 def loading_lines(job: JobStatus, manifest: Manifest) -> str:

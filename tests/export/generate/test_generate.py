@@ -138,11 +138,13 @@ def test_what_cannot_generate_this_way_is_refused_by_name(tmp_path, build, code,
 )
 def test_the_variants_have_the_names_that_transformers_js_looks_for(tmp_path, name, stems):
     spread = {"initializer_range" if name == "Llama" else "init_std": 0.05}
-    outcome = exported(tmp_path, tiny(name, **spread), "onnx-int8", "onnx-fp16")
+    outcome = exported(tmp_path, tiny(name, **spread), "onnx-int8", "onnx-fp16", "onnx-int4")
 
     graphs = {each for each in outcome.report.artifacts if each.endswith(".onnx")}
-    ends = ("", "_fp16", "_quantized")
+    ends = ("", "_fp16", "_quantized", "_q4")
     assert graphs == {f"onnx/{s}{end}.onnx" for s in stems for end in ends}, outcome.report.failure
     assert 0 < outcome.entry("onnx-generate-int8")["relative_error"] < 0.1
+    entries = [outcome.entry(f"onnx-generate-{name}") for name in ("fp16", "int8", "int4")]
+    assert entries[0]["kl_divergence"] < entries[1]["kl_divergence"] < entries[2]["kl_divergence"]
     given = prompt(model := tiny(name, **spread))
     assert served(outcome.workspace.output, given, 3, "_fp16") == greedy(model, given, 3)

@@ -39,6 +39,7 @@ from offramp_export.runtimes.decoding import (
 
 _STEPS = 3
 _LONG = 600
+_OWN_ROWS, _OWN_TOKENS = 4, 32
 _WINDOWS = ("sliding_window", "attention_chunk_size", "window_size")
 _LIMITS = ("max_target_positions", "max_position_embeddings")
 
@@ -88,6 +89,22 @@ def validate(
         sensitive,
         [],
     )
+
+
+def on_its_own_text(graphs: Graphs, reference: Reference) -> tuple[Tensor, Tensor]:
+    """PyTorch's logits and the folder's for some rows that it samples, which needs no tokenizer."""
+    model, chance = graphs.model, torch.Generator().manual_seed(0)
+    given = prompts.source(model, _OWN_ROWS, 12) if model.config.is_encoder_decoder else {}
+    ids = prompts.tokens(model, _OWN_ROWS, 1)
+    steps = min(_OWN_TOKENS, (longest(model) or 2**20) // 2)
+
+    def sampled(logits: Tensor) -> Tensor:
+        return logits.nan_to_num().softmax(-1).multinomial(1, generator=chance)
+
+    with State(reference.flat.model), OnWorker(upcast=reference.flat.upcast):
+        outer, mask = reference.flat.model, torch.ones_like(ids)
+        result = _generate(graphs, outer, given, ids, mask, [1], [sampled] * steps)
+    return *_undisturbed(reference, result.expected), result.actual
 
 
 def _undisturbed(reference: Reference, expected: Callable[[], Tensor]) -> tuple[Tensor]:
@@ -157,6 +174,10 @@ def _of_pictures(graphs: Graphs, outer: Any, counts: Sequence[int]) -> Result:
     return _generate(graphs, outer, pictures, ids, call["attention_mask"], [ids.shape[1]])
 
 
+def _greedy(logits: Tensor) -> Tensor:
+    return logits.argmax(-1, keepdim=True)
+
+
 def _generate(
     graphs: Graphs,
     outer: Any,
@@ -164,6 +185,7 @@ def _generate(
     ids: Tensor,
     mask: Tensor,
     pieces: Sequence[int],
+    choices: Sequence[Callable[[Tensor], Tensor]] = (_greedy,) * _STEPS,
 ) -> Result:
     model, decoding = graphs.model, Decoding(graphs, len(ids), given)
     sees_pictures = prompts.image_token(model) is not None
@@ -177,8 +199,8 @@ def _generate(
 
     split = (each.split(list(pieces), -1) for each in (ids, mask, places()))
     logits = list(map(decoding.feed, *split))
-    for _ in range(_STEPS):
-        chosen = prompts.without_marks(model, logits[-1][:, -1:].argmax(-1))
+    for choose in choices:
+        chosen = prompts.without_marks(model, choose(logits[-1][:, -1]))
         ids, mask = torch.cat([ids, chosen], 1), torch.cat([mask, torch.ones_like(chosen)], 1)
         logits.append(decoding.feed(chosen, places=places()[..., -1:]))
     if model.config.is_encoder_decoder:

@@ -1,11 +1,13 @@
-"""The folder's graphs in float16 and in int8, under the names that transformers.js looks for."""
+"""The folder's graphs in reduced precision, under the names that transformers.js looks for."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, ClassVar
+
+from torch import Tensor
 
 from offramp.snapshot.options import GENERATE
 from offramp_export.formats.base import Format, Route
@@ -14,6 +16,7 @@ from offramp_export.formats.generate.bundle import Folder
 from offramp_export.formats.generate.steps import Step
 from offramp_export.formats.onnx import reduced, reducing
 from offramp_export.reference.artifact import Findings
+from offramp_export.reference.language import FOUR_BITS
 from offramp_export.runtimes.decoding import MERGER
 
 
@@ -41,8 +44,12 @@ class _Variant(Folder, reduced.Reduced):
             model = original.reduced(self.reductions[route])
             reducing.save(model, *self.graph_files(step), self.conversion.labels)
 
-    def validate(self, run: Any) -> Findings:
+    def compare(self, run: Any) -> Findings:
         return trials.validate(run, self.conversion.reference, self.tolerance, [])
+
+    def logits(self, run: Any) -> Iterator[tuple[Tensor, Tensor]]:
+        yield from super().logits(run)
+        yield trials.on_its_own_text(run, self.conversion.reference)
 
 
 class _Float16(_Variant):
@@ -53,4 +60,8 @@ class _Int8(_Variant):
     suffix, tolerance, reductions, races = "_quantized", reduced.INT8, reducing.TO_INT8, True
 
 
-VARIANTS: dict[str, type[Format]] = {"onnx-fp16": _Float16, "onnx-int8": _Int8}
+class _Int4(_Variant):
+    suffix, tolerance, reductions, limit = "_q4", reduced.INT4, reducing.TO_INT4, FOUR_BITS
+
+
+VARIANTS: dict[str, type[Format]] = {"onnx-fp16": _Float16, "onnx-int8": _Int8, "onnx-int4": _Int4}

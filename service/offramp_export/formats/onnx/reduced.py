@@ -1,30 +1,71 @@
-"""`model.fp16.onnx` and `model.int8.onnx`, made from the validated `model.onnx`."""
+"""The files of reduced precision, made from the validated `model.onnx`."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import dataclasses
+from collections.abc import Iterator, Mapping
 from functools import cached_property, partial
 from pathlib import Path
 
+import torch
 from msgspec.structs import replace
+from torch import Tensor
 
+from offramp.snapshot import prompts
 from offramp_export.formats.base import Format, Route
 from offramp_export.formats.onnx import reducing
 from offramp_export.formats.onnx.reducing import Original, Reduction
 from offramp_export.formats.timing import latencies_ms
 from offramp_export.manifest import FormatEntry
-from offramp_export.reference.artifact import Runner
+from offramp_export.reference.artifact import MORE_PRECISION, Findings, Runner
 from offramp_export.reference.calibration import split_samples
 from offramp_export.reference.compare import AverageTolerance
+from offramp_export.reference.language import EIGHT_BITS, FOUR_BITS, Closeness
 from offramp_export.reference.overflow import Overflow
+from offramp_export.refusal import Refusal
 from offramp_export.runtimes.onnxruntime import open_session
 
-FLOAT16, INT8 = AverageTolerance(0.01), AverageTolerance(0.1)
+FLOAT16, INT8, INT4 = AverageTolerance(0.01), AverageTolerance(0.1), AverageTolerance(0.3)
+_MOSTLY_WEIGHTS = 2**20
+"""In a file of fewer bytes, the nodes that a reduction adds may outweigh what it saves."""
 _SLOWER, _NOISE_MS = 1.1, 0.1
 
 
 class Reduced(Format):
     """A variant of another format's files, which is measured beside those."""
+
+    limit = EIGHT_BITS
+    """For a language model, besides the `tolerance`."""
+
+    def validate(self, run: Runner) -> Findings:
+        assert self.made_from is not None
+        if self.size() >= self.made_from.size() > _MOSTLY_WEIGHTS:
+            raise Refusal("conversion_failed", f"It is no smaller than {self.made_from.file}.")
+        findings, logits = self.compare(run), list(self.logits(run))
+        if not logits:
+            return findings
+        closeness = Closeness.of(logits)
+        if (problem := closeness.objection(self.limit)) and not self.conversion.reference.accepts:
+            raise Refusal("precision_lost", f"As a language model, {problem}. {MORE_PRECISION}")
+        return dataclasses.replace(findings, closeness=closeness)
+
+    def compare(self, run: Runner) -> Findings:
+        return super().validate(run)
+
+    def logits(self, run: Runner) -> Iterator[tuple[Tensor, Tensor]]:
+        """For a model that generates, PyTorch's and the file's on the calls that were given."""
+        reference = self.conversion.reference
+        model = prompts.pretrained(reference.flat.model)
+        if not (model and model.can_generate() and ("logits",) in reference.output_paths):
+            return
+        index = reference.output_paths.index(("logits",))
+        name = f"{'decoder_' * model.config.is_encoder_decoder}attention_mask"
+        for probe in (p for p in reference.probes if p.given and not self.misfit(p.inputs)):
+            pair = probe.outputs[index], self.answer(run, probe.inputs, probe.outputs)[index]
+            given = zip(self.signature.inputs, probe.inputs, strict=True)
+            masks = (t for spec, t in given if spec.name == name and t.shape == pair[0].shape[:-1])
+            is_text = next(masks, torch.ones(pair[0].shape[:-1])).bool()
+            yield pair[0][is_text], pair[1][is_text]
 
     def describe(self, entry: FormatEntry, run: Runner) -> FormatEntry:
         assert self.tolerance is not None
@@ -98,3 +139,11 @@ class OnnxInt8(_OneGraph):
         ]
         static = {"static": partial(Original.static, feeds=feeds)} if feeds else {}
         return self._routes({**reducing.TO_INT8, **static})
+
+
+class OnnxInt4(_OneGraph):
+    file = "model.int4.onnx"
+    tolerance, limit = INT4, FOUR_BITS
+
+    def routes(self) -> Mapping[str, Route]:
+        return self._routes(reducing.TO_INT4)

@@ -1,4 +1,4 @@
-"""Makes float16 and int8 graphs from a validated one, with onnxruntime's tools.
+"""Makes graphs of reduced precision from a validated one, with onnxruntime's tools.
 
 The tools are imported where they are used: they configure logging and extend `sys.path`.
 """
@@ -97,15 +97,21 @@ class Original:
             quantize_static, calibration_data_reader=reader, activation_type=QuantType.QUInt8
         )
 
-    def in_blocks(self, level: int) -> onnx.ModelProto:
+    def in_blocks(self, level: int, bits: int = 8) -> onnx.ModelProto:
+        """A weight that is also an embedding keeps 8 bits, since fewer would spoil every token."""
         from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
-        quantizer = MatMulNBitsQuantizer(
-            str(self._folded), bits=8, block_size=32, is_symmetric=True, accuracy_level=level
-        )
-        quantizer.model.replace_gemm_with_matmul()
-        quantizer.process()
-        return _with_integer_products(quantizer.model.model)
+        model, tables = onnx.load(self._folded), {tie.weight for tie in self._ties}
+        for width in sorted({bits, 8} if tables else {bits}):
+            quantizer = MatMulNBitsQuantizer(
+                model, bits=width, block_size=32, is_symmetric=True, accuracy_level=level
+            )
+            quantizer.model.replace_gemm_with_matmul()
+            tied_nodes = {node.name for node in model.graph.node if tables.intersection(node.input)}
+            quantizer.nodes_to_exclude = tied_nodes if width < 8 else set()
+            quantizer.process()
+            model = quantizer.model.model
+        return _with_integer_products(model)
 
     def _quantized(self, quantize: Callable[..., None], **options: Any) -> onnx.ModelProto:
         from onnxruntime.quantization import QuantType
@@ -128,6 +134,10 @@ TO_INT8: dict[str, Reduction] = {
     "dynamic-matmul": partial(Original.dynamic, operators=["MatMul"]),
     "blocks": partial(Original.in_blocks, level=_IN_INT8),
     "weights-only": partial(Original.in_blocks, level=_IN_FLOAT32),
+}
+TO_INT4: dict[str, Reduction] = {
+    "blocks": partial(Original.in_blocks, level=_IN_INT8, bits=4),
+    "weights-only": partial(Original.in_blocks, level=_IN_FLOAT32, bits=4),
 }
 
 
