@@ -67,7 +67,7 @@ def test_an_adapter_with_added_tokens_repeats_a_padded_batch(small):
     [
         ({"hidden_act": "relu"}, {}, "mismatch", "In llama.cpp, model.gguf does not repeat"),
         ({"eos_token_id": [2, 700]}, {}, "tokens_differ", "stops at the tokens [700]"),
-        ({"initializer_range": 2}, {"formats": ("gguf-q4",)}, "precision_lost", "KL divergence"),
+        ({"initializer_range": 1.0}, {"formats": ("gguf-q4",)}, "precision_lost", "KL divergence"),
     ],
 )
 def test_a_file_that_llama_cpp_would_run_otherwise_is_refused(small, changes, options, code, cause):

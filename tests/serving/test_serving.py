@@ -35,7 +35,9 @@ def test_a_chat_model_answers_alike_everywhere(download, generated):
     import onnxruntime_genai as genai
 
     model, tokenizer = load(kind := "AutoModelForCausalLM", "HuggingFaceTB/SmolLM2-135M-Instruct")
-    folder = download(model, ("onnx-generate", "onnx-int8", "onnx-fp16"), files=tokenizer)
+    formats = "onnx-generate", "onnx-int8", "onnx-int4", "onnx-fp16"
+    folder = download(model, formats, files=tokenizer)
+    print((folder / "manifest.json").read_text())
     given = tokenizer.apply_chat_template(CHAT, add_generation_prompt=True, return_tensors="pt")
     expected = model.generate(**given, **GREEDY)[0].tolist()
 
@@ -45,7 +47,7 @@ def test_a_chat_model_answers_alike_everywhere(download, generated):
     ids = own.encode(own.apply_chat_template(json.dumps(CHAT), add_generation_prompt=True)).tolist()
     answer = ids + served_by_genai(folder, ids, GREEDY["max_new_tokens"])
     assert answer in (expected, expected[:-1])  # It leaves the end token out.
-    for dtype in ("q8", "fp16"):
+    for dtype in ("q8", "q4", "fp16"):
         tokens = generated("transformers.js", folder=folder, kind=kind, chat=CHAT, dtype=dtype)
         assert "Paris" in tokenizer.decode(tokens)
 

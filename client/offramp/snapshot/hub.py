@@ -12,6 +12,10 @@ COMPANION = re.compile(
     r"|(tokenizer|spiece|sentencepiece\.bpe)\.model|additional_chat_templates/[^/]+\.jinja"
 )
 """The names of a tokenizer's and a processor's files, and of the settings for generation."""
+_MOVED = re.compile(
+    rb'"sentence_transformers\.(?:base|sentence_transformer)\.modules\.\w+\.'
+    rb'(Transformer|Pooling|Normalize|Dense|Dropout|LayerNorm)"'
+)
 
 
 def has_tokenizer(names: Collection[str]) -> bool:
@@ -19,8 +23,11 @@ def has_tokenizer(names: Collection[str]) -> bool:
 
 
 def for_other_readers(contents: dict[str, bytes]) -> dict[str, bytes]:
-    """Transformers 5 has moved three things from where transformers.js and optimum-onnx look."""
+    """New versions have moved some things from where transformers.js and optimum-onnx look."""
     changed = {}
+    if modules := contents.get("modules.json"):  # Every version knows the first names.
+        renamed = _MOVED.sub(rb'"sentence_transformers.models.\1"', modules)
+        changed["modules.json"] = json.loads(renamed)
     if (name := "tokenizer_config.json") in contents:
         changed[name] = config = json.loads(contents[name])
         if template := contents.get("chat_template.jinja"):

@@ -19,6 +19,7 @@ from offramp_export.refusal import summary
 from offramp_export.request import Request
 
 OF_THE_TRAINER = ("_name_or_path", "quantization_config", "distributed_config", "tp_size")
+_SIZES = ("hidden_size", "num_attention_heads", "num_hidden_layers", "num_key_value_heads")
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,8 @@ def _files(model: Any) -> dict[str, bytes]:
     if (found := prompts.pretrained(model)) is None:
         return {}
     config = json.loads(found.config.to_json_string()) | {"architectures": [type(found).__name__]}
+    if config.get("model_type") == "qwen2_vl":  # transformers.js still expects these at the top.
+        config = {name: getattr(found.config.get_text_config(), name) for name in _SIZES} | config
     files = {"config.json": config}
     if found.can_generate():
         files["generation_config.json"] = json.loads(found.generation_config.to_json_string())

@@ -144,7 +144,7 @@ def test_the_variants_have_the_names_that_transformers_js_looks_for(tmp_path, na
     ends = ("", "_fp16", "_quantized", "_q4")
     assert graphs == {f"onnx/{s}{end}.onnx" for s in stems for end in ends}, outcome.report.failure
     assert 0 < outcome.entry("onnx-generate-int8")["relative_error"] < 0.1
-    entries = [outcome.entry(f"onnx-generate-{name}") for name in ("fp16", "int8", "int4")]
-    assert entries[0]["kl_divergence"] < entries[1]["kl_divergence"] < entries[2]["kl_divergence"]
+    half, four = (outcome.entry(f"onnx-generate-{n}")["kl_divergence"] for n in ("fp16", "int4"))
+    assert 100 * half < four < 0.01
     given = prompt(model := tiny(name, **spread))
     assert served(outcome.workspace.output, given, 3, "_fp16") == greedy(model, given, 3)
