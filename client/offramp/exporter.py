@@ -213,7 +213,7 @@ class Exporter:
                 each.count, each.max_bytes = samples, max_bytes
             if any(each.is_cuda for each in module.parameters()):
                 self._prepare_buffer(module)
-            return Watch(module, *kept)
+            return Watch(module, kept)
 
     def overlap(self, optimizer: Optimizer) -> None:
         """Let `submit` return while the parameters are still being copied.

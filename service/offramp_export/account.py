@@ -8,8 +8,8 @@ from msgspec.structs import asdict, replace
 
 from offramp.snapshot.options import CHECKPOINTS
 from offramp_export import verify
-from offramp_export.checkpoints.proof import Proved
 from offramp_export.evidence.trainer import Agreement
+from offramp_export.graphless.proof import Proved
 from offramp_export.manifest import Bounds, CallEntry, FormatEntry, Manifest, PartEntry
 from offramp_export.plan.part import Part
 from offramp_export.prepare.configs import Configs

@@ -13,11 +13,11 @@ from msgspec.structs import replace
 
 from offramp_export import account
 from offramp_export.cache import store
-from offramp_export.checkpoints import proof, writing
 from offramp_export.evidence import trainer
 from offramp_export.evidence.outputs import Comparison
 from offramp_export.evidence.suspects import Lookups
 from offramp_export.formats import registry
+from offramp_export.graphless import proof, writing
 from offramp_export.manifest import Manifest
 from offramp_export.model.tensors import is_large
 from offramp_export.plan import choices, families

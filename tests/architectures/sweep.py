@@ -20,7 +20,7 @@ EXPORTERS = {"offramp": judging.offramp, "stock": judging.stock}
 
 _FORK = multiprocessing.get_context("fork")
 _BUILD_SECONDS, _EXPORT_SECONDS = 60, 300
-_MOST_BYTES = 16 * 2**30
+_MOST_BYTES = 10 * 2**30
 
 
 @dataclass

@@ -75,7 +75,7 @@ def test_parts_take_their_calls_from_the_whole_and_are_replayed_in_it(apart, tmp
 
 def test_watched_parts_need_no_call_of_the_whole(apart, tmp_path):
     model, watched = Towers().eval(), Watched()
-    with Watch(model, *(watched.of(model, each) for each in BOTH.values())):
+    with Watch(model, (watched.of(model, each) for each in BOTH.values())):
         model.encode_image(batch()[0])
         model.text(batch()[1])
     given = {"parts": BOTH, "formats": None}

@@ -8,7 +8,7 @@ import transformers
 
 from tests.export.generate.models import tiny
 from tests.export.harness import export, recorded_calls
-from tests.export.test_checkpoints import tuned
+from tests.export.test_graphless import tuned
 
 pytestmark = [pytest.mark.serving, pytest.mark.timeout(1200)]
 

@@ -171,7 +171,7 @@ def _recording(module: nn.Module, samples: list[Samples]) -> ExitStack:
     stack = ExitStack()
     stack.enter_context(undisturbed(Inventory.of(module), {}))
     stack.enter_context(no_collectives())
-    stack.enter_context(Watch(module, *(each for each in samples if not each.is_watched)))
+    stack.enter_context(Watch(module, (each for each in samples if not each.is_watched)))
     return stack
 
 

@@ -34,9 +34,14 @@ class Part:
         method: The name of a method, or the path of a submodule or of its method.
         args: Its example, as for `Exporter.submit`. A part without one has its recorded calls, or
             else those that the whole model's calls make to it.
-        kwargs: As for `Exporter.submit`, and so are the others.
+        kwargs: Its example's keyword arguments.
         dynamic_axes: The default is the job's.
         formats: The default is the job's.
+        input_names: As for `Exporter.submit`.
+        outputs: As for `Exporter.submit`.
+        output_names: As for `Exporter.submit`.
+        check_inputs: As for `Exporter.submit`. They need `args`.
+        expected_outputs: As for `Exporter.submit`. They need `args`.
     """
 
     method: str = "forward"
@@ -53,6 +58,7 @@ class Part:
 
     @property
     def has_example(self) -> bool:
+        """Whether it has `args` or `kwargs`."""
         return any(arguments.parse_call(self.args, self.kwargs))
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import weakref
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Iterable
 from dataclasses import replace
 from typing import Any, Self
 
@@ -243,8 +243,9 @@ class Watch:
     Get one from `Exporter.watch`. As a context manager, it is removed at the end of the block.
     """
 
-    def __init__(self, model: nn.Module, *samples: Samples) -> None:
-        self._listeners = [_Listener(model, each) for each in samples]
+    def __init__(self, model: nn.Module, samples: Samples | Iterable[Samples]) -> None:
+        listed = [samples] if isinstance(samples, Samples) else samples
+        self._listeners = [_Listener(model, each) for each in listed]
 
     def __enter__(self) -> Self:
         return self

@@ -10,6 +10,7 @@ from pathlib import Path
 import onnxruntime
 import pytest
 import torch
+import transformers
 
 from offramp import Client, JobState
 from tests.client.integrations import launch
@@ -81,3 +82,13 @@ def test_after_the_first_snapshot_only_the_adapters_are_sent(trained, name):
     assert (status.state, status.proof) == (JobState.SUCCEEDED, "trainer")
     assert status.uploaded_bytes < adapters + samples + description + lineage
     assert any(key.endswith(("absmax", "SCB")) for key in weights)  # Training can resume.
+
+
+@pytest.mark.timeout(900)
+def test_a_qlora_adapter_is_merged_into_the_base_that_it_was_trained_on(trained, tmp_path):
+    (job, _), tokens, expected = trained("nf4")
+    assert job.wait(400).error is None
+    folder = job.download(tmp_path) / "huggingface"
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    assert model.dtype == torch.bfloat16
+    assert (model.float()(tokens).logits - expected).norm() < 0.02 * expected.norm()

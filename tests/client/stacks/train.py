@@ -42,7 +42,7 @@ def finish(name, model, plain, *, runs=True, later=False, **options):
             exporter.watch(model)
             model.eval()
             model(input_ids=EXAMPLE)
-        options |= {"dynamic_axes": AXES, "formats": ["onnx"]}
+        options |= {"dynamic_axes": AXES, "formats": ["onnx", *["huggingface"] * (name == "nf4")]}
         options.setdefault("require_proof", None if runs else False)
         example = None if runs else {"input_ids": EXAMPLE}
         jobs = [exporter.submit(model, (), example, step=0, **options)]

@@ -16,6 +16,7 @@ from offramp_export.formats.generate.bundle import Folder
 from offramp_export.formats.generate.steps import Step
 from offramp_export.formats.onnx import reduced, reducing
 from offramp_export.reference.artifact import Findings
+from offramp_export.reference.compare import AverageTolerance
 from offramp_export.reference.language import FOUR_BITS
 from offramp_export.runtimes.decoding import MERGER
 
@@ -61,7 +62,9 @@ class _Int8(_Variant):
 
 
 class _Int4(_Variant):
-    suffix, tolerance, reductions, limit = "_q4", reduced.INT4, reducing.TO_INT4, FOUR_BITS
+    suffix, reductions, limit = "_q4", reducing.TO_INT4, FOUR_BITS
+    tolerance = AverageTolerance(0.5)
+    """On a trial of four positions, a sound file of SmolLM2-135M is 41% off."""
 
 
 VARIANTS: dict[str, type[Format]] = {"onnx-fp16": _Float16, "onnx-int8": _Int8, "onnx-int4": _Int4}

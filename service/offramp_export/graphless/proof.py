@@ -15,9 +15,9 @@ from torch import Tensor
 from offramp.snapshot import hub, prompts, tokens
 from offramp.snapshot.format.inputs import Call
 from offramp.snapshot.tokens import Tokens
-from offramp_export.checkpoints.base import Checkpoint, read_tokens, runner
-from offramp_export.checkpoints.writing import Written, explained
 from offramp_export.evidence.outputs import OUTLIERS, Expected
+from offramp_export.graphless.base import Checkpoint, read_tokens, runner
+from offramp_export.graphless.writing import Written, explained
 from offramp_export.manifest import CallEntry, FormatEntry, Proof
 from offramp_export.model.flat import Outputs
 from offramp_export.plan.part import Part

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from offramp.snapshot.options import CHECKPOINTS
-from offramp_export.checkpoints.base import Checkpoint
-from offramp_export.checkpoints.trained import Trained
 from offramp_export.formats import registry
+from offramp_export.graphless.base import Checkpoint
+from offramp_export.graphless.trained import Trained
 from offramp_export.prepare.preparation import Preparation
 from offramp_export.progress import Progress, muted
 from offramp_export.refusal import NoRoom, Refusal, refusal_for

@@ -13,8 +13,8 @@ from torch import Tensor
 from offramp.snapshot import hub
 from offramp.snapshot.tokens import Tokens
 from offramp.snapshot.weights.wrappers import unwrapped_key
-from offramp_export.checkpoints.base import Checkpoint, Runner, read_tokens, runner
-from offramp_export.checkpoints.trained import State
+from offramp_export.graphless.base import Checkpoint, Runner, read_tokens, runner
+from offramp_export.graphless.trained import State
 from offramp_export.reference.compare import PRECISION
 from offramp_export.refusal import Refusal, some
 

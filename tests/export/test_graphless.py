@@ -13,7 +13,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 
 import offramp
 from offramp.snapshot import tokens
-from offramp_export.checkpoints import folders
+from offramp_export.graphless import folders
 from offramp_export.model import tensors
 from tests.client.cli.test_cli import offramp as command
 from tests.export.generate.models import tiny

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from offramp.snapshot import tokens
 from offramp.snapshot.format.inputs import Call
 from offramp.snapshot.tokens import Tokens
-from offramp_export.checkpoints.trained import Trained
+from offramp_export.graphless.trained import Trained
 from offramp_export.model import tensors
 from offramp_export.model.flat import Method, Outputs
 from offramp_export.reference.language import Closeness

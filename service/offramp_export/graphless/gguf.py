@@ -13,7 +13,7 @@ from torch import Tensor
 from offramp.snapshot import hub, prompts
 from offramp.snapshot.format.inputs import Call
 from offramp.snapshot.tokens import Tokens
-from offramp_export.checkpoints.base import Checkpoint, Runner
+from offramp_export.graphless.base import Checkpoint, Runner
 from offramp_export.model.flat import Outputs
 from offramp_export.reference.compare import PRECISION
 from offramp_export.reference.language import EIGHT_BITS, FOUR_BITS
