@@ -54,4 +54,4 @@ class Closeness:
 
 
 # docs/language-models.md has the measurements behind them.
-EIGHT_BITS, FOUR_BITS = Closeness(0.05, 0.8), Closeness(0.35, 0.6)
+EIGHT_BITS, FOUR_BITS = Closeness(0.05, 0.8), Closeness(0.5, 0.55)
