@@ -48,7 +48,8 @@ def test_a_folder_gives_pytorchs_tokens_and_the_next_step_reuses_its_graphs(tmp_
     first = exported(tmp_path, tiny(name))
     assert_generates(first, tiny(name))
     config = json.loads((first.workspace.output / "config.json").read_text())
-    assert (config["architectures"], config["use_cache"]) == ([MODELS[name][0]], True)
+    assert config["architectures"] == [MODELS[name][0]]
+    assert config.get("decoder", config)["use_cache"]
 
     second = exported(tmp_path, tiny(name, seed=1), after=first)
     assert_generates(second, tiny(name, seed=1))
