@@ -51,7 +51,10 @@ def test_a_folder_gives_pytorchs_tokens_and_the_next_step_reuses_its_graphs(tmp_
     assert config["architectures"] == [MODELS[name][0]]
     assert config.get("decoder", config)["use_cache"]
 
-    second = exported(tmp_path, tiny(name, seed=1), after=first)
+    # No gradient reaches the pooler of TrOCR's encoder.
+    later, unused = tiny(name, seed=1), tiny(name).state_dict().items()
+    later.load_state_dict({key: each for key, each in unused if ".pooler." in key}, strict=False)
+    second = exported(tmp_path, later, after=first)
     assert_generates(second, tiny(name, seed=1))
     assert (first.report.graph_reused, second.report.graph_reused) == (False, True)
 
