@@ -15,7 +15,7 @@ from offramp.snapshot.format.inputs import Call
 from offramp.snapshot.format.samples import RecordedCall
 from offramp.snapshot.weights.checksum import Checksums
 from offramp.snapshot.weights.inventory import Inventory
-from offramp.snapshot.weights.wrappers import inner_module, located
+from offramp.snapshot.weights.wrappers import inner_module, located, walk
 from offramp.submit import recording
 from offramp.submit.calls import After, Observer
 from offramp.submit.recording import Recorder, Recording, Unrecordable
@@ -104,7 +104,8 @@ class Samples:
                     recorder.recorded(self.method, result, self.labels),
                     Inventory.of(model),
                 )
-                if any(each.training for each in located(model, self.method)[0].modules()):
+                # A wrapper's own mode does not count: DeepSpeed's `eval` leaves it as it is.
+                if any(each[-1].training for _, each in walk(located(model, self.method)[0])):
                     recorded = recorded.inputs_only()
                 self._kept[key] = Recording.of(recorded, now, before)
                 self._fresh.add(key)
