@@ -141,6 +141,17 @@ def _with_a_hook():
     return model
 
 
+def _rounded(change):
+    """A merge in bfloat16 is allowed 5% for its rounding, and this change is within that."""
+    model = tuned(tiny("Llama", initializer_range=0.05).bfloat16())
+    change(model.base_model.model.model)
+    return model
+
+
+def _scale(module, args, output):
+    return output * 1.01
+
+
 def _merged_already():
     model = tuned(tiny("Llama"))
     model.merge_adapter()
@@ -160,6 +171,17 @@ def _with_a_prompt():
         ("adapter", lambda: tuned(tiny("Llama"), init_lora_weights="olora"), "changed the base"),
         ("adapter", _merged_already, "does not repeat"),
         ("huggingface", _with_a_hook, "a hook"),
+        ("huggingface", lambda: _rounded(lambda m: m.norm.register_forward_hook(_scale)), "a hook"),
+        (
+            "huggingface",
+            lambda: _rounded(lambda m: m.layers[0].mlp.up_proj.register_forward_hook(_scale)),
+            "a hook",
+        ),
+        (
+            "huggingface",
+            lambda: _rounded(lambda m: setattr(m.layers[0].self_attn, "scaling", 0.3)),
+            "a patch",
+        ),
         ("huggingface", _with_a_prompt, "learned prompt"),
         ("huggingface", lambda: torch.nn.Embedding(99, 2), "this is a Embedding"),
     ],
@@ -168,6 +190,17 @@ def test_what_the_files_would_lose_is_refused(tmp_path, format, model, cause):
     outcome = export(tmp_path, model(), IDS, formats=(format,))
     assert cause in outcome.message
     assert not outcome.report.artifacts
+
+
+@pytest.mark.parametrize("format", ["huggingface", "adapter"])
+def test_rounded_rotary_frequencies_are_proved_as_a_user_loads_them(tmp_path, format):
+    def outcome(length):
+        model = tuned(tiny("Llama", head_dim=64, max_position_embeddings=4096).bfloat16())
+        ids = torch.randint(3, 99, (1, length), generator=torch.Generator().manual_seed(0))
+        return export(tmp_path, model, ids, formats=(format,))
+
+    assert any("inv_freq" in each for each in outcome(8).report.warnings)
+    assert "model.to() has rounded 'model.rotary_emb.inv_freq'" in outcome(1500).message
 
 
 def test_any_model_of_the_library_gets_a_folder_beside_its_graph(tmp_path):

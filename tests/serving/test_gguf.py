@@ -1,11 +1,13 @@
 """GGUF files from a real server, in llama.cpp."""
 
 import json
+from pathlib import Path
 
 import pytest
 import torch
 import transformers
 
+from offramp_export.reference.language import Closeness
 from tests.export.generate.models import tiny
 from tests.export.harness import export, recorded_calls
 from tests.export.test_graphless import tuned
@@ -73,3 +75,26 @@ def test_an_adapter_with_added_tokens_repeats_a_padded_batch(small):
 def test_a_file_that_llama_cpp_would_run_otherwise_is_refused(small, changes, options, code, cause):
     outcome = small(llama(**changes), **options)
     assert (outcome.code, cause in outcome.message) == (code, True), outcome.message
+
+
+def test_four_bits_are_calibrated_on_the_recorded_calls(tmp_path):
+    from offramp_export.runtimes.llama_cpp import logits
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(NAME)
+    tokenizer.save_pretrained(files := tmp_path / "tokenizer")
+    texts = [
+        tokenizer((Path(__file__).parents[2] / "docs" / page).read_text()).input_ids[:256]
+        for page in ("architecture.md", "storage.md")
+    ]
+    seen, unseen = ({"input_ids": torch.tensor([each])} for each in texts)
+    divergences = []
+    for calls in ([], [((), seen)]):
+        model = transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)
+        with torch.no_grad():
+            expected = model(**unseen).logits[0]
+        recorded = recorded_calls(model, calls) if calls else ()
+        outcome = export(tmp_path, model, formats=("gguf-q4",), files=files, recorded=recorded)
+        (found,) = logits(outcome.workspace.output / FILES["gguf-q4"], texts[1:])
+        divergences.append(Closeness.of([(expected, found)]).kl_divergence)
+    print(divergences)
+    assert divergences[1] < 0.9 * divergences[0]

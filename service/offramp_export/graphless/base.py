@@ -31,6 +31,8 @@ class Checkpoint(ABC):
     """The format from whose files, `source`, this one is made."""
     limit: ClassVar[Closeness | None] = None
     """For reduced precision."""
+    merges: ClassVar[bool] = False
+    """Whether it is where an adapter is merged."""
 
     def __init__(self, name: str, trained: Trained, folder: Path, source: Checkpoint | None):
         self.name = name
@@ -48,6 +50,10 @@ class Checkpoint(ABC):
     @abstractmethod
     def open(self) -> Runner:
         """As a user would."""
+
+    def open_unrounded(self) -> Runner | None:
+        """With all that accounts for the `rounding` undone, if that can be done."""
+        return None
 
     @abstractmethod
     def tokens(self, trainers: Tokens) -> Tokens:

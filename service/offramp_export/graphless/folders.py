@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import copy
 import shutil
+from abc import abstractmethod
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -24,6 +26,29 @@ _CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 
 
 class _Folder(Checkpoint):
+    _exact: Mapping[str, Tensor] = {}
+    """Weights as they were before the folder rounded them."""
+
+    @abstractmethod
+    def _loaded(self) -> tuple[Any, Runner]: ...
+
+    @property
+    def rounding(self) -> float:
+        dtypes = [*self.trained.cast_buffers.values()]
+        dtypes += [self.trained.dtype] if self.merges and self.trained.is_rounded else []
+        return max(map(PRECISION.__getitem__, dtypes), default=0)
+
+    def open(self) -> Runner:
+        return self._loaded()[1]
+
+    def open_unrounded(self) -> Runner | None:
+        if not self.rounding:
+            return None
+        model, run = self._loaded()
+        self.trained.round_buffers(model)
+        model.load_state_dict(self._exact, strict=False, assign=True)
+        return run
+
     def tokens(self, trainers: Tokens) -> Tokens:
         return read_tokens(self.path, trainers.texts)
 
@@ -32,17 +57,20 @@ class _Folder(Checkpoint):
         for name in filter(hub.COMPANION.fullmatch, given):
             (self.path / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(given[name], self.path / name)
-        if hub.has_tokenizer(given) or self.trained.inner.main_input_name != "input_ids":
-            return []
-        return ["has no tokenizer. Pass files=tokenizer."]
+        warnings = []
+        if not hub.has_tokenizer(given) and self.trained.inner.main_input_name == "input_ids":
+            warnings.append("has no tokenizer. Pass files=tokenizer.")
+        if rounded := list(self.trained.cast_buffers):
+            warnings.append(
+                f"cannot hold {some(rounded)}, which model.to() has rounded in the trainer. "
+                "Whoever loads it gets exact ones, so it is proved only for the lengths of the "
+                "calls that it repeats. Load the model with dtype= in the trainer."
+            )
+        return warnings
 
 
 class HuggingFace(_Folder):
-    file, route = "huggingface", "transformers"
-
-    @property
-    def rounding(self) -> float:
-        return PRECISION[self.trained.dtype] if self.trained.is_rounded else 0
+    file, route, merges = "huggingface", "transformers", True
 
     def write(self) -> list[str]:
         trained = self.trained
@@ -50,7 +78,7 @@ class HuggingFace(_Folder):
         if any(each.is_prompt_learning for each in configs):
             message = "A learned prompt cannot be merged into weights. Ask for 'adapter'."
             raise Refusal("bad_options", message)
-        state, config = trained.merged(), copy.deepcopy(trained.config)
+        (state, self._exact), config = trained.merged(), copy.deepcopy(trained.config)
         if _is_untied(trained.base, state):  # Most readers would tie them again.
             config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
         with torch.device("meta"):
@@ -65,8 +93,9 @@ class HuggingFace(_Folder):
             settings.to_json_file(self.path / _GENERATION)
         return self._add_companions()
 
-    def open(self) -> Runner:
-        return runner(self.trained.loaded(self.path, dtype="auto"), self.trained)
+    def _loaded(self) -> tuple[Any, Runner]:
+        model = self.trained.loaded(self.path, dtype="auto")
+        return model, runner(model, self.trained)
 
 
 def _is_untied(base: State, merged: State) -> bool:
@@ -141,14 +170,14 @@ class Adapter(_Folder):
         )
         return bool(is_resized) or any(name.startswith(theirs) for name in changed)
 
-    def open(self) -> Runner:
+    def _loaded(self) -> tuple[Any, Runner]:
         import peft
 
         model = peft.PeftModel.from_pretrained(self.trained.untuned(), str(self.path))
         run = runner(model, self.trained)
         # A head that was trained in float32 has just been rounded to the base's dtype.
         peft.set_peft_model_state_dict(model, peft.load_peft_weights(str(self.path)))
-        return run
+        return model, run
 
 
 def _is_saved_bias(name: str, config: Any) -> bool:

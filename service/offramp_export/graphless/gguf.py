@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import subprocess
 import sys
+from collections.abc import Mapping
 from typing import ClassVar
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor
 from offramp.snapshot import hub, prompts
 from offramp.snapshot.format.inputs import Call
 from offramp.snapshot.tokens import Tokens
+from offramp_export.graphless import importance
 from offramp_export.graphless.base import Checkpoint, Runner
 from offramp_export.model.flat import Outputs
 from offramp_export.reference.compare import PRECISION
@@ -114,8 +116,11 @@ class _Quantized(Gguf):
 
     def write(self) -> list[str]:
         assert self.source is not None
-        llama_cpp.quantize(self.source.path, self.path, self.kind)
+        llama_cpp.quantize(self.source.path, self.path, self.kind, self._importance())
         return []
+
+    def _importance(self) -> Mapping[str, Tensor]:
+        return {}
 
 
 class GgufQ8(_Quantized):
@@ -124,3 +129,9 @@ class GgufQ8(_Quantized):
 
 class GgufQ4(_Quantized):
     file, kind, limit = "model.q4.gguf", "Q4_K_M", FOUR_BITS
+
+    def _importance(self) -> Mapping[str, Tensor]:
+        """A written example may be made up, and then would mislead."""
+        recorded = (each.arguments for each in self.trained.prepared.calls if not each.is_written)
+        calls = [(call, self.meant(call)) for call in recorded if "input_ids" in _by_name(call)]
+        return importance.mean_squares(self.trained, calls)

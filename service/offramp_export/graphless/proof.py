@@ -26,7 +26,7 @@ from offramp_export.reference.artifact import MORE_PRECISION
 from offramp_export.reference.compare import PRECISION, AverageTolerance, Difference
 from offramp_export.reference.language import Closeness
 from offramp_export.reference.verdict import objection
-from offramp_export.refusal import Refusal
+from offramp_export.refusal import Refusal, some
 
 _MOST_LOST = 0.2
 """Of an adapter's effect on the outputs, the share that rounding the merged weights may undo."""
@@ -72,6 +72,7 @@ def prove(
         with _without_patches(part), explained(checkpoint, "Running"):
             if trainers:
                 _compare_tokens(checkpoint, trainers, checkpoint.tokens(trainers))
+            _check_code(checkpoint, part, trials)
             entry, calls = _replay(checkpoint, part, trials)
         log(f"{checkpoint.name}: {checkpoint.route} matched on {entry.probes} calls.")
         proved.append(Proved(checkpoint.name, entry, calls, each.warnings))
@@ -141,6 +142,13 @@ def _compare_tokens(checkpoint: Checkpoint, theirs: Tokens, ours: Tokens) -> Non
             )
 
 
+def _check_code(checkpoint: Checkpoint, part: Part, trials: Sequence[_Trial]) -> None:
+    """What rounding is allowed would hide a hook or a patch with a small effect."""
+    if run := checkpoint.open_unrounded():
+        for each in trials:
+            _difference(checkpoint, part, each.name, each.outputs, run(each.call, each.outputs), 0)
+
+
 def _replay(
     checkpoint: Checkpoint, part: Part, trials: Sequence[_Trial]
 ) -> tuple[FormatEntry, list[CallEntry]]:
@@ -150,13 +158,15 @@ def _replay(
             calls += [CallEntry(trial.name, checkpoint.name, "left out", note=misfit)]
             continue
         outputs, wanted = run(trial.call, trial.outputs), trial.outputs
-        if checkpoint.rounding and not (checkpoint.source or differences):
+        if checkpoint.merges and checkpoint.rounding and not differences:
             _check_merge(checkpoint, trial, outputs)
         found = outputs
         if (meant := checkpoint.meant(trial.call)) is not None:
             logits.append((wanted["logits"][meant], outputs["logits"][meant]))
             wanted, found = ({"logits": _centred(each)} for each in logits[-1])
-        differences.append(_difference(checkpoint, part, trial.name, wanted, found))
+        differences.append(
+            _difference(checkpoint, part, trial.name, wanted, found, checkpoint.rounding)
+        )
         calls += [_against_trainer(checkpoint, part, trial, outputs)] * trial.is_listed
     if not differences:
         raise Refusal("bad_inputs", f"{checkpoint.file} takes no call. {calls[0].note}")
@@ -181,20 +191,22 @@ def _centred(logits: Tensor) -> Tensor:
 
 
 def _difference(
-    checkpoint: Checkpoint, part: Part, call: str, wanted: Outputs, found: Outputs
+    checkpoint: Checkpoint, part: Part, call: str, wanted: Outputs, found: Outputs, rounding: float
 ) -> Difference:
-    tolerance = AverageTolerance(checkpoint.rounding) if checkpoint.rounding else None
+    tolerance = AverageTolerance(rounding) if rounding else None
     each = {
         name: (tolerance or part.first.tolerance).compare(tensor, found.get(name, torch.empty(0)))
         for name, tensor in wanted.items()
     }
     name = max(each, key=lambda name: each[name].tolerance_used)
     if not (each[name].passes or checkpoint.limit):
+        cause = "The files hold no code, so a patch, a hook or a subclass is not in them."
+        if rounding and (rounded := list(checkpoint.trained.cast_buffers)):
+            cause = f"model.to() has rounded {some(rounded)}, which they cannot hold. Ask for ONNX."
         raise Refusal(
             "mismatch",
             f"In {checkpoint.route}, {checkpoint.file} does not repeat {call}: {name!r} "
-            f"{each[name].detail}. The files hold no code, so a patch, a hook or a subclass of the "
-            "trainer's is not in them.",
+            f"{each[name].detail}. {cause}",
         )
     return each[name]
 

@@ -15,8 +15,8 @@ from offramp.snapshot import prompts
 from offramp.snapshot.weights.wrappers import inner_module, unwrapped_key
 from offramp_export.internals.widened import as_held, mapped
 from offramp_export.prepare.configs import OF_THE_TRAINER
+from offramp_export.prepare.preparation import Prepared
 from offramp_export.refusal import Refusal
-from offramp_export.request import Request
 
 State = dict[str, Tensor]
 
@@ -24,9 +24,10 @@ State = dict[str, Tensor]
 class Trained:
     """Make it, and call `merged`, before any step has changed the model."""
 
-    def __init__(self, model: nn.Module, request: Request, were_bfloat16: Collection[Tensor]):
+    def __init__(self, model: nn.Module, prepared: Prepared, were_bfloat16: Collection[Tensor]):
         self.model: Any = model
-        self.request = request
+        self.prepared = prepared
+        self.request = prepared.request
         self._were_bfloat16 = were_bfloat16
         self.inner = prompts.pretrained(model)
         self.cls = _library_class(self.inner or model)
@@ -43,12 +44,14 @@ class Trained:
         self.is_adapted = any(map(_is_adapted, self.inner.modules()))
         self.is_rounded = self.dtype.itemsize < 4 and (self.is_adapted or len(sizes) > 1)
         """Whether merging or loading rounds some weights."""
+        buffers = {str(unwrapped_key(self.inner, n)): t for n, t in self.inner.named_buffers()}
         self.cast_buffers = {
-            str(unwrapped_key(self.inner, name)): dtype
-            for name, each in self.inner.named_buffers()
-            if each.is_floating_point() and (dtype := self.narrowed(each).dtype).itemsize < 4
+            name: dtype
+            for name, each in buffers.items()
+            if name not in self.base and each.is_floating_point()
+            if (dtype := self.narrowed(each).dtype).itemsize < 4
         }
-        """`model.to(dtype)` also rounds those that are never saved, such as rotary frequencies."""
+        """Those that no folder holds and that `model.to(dtype)` has rounded: rotary frequencies."""
         self.attention = "eager" if self.inner.config._attn_implementation == "eager" else None
 
     def narrowed(self, tensor: Tensor) -> Tensor:
@@ -59,28 +62,37 @@ class Trained:
         """The base's own weights that the trainer may have changed."""
         return [name for name, tensor in self._own.items() if tensor.requires_grad]
 
-    def merged(self) -> State:
-        """Each layer is merged in float32 and rounded once, and then leaves the memory."""
-        state = {}
+    def merged(self) -> tuple[State, State]:
+        """The weights to save, and in float32 those that saving or loading rounds to bfloat16.
+
+        Each layer is merged in float32 and rounded once, and then leaves the memory.
+        """
+        state, exact, scratch = {}, {}, self.request.scratch
         for name, tensor in _entries(self.inner, _merged_copy):
             if tensor is self._own.get(name):
-                state[name] = self.base[name]
+                state[name] = wide = self.base[name]
             else:
                 dtype = self.base[name].dtype if name in self.base else self.dtype
-                state[name] = mapped(tensor.detach().to(dtype), self.request.scratch)
-        return state
+                state[name] = mapped(tensor.detach().to(dtype), scratch)
+                wide = mapped(tensor.detach(), scratch) if self.dtype == torch.bfloat16 else tensor
+            if (self.dtype, wide.dtype) == (torch.bfloat16, torch.float32):
+                exact[name] = wide
+        return state, exact
 
     def loaded(self, source: Any, **arguments: Any) -> Any:
-        """A new model that the library has made, with its buffers rounded as the trainer's."""
+        """A new model that the library has made."""
         model, found = self.cls.from_pretrained(
             source, attn_implementation=self.attention, output_loading_info=True, **arguments
         )
         if missing := sorted(found["missing_keys"]):
             raise KeyError(missing[0])
-        for name, each in model.named_buffers():
-            if each.dtype != self.cast_buffers.get(name, each.dtype):
-                each.data = each.to(self.cast_buffers[name]).to(each.dtype)
         return model
+
+    def round_buffers(self, model: nn.Module) -> None:
+        """As the trainer's are."""
+        for name, each in prompts.pretrained(model).named_buffers():
+            if dtype := self.cast_buffers.get(name):
+                each.data = each.to(dtype).to(each.dtype)
 
     def untuned(self) -> Any:
         config = copy.deepcopy(self.config)

@@ -43,8 +43,8 @@ def write(
     if not kinds:
         return []
     progress.enter("convert")
-    request, made = preparation.called[0].request, dict[str | None, Checkpoint]()
-    trained = Trained(preparation.model, request, preparation.were_bfloat16)
+    made = dict[str | None, Checkpoint]()
+    trained = Trained(preparation.model, preparation.called[0], preparation.were_bfloat16)
     for name, kind in kinds.items():
         made[name] = kind(name, trained, folder, made.get(kind.needs))
         made[name].check()

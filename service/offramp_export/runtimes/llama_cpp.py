@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import ctypes
+import sys
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import llama_cpp
 import torch
@@ -46,12 +49,36 @@ def tokenized(path: Path, texts: Iterable[str], stops: Iterable[int]) -> tuple[T
     return Tokens(encoded, conversation, *ends), missed
 
 
-def quantize(source: Path, target: Path, kind: str) -> None:
+def quantize(source: Path, target: Path, kind: str, importance: Mapping[str, Tensor]) -> None:
+    """`importance` has a number for each column of some weights, by their names in Transformers."""
     settings = llama_cpp.llama_model_quantize_default_params()
+    if columns := _by_own_names(source, importance):
+        entry, floats = llama_cpp.llama_model_imatrix_data, ctypes.POINTER(ctypes.c_float)
+        entries = [
+            entry(name.encode(), ctypes.cast(each.data_ptr(), floats), len(each))
+            for name, each in columns.items()
+        ]
+        settings.imatrix = (entry * (len(entries) + 1))(*entries)  # An empty one ends them.
     settings.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
     settings.nthread = torch.get_num_threads()
     if llama_cpp.llama_model_quantize(bytes(source), bytes(target), settings):
         raise RuntimeError(f"llama.cpp cannot quantize it as {kind}")
+
+
+def _by_own_names(path: Path, columns: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Those that fit one of the file's weights."""
+    if not columns:
+        return {}
+    with mock.patch.object(sys, "path", [str(CONVERTER.with_name("gguf-py")), *sys.path]):
+        import gguf
+
+    file = gguf.GGUFReader(path)
+    name = file.fields["general.architecture"].contents()
+    kind = next(kind for kind, known in gguf.MODEL_ARCH_NAMES.items() if known == name)
+    names = gguf.get_tensor_name_map(kind, file.fields[f"{name}.block_count"].contents())
+    widths = {each.name: each.shape[0] for each in file.tensors if len(each.shape) == 2}
+    renamed = {names.get_name(key, [".weight"]): each for key, each in columns.items()}
+    return {key: each for key, each in renamed.items() if widths.get(key) == len(each)}
 
 
 def _opened(path: Path, **settings: Any) -> closing[Any]:
