@@ -27,6 +27,7 @@ from benchmarks import (
     results,
     scaling,
     serving,
+    specialists,
     stalls,
     uploads,
 )
@@ -51,6 +52,7 @@ BENCHMARKS: dict[str, Callable[[bench.Bench], Iterator[results.Row]]] = {
     "flood": backlog.newest_of_many,
     "packages": environments.later_job,
     "generate": serving.generation,
+    "builder": specialists.builder,
     "int8": serving.int8,
     "large": large.sharded,
     "7B": large.pushed,

@@ -85,6 +85,7 @@ class FormatEntry(Struct, frozen=True, omit_defaults=True):
     reused: bool | None = None
     checked_earlier: CheckedEarlier | None = None
     opset: int | None = None
+    oldest_onnxruntime: str | None = None
     checked_packed: bool | None = None
     rejects_nan: list[str] | None = None
     """The inputs in which NaN makes the file raise an error."""

@@ -72,6 +72,11 @@ def test_the_fastest_route_wins_and_a_slow_winner_is_warned_of(tmp_path, monkeyp
     assert b"MatMulInteger" in outcome.path("onnx-int8").read_bytes()
     assert "slower than float32" in outcome.report.warnings[0]
 
+    # The run's next job would fail at a race, since no time is left to give.
+    model, x = nn.Linear(64, 64), torch.randn(2, 3, 64)
+    later = export(tmp_path, model, x, formats=("onnx-int8",), after=outcome)
+    assert later.entry("onnx-int8")["route"] == "dynamic-matmul"
+
 
 @pytest.mark.parametrize(
     ("test", "code"),

@@ -39,8 +39,9 @@ class Task(lightning.LightningModule):
 
 
 def assert_all_succeed(jobs):
-    statuses = [job.wait(600) for job in jobs]
-    assert {each.state for each in statuses} == {JobState.SUCCEEDED}, statuses
+    assert jobs
+    for status in (job.wait(600) for job in jobs):
+        assert status.state is JobState.SUCCEEDED, status.error
 
 
 @pytest.mark.parametrize(

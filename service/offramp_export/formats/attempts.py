@@ -68,9 +68,9 @@ class Made:
 
 
 def next_route(format: Format, attempts: Sequence[RouteAttempt]) -> str | None:
-    if not format.races and any(each.passed for each in attempts):
-        return None
-    return next(iter(list(format.all_routes)[len(attempts) :]), None)
+    route = next(iter(list(format.all_routes)[len(attempts) :]), None)
+    passed = [each.route for each in attempts if each.passed]
+    return route if not passed or {route, *passed} <= {*format.rivals} else None
 
 
 def try_route(format: Format, route: str, earlier: Sequence[RouteAttempt]) -> list[RouteAttempt]:
@@ -95,9 +95,10 @@ def try_route(format: Format, route: str, earlier: Sequence[RouteAttempt]) -> li
             refusal.code, refusal.message, refusal.lines, refusal.inputs, refusal.wrong_at
         )
         return [*earlier, RouteAttempt(route, copy)]
-    if format.races:
+    attempts = [*earlier, RouteAttempt(route, passed=passed)]
+    if any(each.passed for each in earlier) or next_route(format, attempts):
         return _race(format, route, passed, earlier)
-    return [*earlier, RouteAttempt(route, passed=passed)]
+    return attempts
 
 
 def _write_and_load(format: Format, route: str) -> Runner:

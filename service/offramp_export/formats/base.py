@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import ClassVar
@@ -64,6 +64,11 @@ class Format(ABC):
     @cached_property
     def all_routes(self) -> Mapping[str, Route]:
         return self.routes()
+
+    @property
+    def rivals(self) -> Collection[str]:
+        """The routes that race each other. Any other wins by passing."""
+        return self.all_routes if self.races else ()
 
     @abstractmethod
     def load(self, path: Path) -> Runner:

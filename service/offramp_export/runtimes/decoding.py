@@ -57,17 +57,22 @@ class Graphs:
 class Decoding:
     """One batch of sequences. `state` holds what the next step takes besides its tokens."""
 
-    def __init__(self, graphs: Graphs, batch: int, source: Mapping[str, Tensor]) -> None:
-        """`source` is for the encoder, or else the pictures that the first tokens refer to."""
+    def __init__(
+        self, graphs: Graphs, batch: int, source: Mapping[str, Tensor], past: int = 0
+    ) -> None:
+        """`source` is for the encoder, or else the pictures that the first tokens refer to.
+
+        A `past` of that many positions holds zeros, which is good only for timing.
+        """
         self._graphs, self._pictures = graphs, dict(source)
         self._shape = {spec.name: spec.shape for spec in graphs.steps[-1].inputs}
-        empty = {BATCH: batch, PAST: 0, PAST_SOURCE: 0}
+        empty = {BATCH: batch, PAST: past, PAST_SOURCE: 0}
         self.state = {
             spec.name: torch.zeros(spec.shape_at(empty), dtype=spec.dtype)
             for spec in graphs.steps[-1].inputs
             if spec.name.startswith("past_")
         }
-        self.state["attention_mask"] = torch.ones(batch, 0, dtype=torch.int64)
+        self.state["attention_mask"] = torch.ones(batch, past, dtype=torch.int64)
         if "encoder_hidden_states" in self._shape:
             self.state["encoder_hidden_states"] = graphs.run(0, source)["last_hidden_state"]
             self.state |= {f"encoder_{name}": tensor for name, tensor in source.items()}

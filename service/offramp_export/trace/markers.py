@@ -40,3 +40,9 @@ forbid = _marker(
     "forbid(Tensor output, Tensor condition, str message) -> Tensor", lambda x, *_: x.clone()
 )
 """The file must reject an input for which the condition is true. It gives the output back."""
+
+attended = _marker(
+    "attended(Tensor output, Tensor[] given, float scale, float softcap) -> Tensor",
+    lambda x, *_: x.clone(),
+)
+"""Gives back an attention's output. `given` are its queries, keys, values, mask and any sinks."""

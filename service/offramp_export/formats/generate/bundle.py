@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Mapping
-from functools import cached_property, partial
+from collections.abc import Callable, Collection, Mapping
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +17,11 @@ from offramp.snapshot import prompts
 from offramp.snapshot.options import GENERATE
 from offramp_export.formats.base import Format, Route
 from offramp_export.formats.generate import genai, pictures, trials
-from offramp_export.formats.generate.convert import convert
+from offramp_export.formats.generate.convert import Converted, convert
 from offramp_export.formats.generate.learned import Learned
 from offramp_export.formats.generate.steps import CrossDecoder, Decoder, Encoder, Step
 from offramp_export.formats.onnx.graph import Beside, Graph
+from offramp_export.formats.onnx.oldest import oldest_runtime
 from offramp_export.formats.reusable import Reusable, Skeleton
 from offramp_export.manifest import FormatEntry, Ports
 from offramp_export.model.on_worker import OnWorker
@@ -29,11 +30,12 @@ from offramp_export.model.state import State
 from offramp_export.model.tensors import is_held_narrow
 from offramp_export.reference.artifact import Findings
 from offramp_export.reference.verdict import judge
-from offramp_export.refusal import Refusal, some
+from offramp_export.refusal import NotApplicable, Refusal, some
 from offramp_export.runtimes.decoding import CALL_INPUTS, Decoding, Graphs, logits_of_call
 from offramp_export.runtimes.onnxruntime import open_session
 
-_TIMED_TOKENS = 8
+_TIMED_TOKENS, _TIMED_PAST = 8, 256
+_FUSED, _PLAIN = "fused", "dynamo"
 
 
 class Folder(Format):
@@ -77,7 +79,8 @@ class Folder(Format):
         model = self.steps[-1].model
         source = prompts.source(model, 1, 16) if model.config.is_encoder_decoder else {}
         ids = prompts.tokens(model, 1, _TIMED_TOKENS)
-        return lambda: list(map(Decoding(run, 1, source).feed, ids.split(1, 1)))
+        past = 0 if source else min(_TIMED_PAST, (trials.longest(model) or _TIMED_PAST) // 4)
+        return lambda: list(map(Decoding(run, 1, source, past).feed, ids.split(1, 1)))
 
     def describe(self, entry: FormatEntry, run: Any) -> FormatEntry:
         graphs = {
@@ -91,7 +94,7 @@ class Folder(Format):
 
 
 class Generate(Folder, Reusable):
-    _graphs: list[tuple[Graph, trials.Turns]]
+    _converted: list[Converted]
 
     @cached_property
     def steps(self) -> list[Step]:  # type: ignore[override]
@@ -116,16 +119,15 @@ class Generate(Folder, Reusable):
         config = self.steps[-1].model.config.to_dict()
         return json.dumps(config | {"_name_or_path": ""}, sort_keys=True, default=repr)
 
-    @cached_property
-    def _for_genai(self) -> dict[Path, Any]:
-        found = genai.files(self.steps, self.conversion.request.users_files)
+    def _for_genai(self, *, in_place: bool = False) -> dict[Path, Any]:
+        found = genai.files(self.steps, self.conversion.request.users_files, in_place=in_place)
         return {self.path.with_name(name): contents for name, contents in found.items()}
 
     def files(self) -> list[Path]:
-        return [*super().files(), *self._for_genai]
+        return [*super().files(), *self._for_genai()]
 
     def caveats(self, entry: FormatEntry) -> list[str]:
-        names = {path.name for path in self._for_genai}
+        names = {path.name for path in self._for_genai()}
         if self.conversion.request.users_files and names == {genai.CONFIG} and self.steps[1:]:
             return [
                 f"has no {genai.PROCESSOR} for onnxruntime-genai: `files` has no image processor."
@@ -138,43 +140,77 @@ class Generate(Folder, Reusable):
     def load_published(self) -> Any:
         return self.load(self.path, lean=is_held_narrow(self.model))
 
+    @property
+    def rivals(self) -> Collection[str]:
+        return _FUSED, _PLAIN
+
     def conversions(self) -> Mapping[str, Route]:
-        steps, opset, upcast = (
-            self.steps,
-            self.conversion.options.opset,
-            self.conversion.flat.upcast,
-        )
+        opset, upcast = self.conversion.options.opset, self.conversion.flat.upcast
 
-        def route(path: Path, *, by_token: bool) -> None:
-            self._write([convert(s, opset, upcast=upcast, by_token=by_token) for s in steps], path)
+        @cache
+        def converted(by_token: bool) -> list[Converted] | Exception:
+            try:
+                return [convert(s, opset, upcast=upcast, by_token=by_token) for s in self.steps]
+            except Exception as error:
+                return error
 
-        routes = {"dynamo": partial(route, by_token=False)}
-        if isinstance(steps[-1], Decoder):
-            routes["by token"] = partial(route, by_token=True)
-        return routes
+        def route(name: str, path: Path) -> None:
+            graphs = converted(name not in self.rivals)
+            if isinstance(graphs, Exception):
+                raise NotApplicable if name == _FUSED else graphs
+            self._converted = graphs
+            self._write(name)
+
+        names = [_FUSED, _PLAIN, "by token"] if isinstance(self.steps[-1], Decoder) else [_PLAIN]
+        return {name: partial(route, name) for name in names}
 
     def skeleton(self) -> Skeleton:
-        graphs = [(graph.encode(), turns) for graph, turns in self._graphs]
-        sources = set().union(*(graph.sources for graph, _ in self._graphs))
+        graphs = [(a.encode(), b and b.encode(), turns) for a, b, turns in self._converted]
+        sources = set().union(*(each.plain.sources for each in self._converted))
         return Skeleton(msgspec.msgpack.encode(graphs), sources)
 
     def bind(self, graph: bytes, path: Path) -> None:
-        graphs = msgspec.msgpack.decode(graph, type=list[tuple[bytes, trials.Turns]])
-        self._write([(Graph.decode(each), turns) for each, turns in graphs], path)
+        assert self.earlier is not None
+        graphs = msgspec.msgpack.decode(graph, type=list[tuple[bytes, bytes | None, trials.Turns]])
+        self._converted = [
+            Converted(Graph.decode(plain), Graph.decode(fused) if fused else None, turns)
+            for plain, fused, turns in graphs
+        ]
+        self._write(self.earlier.history.route)
 
-    def _write(self, graphs: list[tuple[Graph, trials.Turns]], path: Path) -> None:
-        self._graphs = graphs
-        path.mkdir(parents=True, exist_ok=True)
-        for step, (graph, _) in zip(self.steps, graphs, strict=True):
-            file, data = self.graph_files(step)
-            beside = Beside(data, data, self.conversion.request.weights)
-            graph.write(file, beside, self.tensors, self.conversion.labels)
-        for file, contents in self._for_genai.items():
+    def _graphs(self, route: str | None) -> list[Graph]:
+        graphs = [each.fused if route == _FUSED else each.plain for each in self._converted]
+        if not all(graphs):
+            raise NotApplicable
+        return list(filter(None, graphs))
+
+    def _write(self, route: str) -> None:
+        self.path.mkdir(parents=True, exist_ok=True)
+        for step, graph in zip(self.steps, self._graphs(route), strict=True):
+            self._save(graph, *self.graph_files(step))
+        for file, contents in self._for_genai(in_place=route == _FUSED).items():
             file.write_text(json.dumps(contents, indent=2))
+
+    def _save(self, graph: Graph, file: Path, data: Path) -> None:
+        beside = Beside(data, data, self.conversion.request.weights)
+        graph.write(file, beside, self.tensors, self.conversion.labels)
+
+    def unfused(self, step: Step, folder: Path) -> Path:
+        """A file with the step's plain graph, which is written to `folder` if need be."""
+        converted, files = self._converted[self.steps.index(step)], self.graph_files(step)
+        if converted.fused is None:
+            return files[0]
+        self._save(converted.plain, *(folder / each.name for each in files))
+        return folder / files[0].name
+
+    def describe(self, entry: FormatEntry, run: Any) -> FormatEntry:
+        entry = super().describe(entry, run)
+        oldest = oldest_runtime(each.model for each in self._graphs(entry.route))
+        return replace(entry, oldest_onnxruntime=oldest)
 
     def validate(self, run: Any) -> Findings:
         reference, example = self.conversion.reference, self.conversion.reference.example
-        turns = [turn for _, of_graph in self._graphs for turn in of_graph]
+        turns = [turn for each in self._converted for turn in each.turns]
         findings = trials.validate(run, reference, None, turns)
         # The trials run the model that was converted, and the example runs all that is around it.
         verdict = judge(

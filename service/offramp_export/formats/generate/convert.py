@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
+from typing import NamedTuple
 
+import onnx_ir as ir
 import torch
 
 from offramp.snapshot.options import GENERATE, Axis
 from offramp_export.cache.key import Coverage
+from offramp_export.formats.generate import fusing
 from offramp_export.formats.generate.by_token import looped
 from offramp_export.formats.generate.steps import Decoder, Step
 from offramp_export.formats.generate.trials import Turns, longest
@@ -30,8 +33,16 @@ _MOST_CHECKED = {TOTAL: 2**15, LENGTH: 2**12, IMAGES: 2**4}
 _MOST_SEARCHED = {TOTAL: 2**18, LENGTH: 2**15, IMAGES: 2**8}
 
 
-def convert(step: Step, opset: int | None, *, upcast: bool, by_token: bool) -> tuple[Graph, Turns]:
-    """The graph, and the sizes at which something that it assumes stops being true."""
+class Converted(NamedTuple):
+    plain: Graph
+    fused: Graph | None
+    turns: Turns
+    """The sizes at which something that the graphs assume stops being true."""
+
+
+def convert(step: Step, opset: int | None, *, upcast: bool, by_token: bool) -> Converted:
+    # Whoever names an opset wants its operators alone.
+    fuses = type(step) is Decoder and not by_token and opset is None
     fixed = {LENGTH: 1} if by_token and isinstance(step, Decoder) else {}
     example, coverage = step.example(*fixed.values()), Coverage(step)
     specs = [replace(s, shape=tuple(fixed.get(str(n), n) for n in s.shape)) for s in step.inputs]
@@ -47,7 +58,10 @@ def convert(step: Step, opset: int | None, *, upcast: bool, by_token: bool) -> t
         require(sizes[TOTAL] == sizes[PAST] + sizes[LENGTH])
 
     try:
-        with step.register_forward_pre_hook(tie) if names >= {PAST, TOTAL} else nullcontext():
+        with (
+            step.register_forward_pre_hook(tie) if names >= {PAST, TOTAL} else nullcontext(),
+            fusing.marking_attention() if fuses else nullcontext(),
+        ):
             exported = export(flat, signature, example, coverage.model_code)
     except NeedsValue as error:
         where = f" ({', '.join(error.places)})" if error.places else ""
@@ -63,8 +77,14 @@ def convert(step: Step, opset: int | None, *, upcast: bool, by_token: bool) -> t
     model = without_weights(model, named_tensors(step))
     if by_token and isinstance(step, Decoder):
         looped(model, step.inputs, len(step.leading))
-    # The axes get no checks in the graph: each would copy the cache at every step.
-    return finish(model, Signature(tuple(step.inputs), {}), step.outputs, opset), turns
+    fused = fusing.fused(model, sum(spec.name.startswith("past_key_values") for spec in specs))
+    fusing.unmark(model)
+
+    def finished(model: ir.Model) -> Graph:
+        # The axes get no checks in the graph: each would copy the cache at every step.
+        return finish(model, Signature(tuple(step.inputs), {}), step.outputs, opset)
+
+    return Converted(finished(model), None if fused is None else finished(fused), turns)
 
 
 def _turns(

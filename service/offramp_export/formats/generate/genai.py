@@ -21,7 +21,10 @@ _KINDS = ({"key", "value"}, {"key", "value", "conv"}, {"key", "value", "conv", "
 _USUAL_CONTEXT = 2048
 
 
-def files(steps: Sequence[Step], users_files: Mapping[str, Path]) -> dict[str, Any]:
+def files(
+    steps: Sequence[Step], users_files: Mapping[str, Path], *, in_place: bool
+) -> dict[str, Any]:
+    """`in_place` is whether the decoder can add to its keys and values where they lie."""
     decoder = steps[-1]
     if not isinstance(decoder, Decoder) or (driven := _decoder(decoder)) is None:
         return {}
@@ -45,7 +48,10 @@ def files(steps: Sequence[Step], users_files: Mapping[str, Path]) -> dict[str, A
     search = {
         name: value for name in _SEARCH if (value := getattr(settings, name, None)) is not None
     }
-    search |= {"max_length": context, "past_present_share_buffer": False}
+    search |= {
+        "max_length": context,
+        "past_present_share_buffer": in_place and decoder.layout.is_plain,
+    }
     found = {CONFIG: {"model": described, "search": search}}
     if len(steps) == 1:
         return found

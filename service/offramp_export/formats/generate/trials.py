@@ -145,6 +145,7 @@ def _trials(
             yield f"{sum(counts)} of its pictures", partial(_of_pictures, graphs, outer, counts)
     if not is_thorough:
         return
+    yield "a padded batch in two pieces", partial(of_text, 2, [4, min(3, most - 7)], source=5)
     config = model.config.get_text_config(decoder=True)
     windows = [size for name in _WINDOWS if isinstance(size := getattr(config, name, None), int)]
     totals = {min(size + 8, most) for size in (_LONG, *windows, *at[TOTAL]) if size > 0}

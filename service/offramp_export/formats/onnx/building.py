@@ -17,6 +17,18 @@ class Nodes(list[ir.Node]):
         self.append(ir.node(operator, inputs, attributes, name=name))
         return self[-1].outputs[0]
 
+    def several(
+        self,
+        count: int,
+        operator: str,
+        inputs: Sequence[ir.Value | None],
+        domain: str = "",
+        **attributes: Any,
+    ) -> Sequence[ir.Value]:
+        """A node with this many outputs."""
+        self.append(ir.node(operator, inputs, attributes, domain=domain, num_outputs=count))
+        return self[-1].outputs
+
     def constant(self, value: Any, dtype: ir.DataType | None = ir.DataType.INT64) -> ir.Value:
         return self.add("Constant", value=ir.tensor(value, dtype=dtype))
 

@@ -15,6 +15,7 @@ from offramp_export.formats.onnx import convert
 from offramp_export.formats.onnx.finish import finish
 from offramp_export.formats.onnx.graph import Beside, Graph
 from offramp_export.formats.onnx.guards import Rejects
+from offramp_export.formats.onnx.oldest import oldest_runtime
 from offramp_export.formats.reusable import REUSE, Reusable, Skeleton
 from offramp_export.manifest import FormatEntry
 from offramp_export.model.tensors import is_held_narrow
@@ -100,5 +101,6 @@ class Onnx(Reusable):
 
     def describe(self, entry: FormatEntry, run: Runner) -> FormatEntry:
         entry = replace(entry, opset=self._graph.opset, checked_packed=not self._is_lean)
+        entry = replace(entry, oldest_onnxruntime=oldest_runtime([self._graph.model]))
         entry = replace(entry, rejects_nan=self._without_nan or None)
         return super().describe(entry, run)

@@ -38,6 +38,11 @@ def _forbid(output: ir.Value, condition: ir.Value, message: str) -> ir.Value:
     return _mark("Forbid", [output, condition], 1, message=message)[0]
 
 
+@translates("offramp::attended")
+def _attended(output: ir.Value, given: list[ir.Value], scale: float, softcap: float) -> ir.Value:
+    return _mark("Attended", [output, *given], 1, scale=float(scale), softcap=float(softcap))[0]
+
+
 def _typed(values: list[ir.Value], like: Sequence[ir.Value]) -> list[ir.Value]:
     return list(map(typed_like, values, like))
 

@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+import hashlib
+from abc import abstractmethod
+from collections.abc import Collection, Iterator, Mapping
 from functools import cached_property, partial
 from pathlib import Path
 
+import onnx
 import torch
 from msgspec.structs import replace
 from torch import Tensor
 
 from offramp.snapshot import prompts
+from offramp_export.cache import store
+from offramp_export.cache.store import CachedGraph, History
 from offramp_export.formats.base import Format, Route
 from offramp_export.formats.onnx import reducing
+from offramp_export.formats.onnx.oldest import oldest_runtime
 from offramp_export.formats.onnx.reducing import Original, Reduction
 from offramp_export.formats.timing import latencies_ms
 from offramp_export.manifest import FormatEntry
@@ -24,6 +30,7 @@ from offramp_export.reference.language import EIGHT_BITS, FOUR_BITS, Closeness
 from offramp_export.reference.overflow import Overflow
 from offramp_export.refusal import Refusal
 from offramp_export.runtimes.onnxruntime import open_session
+from offramp_export.trace.conversion import Conversion
 
 FLOAT16, INT8, INT4 = AverageTolerance(0.01), AverageTolerance(0.1), AverageTolerance(0.3)
 _MOSTLY_WEIGHTS = 2**20
@@ -36,6 +43,49 @@ class Reduced(Format):
 
     limit = EIGHT_BITS
     """For a language model, besides the `tolerance`."""
+
+    def __init__(self, name: str, conversion: Conversion, made_from: Format | None = None) -> None:
+        super().__init__(name, conversion, made_from)
+        self._oldest: dict[str | None, str] = {}
+        self._key = hashlib.sha256(
+            f"route of {conversion.request.part}/{name}".encode()
+        ).hexdigest()
+        earlier = store.load(conversion.request.graphs, self._key, conversion.flat.model)
+        self._champion = earlier.history.route if earlier and self.races else None
+
+    @abstractmethod
+    def reductions(self) -> Mapping[str, Reduction]:
+        """By the names of their routes, best first."""
+
+    @abstractmethod
+    def originals(self) -> Mapping[tuple[Path, Path], Original]:
+        """By the files of their reduced graph and of its weights past 2 GB."""
+
+    @cached_property
+    def _originals(self) -> Mapping[tuple[Path, Path], Original]:
+        return self.originals()
+
+    def routes(self) -> Mapping[str, Route]:
+        """A run races once. Its files would otherwise need other runtimes from step to step."""
+        ordered = sorted(self.reductions().items(), key=lambda item: item[0] != self._champion)
+        return {name: partial(self._write, name, how) for name, how in ordered}
+
+    @property
+    def rivals(self) -> Collection[str]:
+        return [route for route in super().rivals if route != self._champion]
+
+    def graph_to_keep(self, entry: FormatEntry) -> CachedGraph | None:
+        return CachedGraph(self._key, b"", History(entry.route or "")) if self.races else None
+
+    def _write(self, route: str, how: Reduction, path: Path) -> None:
+        self._check_range(route)
+
+        def saved() -> Iterator[onnx.ModelProto]:
+            for files, original in self._originals.items():
+                reducing.save(model := original.reduced(how), *files, self.conversion.labels)
+                yield model
+
+        self._oldest[route] = oldest_runtime(saved())
 
     def validate(self, run: Runner) -> Findings:
         assert self.made_from is not None
@@ -74,6 +124,7 @@ class Reduced(Format):
         ours, theirs = latencies_ms([self.workload(run), self.workload(original)])
         entry = replace(
             entry,
+            oldest_onnxruntime=self._oldest[entry.route],
             tolerance=self.tolerance.share,
             relative_error=(entry.tolerance_used or 0) * self.tolerance.share,
             latency_ms=ours,
@@ -92,7 +143,7 @@ class Reduced(Format):
         )
         return [caveat] if ours > _SLOWER * theirs + _NOISE_MS else []
 
-    def check_range(self, route: str) -> None:
+    def _check_range(self, route: str) -> None:
         """onnxruntime hides an overflow of float16 on a CPU, so PyTorch looks for it."""
         reference = self.conversion.reference
         if route in reducing.TO_FLOAT16:
@@ -103,16 +154,9 @@ class Reduced(Format):
 class _OneGraph(Reduced):
     needs = "onnx"
 
-    @cached_property
-    def _original(self) -> Original:
-        return Original(self.source, self.conversion.request.scratch)
-
-    def _routes(self, reductions: Mapping[str, Reduction]) -> dict[str, Route]:
-        return {name: partial(self._write, name, how) for name, how in reductions.items()}
-
-    def _write(self, route: str, how: Reduction, path: Path) -> None:
-        self.check_range(route)
-        reducing.save(self._original.reduced(how), path, self.files()[1], self.conversion.labels)
+    def originals(self) -> Mapping[tuple[Path, Path], Original]:
+        graph, data = self.files()
+        return {(graph, data): Original(self.source, self.conversion.request.scratch)}
 
     def load(self, path: Path) -> Runner:
         return open_session(path)
@@ -122,8 +166,8 @@ class OnnxFloat16(_OneGraph):
     file = "model.fp16.onnx"
     tolerance = FLOAT16
 
-    def routes(self) -> Mapping[str, Route]:
-        return self._routes(reducing.TO_FLOAT16)
+    def reductions(self) -> Mapping[str, Reduction]:
+        return reducing.TO_FLOAT16
 
 
 class OnnxInt8(_OneGraph):
@@ -131,19 +175,19 @@ class OnnxInt8(_OneGraph):
     tolerance = INT8
     races = True
 
-    def routes(self) -> Mapping[str, Route]:
+    def reductions(self) -> Mapping[str, Reduction]:
         names = [spec.name for spec in self.signature.inputs]
         feeds = [
             {name: tensor.numpy() for name, tensor in zip(names, inputs, strict=True)}
             for inputs in split_samples(self.conversion.reference)
         ]
         static = {"static": partial(Original.static, feeds=feeds)} if feeds else {}
-        return self._routes({**reducing.TO_INT8, **static})
+        return {**reducing.TO_INT8, **static}
 
 
 class OnnxInt4(_OneGraph):
     file = "model.int4.onnx"
     tolerance, limit = INT4, FOUR_BITS
 
-    def routes(self) -> Mapping[str, Route]:
-        return self._routes(reducing.TO_INT4)
+    def reductions(self) -> Mapping[str, Reduction]:
+        return reducing.TO_INT4

@@ -18,6 +18,7 @@ import onnx_ir as ir
 from onnx import numpy_helper
 
 from offramp_export.formats.onnx import tied
+from offramp_export.formats.onnx.oldest import without_defaults
 from offramp_export.model.tensors import PROTOBUF_LIMIT
 from offramp_export.refusal import Refusal
 from offramp_export.runtimes.onnxruntime import fold_constants
@@ -57,7 +58,7 @@ class Original:
         return list(tied.find(ir.load(self._folded).graph))
 
     def reduced(self, how: Reduction) -> onnx.ModelProto:
-        return tied.restore(how(self), self._ties)
+        return without_defaults(tied.restore(how(self), self._ties))
 
     def in_float16(self, *, products_only: bool) -> onnx.ModelProto:
         from onnxruntime.transformers.float16 import DEFAULT_OP_BLOCK_LIST, convert_float_to_float16
