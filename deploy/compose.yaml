@@ -44,6 +44,7 @@ services:
       OFFRAMP_TOKEN: ${OFFRAMP_TOKEN:?run deploy/generate-secrets}
       # The ports are published on the host's loopback. To go beyond it, add compose.tls.yaml.
       OFFRAMP_ALLOW_PLAINTEXT: "true"
+      OFFRAMP_PUBLIC_ADDRESS:
       OFFRAMP_WEBHOOK:
       OFFRAMP_WEBHOOK_SECRET:
     ports:

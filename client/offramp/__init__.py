@@ -30,11 +30,14 @@ from offramp.errors import (
 if TYPE_CHECKING:
     from offramp.checkpoints.restoring import Restored, restore
     from offramp.client import Client
+    from offramp.config.promotion import Promotion
     from offramp.exporter import Exporter
     from offramp.job import Job
     from offramp.local import export
     from offramp.remote.status import (
+        AliasMove,
         Artifact,
+        Decision,
         Event,
         JobError,
         JobState,
@@ -45,10 +48,12 @@ if TYPE_CHECKING:
     from offramp.snapshot.format.description import Factory, Transformers
     from offramp.snapshot.options import Axis
     from offramp.submit.check import CheckReport
+    from offramp.submit.evaluation import Evaluation
     from offramp.submit.parts import Part
     from offramp.submit.watching import Watch
 
 __all__ = [
+    "AliasMove",
     "Artifact",
     "ArtifactNotFound",
     "AuthenticationError",
@@ -56,6 +61,8 @@ __all__ = [
     "CaptureError",
     "CheckReport",
     "Client",
+    "Decision",
+    "Evaluation",
     "Event",
     "ExportFailed",
     "Exporter",
@@ -68,6 +75,7 @@ __all__ = [
     "JobStatus",
     "OfframpError",
     "Part",
+    "Promotion",
     "RequestRejected",
     "Restored",
     "RunStatus",
@@ -88,6 +96,8 @@ __all__ = [
 _HOMES = {
     "submit.check": ("CheckReport",),
     "submit.parts": ("Part",),
+    "submit.evaluation": ("Evaluation",),
+    "config.promotion": ("Promotion",),
     "client": ("Client",),
     "exporter": ("Exporter",),
     "job": ("Job",),
@@ -97,7 +107,9 @@ _HOMES = {
     "snapshot.format.description": ("Factory", "Transformers"),
     "snapshot.options": ("Axis",),
     "remote.status": (
+        "AliasMove",
         "Artifact",
+        "Decision",
         "Event",
         "JobError",
         "JobState",

@@ -20,7 +20,7 @@ from offramp.errors import (
 from offramp.job import Job
 from offramp.remote import following, wire
 from offramp.remote.connection import Connection
-from offramp.remote.status import Event, JobState, JobStatus, RunStatus, WorkerStatus
+from offramp.remote.status import AliasMove, Event, JobState, JobStatus, RunStatus, WorkerStatus
 from offramp.upload.delivery import Progress
 from offramp.upload.flush import flush
 from offramp.upload.spool import Spool
@@ -202,8 +202,43 @@ class Client:
         run = "" if run is None else names.check_run(run)
         return following.follow(self._connection, run, after or "")
 
+    def rollback(self, run: str, alias: str, *, reason: str = "") -> Job:
+        """Give an alias back to its previous holder. Calling again goes further back.
+
+        Args:
+            run: The run's name.
+            alias: The part of `RUN@ALIAS` after the `@`.
+            reason: For the alias's history.
+
+        Returns:
+            The job that has the alias now.
+
+        Raises:
+            JobNotFound: The run has no such alias.
+            RequestRejected: No job had it before, or that job is gone.
+        """
+        holder = self.job(f"{names.check_run(run)}@{alias}").id
+        request = pb.RollBackAliasRequest(run=run, alias=alias, job_id=holder, reason=reason)
+        return self._job(self._connection.call("RollBackAlias", request).job.id)
+
+    def history(self, run: str, alias: str) -> list[AliasMove]:
+        """List an alias's last 100 moves.
+
+        Args:
+            run: The run's name.
+            alias: The part of `RUN@ALIAS` after the `@`.
+
+        Returns:
+            The moves, oldest first, each with who made it and why.
+
+        Raises:
+            JobNotFound: The run has no such alias.
+        """
+        request = pb.ListAliasMovesRequest(run=run, alias=alias)
+        return list(map(wire.alias_move, self._connection.call("ListAliasMoves", request).moves))
+
     def delete_alias(self, run: str, alias: str) -> None:
-        """Remove an alias. Retention may remove its job, and its previous holder, a week later.
+        """Remove an alias and its history. Retention may remove its last two jobs a week later.
 
         Args:
             run: The run's name.

@@ -14,6 +14,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, Literal, Self, Unpack
 
+import msgspec
 from torch import nn
 from torch.optim import Optimizer
 
@@ -28,7 +29,7 @@ from offramp.snapshot.format.description import Captured
 from offramp.snapshot.weights.collecting import Weights
 from offramp.snapshot.weights.inventory import Inventory
 from offramp.snapshot.weights.wrappers import inner_module
-from offramp.submit import arguments, families, overlap, ranks, watching
+from offramp.submit import arguments, evaluation, families, overlap, ranks, watching
 from offramp.submit import parts as in_parts
 from offramp.submit.arguments import ConversionOptions, ExportOptions
 from offramp.submit.check import CheckReport, report
@@ -304,6 +305,8 @@ class Exporter:
                 another. It is for settings that only an export should have.
             accept_reduced: A function that gets the outputs of a reduced file and those in
                 float32, each by name, and returns whether they are close enough.
+            evaluation: An `Evaluation`, on which the job scores the model and each format.
+            promote: A `Promotion`, by which those scores may give the job an alias.
 
         Returns:
             A handle on the export. It is `SKIPPED` on a rank that has nothing to send, and when
@@ -490,6 +493,9 @@ class Exporter:
         args, kwargs, options = families.completed(submitted, args, kwargs, options, watched)
         request, called = in_parts.parse(model, args, kwargs, options, watched)
         request = self._local.files.added(request, options)
+        if self.is_rank_zero:
+            request = evaluation.added(request, options.get("evaluation"))
+        submission = msgspec.structs.replace(submission, promotion=options.get("promote"))
         weights = take.list_weights(inventory, state_dict)
         decision = self._decide(submission, is_sharded=is_sharded)
         if isinstance(decision, Job):

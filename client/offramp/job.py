@@ -149,17 +149,18 @@ class Job:
         """Lift a pin. Retention may remove the job a week later."""
         self._call("PinJob", pb.PinJobRequest(job=self.id, pinned=False))
 
-    def set_alias(self, alias: str) -> None:
+    def set_alias(self, alias: str, *, reason: str = "") -> None:
         """Make `RUN@ALIAS` name this job, which protects it as a pin does.
 
         Args:
             alias: Spelled like a run's name. It moves here from any job that had it, and
                 retention spares that one until the alias moves again, and for a week after.
+            reason: For the alias's history.
 
         Raises:
             RequestRejected: The job has not succeeded, or the alias is `best`, `latest` or invalid.
         """
-        self._call("SetAlias", pb.SetAliasRequest(job=self.id, alias=alias))
+        self._call("SetAlias", pb.SetAliasRequest(job=self.id, alias=alias, reason=reason))
 
     def delete(self) -> None:
         """Delete the job and its files from the server, for good.

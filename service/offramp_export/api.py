@@ -11,7 +11,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from offramp_export import account
+from offramp_export import account, scoring
 from offramp_export.cache import store
 from offramp_export.evidence import trainer
 from offramp_export.evidence.outputs import Comparison
@@ -34,6 +34,7 @@ VERSIONS = {
     "python": platform.python_version(),
     **{name: version(name) for name in ("offramp", "torch", "onnx", "onnxscript", "onnxruntime")},
 }
+_UNSCORED = "The evaluation did not finish, so nothing was scored."
 
 
 def export(request: Request, folder: Path, progress: Progress) -> Manifest:
@@ -77,6 +78,12 @@ def export(request: Request, folder: Path, progress: Progress) -> Manifest:
         small = (each for each in defaulted if not is_large(each.part.prepared.method.model))
         optional = [search_optional(each, "torchscript") for each in small]
         manifest = _verified(manifest, optional, agreements)
+        if request.held_out:
+            progress.reached(replace(manifest, warnings=(*manifest.warnings, _UNSCORED)))
+            progress.enter("validate")
+            graphs = [m.format for b in (*bundles, *optional) if not b.part.name for m in b.made]
+            others = [w.checkpoint for w in written if w.checkpoint.name in manifest.formats]
+            manifest = scoring.scored(manifest, called[0], graphs, others)
     for warning in manifest.warnings:
         log(f"Warning: {warning}")
     return manifest

@@ -14,6 +14,7 @@ import msgspec
 from msgspec import Struct
 
 from offramp.errors import IntegrityError
+from offramp_export.made_up import Check
 
 NAME = "manifest.json"
 
@@ -21,6 +22,13 @@ Proof = Literal["rebuild", "trainer"]
 """Whose outputs for these weights a file was shown to give: the worker's, or the trainer's."""
 
 Metric = float | Literal["NaN", "Infinity", "-Infinity"]
+PYTORCH, MOST_SCORES = "pytorch", 100
+_Name = Annotated[str, msgspec.Meta(max_length=128)]
+Scores = Annotated[
+    dict[_Name, Annotated[dict[_Name, Metric], msgspec.Meta(max_length=MOST_SCORES)]],
+    msgspec.Meta(max_length=32),
+]
+"""By format, and under `PYTORCH` for the model itself."""
 _Time = Annotated[datetime, msgspec.Meta(tz=True)]
 
 
@@ -97,6 +105,8 @@ class FormatEntry(Struct, frozen=True, omit_defaults=True):
     kl_divergence: float | None = None
     """Of a language model's next token from PyTorch's, in nats."""
     same_top_token: float | None = None
+    checks: list[Check] = []
+    """For `offramp verify`."""
 
 
 class CallEntry(Struct, frozen=True):
@@ -172,9 +182,12 @@ class Manifest(Struct, frozen=True):
     calls: list[CallEntry] = []
     trainer_outputs: dict[str, float | None] = {}
     """The error of the worker's model on each call whose outputs the trainer sent."""
-    proved_by: Annotated[str, msgspec.Meta(max_length=128)] | None = None
+    proved_by: _Name | None = None
     """The job in which the worker's model matched the trainer's, with this code and settings."""
     proof_covers: str | None = None
+    scores: Scores = {}
+    evaluation: _Name = ""
+    """The SHA-256 of the set that they are of."""
 
     @property
     def artifacts(self) -> tuple[str, ...]:
@@ -190,6 +203,10 @@ class Manifest(Struct, frozen=True):
         return self.formats.get(format, FormatEntry()).file
 
     def ports_of(self, file: str) -> Ports:
+        """As the graph itself declares them, if the manifest has that."""
+        for entry in self.formats.values():
+            if file in entry.graphs:
+                return entry.graphs[file]
         names = (name for name, entry in self.formats.items() if entry.file == file)
         owner = self.parts.get(next(names, "").partition("/")[0], self)
         return Ports(owner.inputs, owner.outputs)

@@ -68,6 +68,8 @@ class Request:
     """From loading the model."""
     weights: Path | None = None
     """The `weights.safetensors` that is published beside the export's files."""
+    held_out: Path | None = None
+    """The evaluation's batches."""
     part: str = ""
     """The one that it is for. The whole model has no name."""
 

@@ -105,6 +105,7 @@ def export(
     turn=0,
     accept_reduced=None,
     files=None,
+    evaluation=None,
     **options,
 ):
     """`after` is an earlier outcome of the same run, and `files` a folder."""
@@ -116,6 +117,10 @@ def export(
     request = Request(
         model, inputs, options_for(**options), *folders, Trainer(recorded=recorded), config, beside
     )
+    if evaluation:
+        (path := workspace.snapshot / "held-out").write_bytes(evaluation._file)
+        inputs = dataclasses.replace(inputs, score=evaluation._score)
+        request = dataclasses.replace(request, inputs=inputs, held_out=path)
     return Outcome(workspace, reported(workspace, lambda: request))
 
 

@@ -78,6 +78,11 @@ def show(status: JobStatus, *, as_json: bool) -> None:
     for index, (name, artifact) in enumerate(status.artifacts.items()):
         line = f"{name}  {filesize.decimal(artifact.size)}  sha256:{artifact.sha256[:12]}"
         grid.add_row("" if index else "artifacts", _cell(line))
+    for index, (format, own) in enumerate(status.scores.items()):
+        grid.add_row("" if index else "scores", _cell(f"{format}  {metrics(own)}"))
+    if decision := status.decision:
+        outcome = f"{'took' if decision.moved else 'did not take'} @{decision.alias}"
+        grid.add_row("promotion", _cell(f"It {outcome}: {decision.reason}"))
     for warning in status.warnings:
         grid.add_row("warning", Text(plain(warning, lines=True)))
     if status.error is not None:
@@ -95,6 +100,7 @@ def jobs_table(statuses: Sequence[JobStatus], *, with_run: bool) -> Table:
             "state": state(status),
             "proof": status.proof or "",
             "metrics": metrics(status.metrics, _METRICS_IN_A_ROW),
+            "scores": "; ".join(f"{name} {metrics(own, 1)}" for name, own in status.scores.items()),
             "took": f"{sum(status.timings.values()):.1f} s" if status.finished_at else "",
             "marks": marks(status),
         }
@@ -123,7 +129,7 @@ def state(status: JobStatus) -> Text:
 
 
 def metrics(values: Mapping[str, float], most: int | None = None) -> str:
-    shown = [f"{name}={value:.5g}" for name, value in values.items()][:most]
+    shown = [f"{name}={value:.6g}" for name, value in values.items()][:most]
     return " ".join(shown) + (f" +{len(values) - len(shown)}" if len(shown) < len(values) else "")
 
 

@@ -112,29 +112,6 @@ def unpin(client: Client, job: str) -> None:
 
 
 @click.command()
-@job_argument
-@click.argument("name", metavar="ALIAS")
-@with_client
-def alias(client: Client, job: str, name: str) -> None:
-    """Make RUN@ALIAS name a job. That protects it as a pin does."""
-    found = client.job(job)
-    found.set_alias(name)
-    click.echo(display.plain(f"{found.status().run}@{name} is now {found.id}."))
-
-
-@click.command()
-@click.argument("reference", metavar="RUN@ALIAS")
-@with_client
-def unalias(client: Client, reference: str) -> None:
-    """Remove an alias. The job stays, unless retention now takes it."""
-    run, _, name = reference.partition("@")
-    if not name:
-        raise click.UsageError(f"Write the alias as RUN@ALIAS, not {reference!r}.")
-    client.delete_alias(run, name)
-    click.echo(f"Removed {reference}.")
-
-
-@click.command()
 @click.argument("jobs", metavar="JOB...", nargs=-1, required=True)
 @with_client
 def delete(client: Client, jobs: tuple[str, ...]) -> None:

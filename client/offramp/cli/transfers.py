@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import click
 
-from offramp.cli import display, triton
+from offramp.cli import display, following, triton
 from offramp.cli.options import json_option, server_options, with_client
 from offramp.client import Client
 from offramp.config import settings
@@ -34,12 +35,23 @@ _HELD = f"Another process is sending it, and has made no progress for {_PATIENCE
     default="flat",
     help="With triton, FOLDER is a model repository, and the job becomes its run's next version.",
 )
+@click.option("--follow", is_flag=True, help="Keep FOLDER at RUN@ALIAS, until interrupted.")
 @json_option
 @with_client
 def download(
-    client: Client, job: str, folder: Path, names: tuple[str, ...], layout: str, as_json: bool
+    client: Client,
+    job: str,
+    folder: Path,
+    names: tuple[str, ...],
+    layout: str,
+    follow: bool,
+    as_json: bool,
 ) -> None:
     """Download a job's artifacts into FOLDER. Exits with 1 if the job failed, and has only some."""
+    if follow and layout == "triton":
+        following.follow(client, job, partial(triton.keep_newest, folder, names))
+    elif follow:
+        following.follow(client, job, following.Swapped(folder, names).deliver)
     run, _, alias = job.partition("@")
     find = {"best": client.best, "latest": client.latest}.get(alias)  # They warn of a missed one.
     found = find(run) if find else client.job(job)

@@ -48,8 +48,7 @@ def add_version(job: Job, repository: Path, chosen: Sequence[str]) -> list[Path]
     home = repository / run
     text = config(run, manifest.decode(job.read(manifest.NAME), job.id).ports_of(chosen[0]))
     home.mkdir(parents=True, exist_ok=True)
-    taken = [int(path.name) for path in home.iterdir() if path.name.isdecimal()]
-    version = home / str(max(taken, default=0) + 1)
+    version = home / str(_newest(home) + 1)
     # A running Triton may be polling the folder, and must never see half a version.
     with tempfile.TemporaryDirectory(dir=home, prefix=".") as scratch:
         draft = job.download(Path(scratch, "version"), names=chosen)
@@ -60,6 +59,18 @@ def add_version(job: Job, repository: Path, chosen: Sequence[str]) -> list[Path]
         Path(scratch, "config.pbtxt").replace(home / "config.pbtxt")
         draft.rename(version)
     return [home / "config.pbtxt", *sorted(version.iterdir())]
+
+
+def keep_newest(repository: Path, asked: Sequence[str], job: Job) -> None:
+    """Add a version, unless the newest is this job already."""
+    home = repository / names.check_run((status := job.status()).run)
+    newest = home / str(_newest(home)) / manifest.NAME
+    if not (newest.exists() and newest.read_bytes() == job.read(manifest.NAME)):
+        add_version(job, repository, files(job, status, asked))
+
+
+def _newest(home: Path) -> int:
+    return max((int(path.name) for path in home.glob("*") if path.name.isdecimal()), default=0)
 
 
 def config(name: str, described: manifest.Ports) -> str:

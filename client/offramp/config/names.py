@@ -12,8 +12,12 @@ MAX_LABEL = 256
 _RUN = re.compile(r"[A-Za-z0-9][A-Za-z0-9._=+-]{0,127}")
 
 
+def is_name(text: str) -> bool:
+    return isinstance(text, str) and _RUN.fullmatch(text) is not None
+
+
 def check_run(run: str) -> str:
-    if not isinstance(run, str) or not _RUN.fullmatch(run):
+    if not is_name(run):
         raise UsageError(
             f"{run!r} cannot be a run's name, which becomes a folder. Use at most 128 letters, "
             "digits and `._-=+`, starting with a letter or a digit."

@@ -7,6 +7,7 @@ thread of the trainer's would disturb its forked DataLoader workers.
 from __future__ import annotations
 
 import logging
+import re
 import time
 from collections.abc import Callable, Iterable
 from concurrent import futures
@@ -68,10 +69,26 @@ def numbers_of(status: JobStatus) -> dict[str, float]:
         "offramp/succeeded": float(status.state is JobState.SUCCEEDED),
         "offramp/proof": float((None, "rebuild", "trainer").index(status.proof)),
         "offramp/seconds": sum(status.timings.values()),
+        **{f"offramp/{name}": score for name, score in scores_of(status).items()},
+        **({"offramp/promoted": float(status.decision.moved)} if status.decision else {}),
     }
+
+
+def scores_of(status: JobStatus) -> dict[str, float]:
+    """As `FORMAT/NAME`, in the characters that every logger takes."""
+    return {
+        metric_name(f"{format}/{name}"): score
+        for format, own in status.scores.items()
+        for name, score in own.items()
+    }
+
+
+def metric_name(name: str) -> str:
+    return re.sub(r"[^\w ./-]", "_", name)
 
 
 def texts_of(status: JobStatus) -> dict[str, str]:
     texts = {"job": status.id, "state": status.state.value, "location": status.location}
     texts["error"] = status.error.message if status.error else ""
+    texts["promotion"] = status.decision.reason if status.decision else ""
     return {f"offramp/{name}": text for name, text in texts.items() if text}

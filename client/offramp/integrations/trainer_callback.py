@@ -151,10 +151,28 @@ def _loggers(args: TrainingArguments) -> list[TrainerCallback]:
         frame = frame.f_back
     callbacks = frame.f_locals["self"].callbacks if frame else []
     return [
-        each
+        _InMlflowRun(each) if type(each).__name__ == "MLflowCallback" else each
         for each in callbacks
         if args.world_size == 1 or type(each).__module__.startswith("transformers.")
     ]
+
+
+class _InMlflowRun(TrainerCallback):
+    """The trainer's callback ends its run before the last export does, and would begin another."""
+
+    def __init__(self, callback: Any) -> None:
+        self._mlflow, self._run = callback._ml_flow, callback._ml_flow.active_run()
+
+    def on_log(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        if self._run is None:
+            return
+        run, logs = self._run.info.run_id, kwargs["logs"]
+        numbers = {name: value for name, value in logs.items() if not isinstance(value, str)}
+        self._mlflow.log_metrics(numbers, state.global_step, run_id=run)
+        for name in logs.keys() - numbers.keys():
+            self._mlflow.MlflowClient().set_tag(run, name, logs[name])
 
 
 def _report(
@@ -170,7 +188,4 @@ def _report(
     entry: dict[str, Any] = {**numbers, **texts, "step": state.global_step}
     state.log_history.insert(-1, entry)
     for logger in loggers:
-        takes_text = type(logger).__name__ != "MLflowCallback"
-        logger.on_log(
-            args, state, control, logs=numbers | texts if takes_text else numbers, **context
-        )
+        logger.on_log(args, state, control, logs=numbers | texts, **context)

@@ -61,7 +61,7 @@ def export(
         step: For the manifest.
         metrics: For the manifest.
         name: For the manifest.
-        **options: Any other option of `Exporter.submit` but `local_only`.
+        **options: Any other option of `Exporter.submit` but `local_only` and `promote`.
 
     Returns:
         The outcome, with its `proof`, `warnings` and `artifacts`.
@@ -71,6 +71,8 @@ def export(
         UsageError: An argument is wrong, or the extra is not installed.
         CaptureError: The model or the weights cannot be copied as they are.
     """
+    if options.get("promote"):
+        raise UsageError("`promote` moves an alias, which only a server has.")
     converts = arguments.parse_options(options).formats != ()
     if converts and (lacking := [name for name in _EXTRA if not importlib.util.find_spec(name)]):
         raise UsageError(
@@ -117,6 +119,11 @@ def export(
         artifacts=artifacts,
         proof=report.proof,
         location=str(target),
+        scores={
+            format: {name: float(score) for name, score in own.items()}
+            for format, own in report.manifest.scores.items()
+        },
+        evaluation=report.manifest.evaluation,
     )
 
 

@@ -65,6 +65,42 @@ class Artifact:
 
 
 @dataclass(frozen=True)
+class Decision:
+    """What came of a job's `Promotion`.
+
+    Attributes:
+        alias: The rule's.
+        moved: Whether the job got it.
+        reason: The scores, and what followed from them.
+    """
+
+    alias: str
+    moved: bool
+    reason: str
+
+
+@dataclass(frozen=True)
+class AliasMove:
+    """An entry in an alias's history.
+
+    Attributes:
+        job_id: The job that got the alias.
+        step: That job's.
+        time: None for a move from before histories were kept.
+        kind: `"set"`, `"promotion"` or `"rollback"`.
+        by: The name of the token that moved it, or `"its rule"` for a promotion.
+        reason: As given, or a promotion's own.
+    """
+
+    job_id: str
+    step: int | None
+    time: datetime | None
+    kind: str
+    by: str
+    reason: str
+
+
+@dataclass(frozen=True)
 class JobStatus:
     """A job at one moment.
 
@@ -97,6 +133,10 @@ class JobStatus:
         previous_aliases: The aliases that it had last before their present holders. They protect
             it from retention.
         kept_until: It has lost its pin or its alias, and retention leaves it until then.
+        launch: Names the start of the training program that submitted it.
+        scores: What its `Evaluation` gave, by format, and under `"pytorch"` for the model itself.
+        evaluation: The SHA-256 of the set that those scores are of.
+        decision: What came of its `Promotion`, once it has succeeded.
     """
 
     id: str
@@ -124,6 +164,10 @@ class JobStatus:
     diverged: bool = False
     previous_aliases: tuple[str, ...] = ()
     kept_until: datetime | None = None
+    launch: str = ""
+    scores: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
+    evaluation: str = ""
+    decision: Decision | None = None
 
 
 @dataclass(frozen=True)
@@ -181,13 +225,14 @@ class Event:
     Attributes:
         cursor: Give it to `Client.events` to go on after this event.
         sequence: Rises with each event of a server.
-        type: `"job.succeeded"`, `"job.failed"`, `"job.cancelled"`, `"job.skipped"` or
-            `"alias.moved"`.
+        type: `"job.succeeded"`, `"job.failed"`, `"job.cancelled"`, `"job.skipped"`,
+            `"alias.moved"` or `"promotion.declined"`.
         time: When it happened, by the server's clock.
         run: The run's name.
         job: The job as it was then. None if an alias was removed.
         alias: The name that moved, if one did.
         previous_job_id: The job that had that name before, if any.
+        reason: Why an alias moved, or a promotion was declined.
     """
 
     cursor: str
@@ -198,3 +243,4 @@ class Event:
     job: JobStatus | None
     alias: str | None = None
     previous_job_id: str | None = None
+    reason: str = ""

@@ -7,7 +7,9 @@ from typing import Any, Literal
 
 from offramp.remote.status import (
     STAGES,
+    AliasMove,
     Artifact,
+    Decision,
     Event,
     JobError,
     JobState,
@@ -25,6 +27,7 @@ _PROOFS: dict[int, Literal["trainer", "rebuild"]] = {
 
 def job_status(job: pb.Job) -> JobStatus:
     error = JobError(job.error.code, job.error.message, job.error.traceback)
+    decision = Decision(job.decision.alias, job.decision.moved, job.decision.reason)
     order = {stage: index for index, stage in enumerate(STAGES)}
     return JobStatus(
         id=job.id,
@@ -52,7 +55,19 @@ def job_status(job: pb.Job) -> JobStatus:
         diverged=job.diverged,
         previous_aliases=tuple(job.previous_aliases),
         kept_until=_time(job, "kept_until"),
+        launch=job.spec.launch.id,
+        scores={
+            format: dict(sorted(job.scores[format].values.items()))
+            for format in sorted(job.scores, key=lambda name: (name != "pytorch", name))
+        },
+        evaluation=job.evaluation,
+        decision=decision if job.HasField("decision") else None,
     )
+
+
+def alias_move(move: pb.AliasMove) -> AliasMove:
+    step, time = _optional(move, "step"), _time(move, "time")
+    return AliasMove(move.job_id, step, time, move.kind, move.by, move.reason)
 
 
 def event(message: pb.Event) -> Event:
@@ -65,6 +80,7 @@ def event(message: pb.Event) -> Event:
         job=job_status(message.job) if message.HasField("job") else None,
         alias=message.alias or None,
         previous_job_id=message.previous_job_id or None,
+        reason=message.reason,
     )
 
 

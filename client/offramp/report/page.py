@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from offramp.remote.status import JobStatus, RunStatus
 from offramp.report import sections
+from offramp.report.curves import curves
 from offramp.report.markup import Markup, render, tag
 from offramp_export.manifest import Manifest
 
@@ -25,7 +26,7 @@ def page(run: RunStatus, history: Sequence[JobStatus], manifests: Mapping[str, M
     body = [
         tag("h1", run.name),
         tag("p", counts, class_="quiet"),
-        sections.curves(run, history),
+        curves(run, history),
         tag("h2", "Stages"),
         sections.timeline(run, jobs),
         sections.validation(jobs, manifests),

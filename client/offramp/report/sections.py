@@ -4,31 +4,17 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from importlib import resources
-from typing import Protocol, TypeVar
 
+from offramp.config import direction
 from offramp.remote.status import STAGES, JobState, JobStatus, RunStatus
-from offramp.report.chart import Point, line_chart
+from offramp.report.chart import Point, legend, line_chart, spell
+from offramp.report.curves import positions, title
 from offramp.report.markup import Content, Markup, tag
 from offramp_export.manifest import FormatEntry, Manifest
 
-_MOST_CHARTS = 4
 _SMALLEST_SHARE = 1e-6
-
-
-class Logged(Protocol):
-    """What a curve needs of a job."""
-
-    @property
-    def id(self) -> str: ...
-    @property
-    def step(self) -> int | None: ...
-    @property
-    def metrics(self) -> Mapping[str, float]: ...
-
-
-L = TypeVar("L", bound=Logged)
 
 
 def stylesheet() -> str:
@@ -39,63 +25,77 @@ def counts(run: RunStatus) -> str:
     return ", ".join(f"{count:,} {state.lower()}" for state, count in run.job_counts.items())
 
 
-def _positions(jobs: Sequence[L]) -> tuple[str, list[tuple[int, L]]]:
-    stepped = [(job.step, job) for job in jobs if job.step is not None]
-    if len(stepped) == len(jobs):
-        return "step", sorted(stepped, key=lambda pair: pair[0])
-    return "submission", list(enumerate(jobs, 1))
+def retention(run: RunStatus) -> str:
+    end = "highest" if run.mode == "max" else "lowest"
+    end = "lowest and highest" if run.mode_is_guessed else end
+    kept = [f"the {run.keep_best} with the {end} {run.monitor}"] * (run.keep_best is not None)
+    if not kept and run.keep_last is None:
+        return "Every export is kept."
+    kept += [f"the last {run.keep_last}" if (run.keep_last or 0) > 1 else "the newest"]
+    return f"Of each launch's exports, {' and '.join(kept)} stay, and any with a pin or an alias."
 
 
-def curves(run: RunStatus, jobs: Sequence[Logged]) -> Iterator[Content]:
-    axis, placed = _positions(jobs)
-    logged = dict.fromkeys(name for job in jobs for name in job.metrics)
-    for name in [run.monitor] if run.monitor else list(logged)[:_MOST_CHARTS]:
-        values = [(at, job, job.metrics.get(name, math.nan)) for at, job in placed]
-        points = [
-            Point(at, value, f"{_title(job)}: {value:.6g}", _best_label(run, job, value))
-            for at, job, value in values
-            if abs(value) < 1e300
-        ]
-        yield tag("h2", name)
-        yield line_chart({name: points}, axis) if points else tag("p", "No finite values.")
-
-
-def _best_label(run: RunStatus, job: Logged, value: float) -> str:
-    return f"best: {value:.4g}" if job.id == run.aliases.get("best") else ""
+def is_better_high(run: RunStatus, name: str) -> bool:
+    return (run.mode if name == run.monitor else direction.of_name(name)) == "max"
 
 
 def timeline(
-    run: RunStatus, jobs: Sequence[JobStatus], link: Callable[[JobStatus], str] | None = None
+    run: RunStatus,
+    jobs: Sequence[JobStatus],
+    link: Callable[[JobStatus], str] | None = None,
+    column: str = "",
 ) -> Content:
+    """`column` is a metric, or a score as `FORMAT/NAME`. The default is the run's own."""
     longest = max((sum(job.timings.values()) for job in jobs), default=0)
+    column = column or run.monitor or ""
+    format, _, score = column.partition("/")
 
     def row(job: JobStatus) -> list[Content]:
         aliases = [alias for alias, target in run.aliases.items() if target == job.id]
-        marks = [*aliases, *["pinned"] * job.pinned, *["graph reused"] * job.graph_reused]
-        name = tag("code", job.id)
-        score = job.metrics.get(run.monitor or "")
+        marks = [*aliases, *["pinned"] * job.pinned, *["diverged"] * job.diverged]
+        marks += ["graph reused"] * job.graph_reused
+        name = tag("code", job.id, class_="name")
+        value = job.metrics.get(column, job.scores.get(format, {}).get(score))
+        cause = job.error if job.state is JobState.FAILED else None
         return [
             "" if job.step is None else str(job.step),
             [
                 tag("a", name, href=link(job)) if link else name,
                 tag(
-                    "div", tag("span", job.name), " ", [[tag("small", mark), " "] for mark in marks]
+                    "div",
+                    tag("span", job.name, class_="name"),
+                    " ",
+                    [[tag("small", m, title=m), " "] for m in marks],
                 ),
             ],
-            state(job),
-            "" if score is None else f"{score:.4g}",
+            [
+                state(job),
+                tag("div", cause.code, class_="quiet", title=cause.message) if cause else None,
+            ],
+            "" if value is None else spell(value),
             job.proof,
             stage_bar(job, longest),
             f"{sum(job.timings.values()):.1f} s",
         ]
 
-    headings = ("Step", "Job", "State", run.monitor or "", "Proof", "From submit() on", "Took")
-    return tag("div", _legend(STAGES), _table(headings, map(row, jobs)), class_="timeline")
+    heading = tag("span", column, class_="name", title=column)
+    headings = ("Step", "Job", "State", heading, "Proof", "From submit() on", "Took")
+    return tag("div", legend(STAGES), _table(headings, map(row, jobs)), class_="timeline")
 
 
 def state(job: JobStatus) -> Markup:
     stage = f" ({job.stage})" if job.state is JobState.RUNNING else ""
-    return tag("span", job.state.lower(), stage, class_=job.state.lower())
+    word = "removed" if job.removed else job.state.lower()
+    return tag("span", word, stage, class_=word)
+
+
+def scores(job: JobStatus) -> Content:
+    names = list(dict.fromkeys(name for own in job.scores.values() for name in own))
+    rows = (
+        [format, *(spell(own[name]) if name in own else "" for name in names)]
+        for format, own in job.scores.items()
+    )
+    return [tag("h2", "Scores"), _table(["On the held-out set", *names], rows)] if names else None
 
 
 def stage_bar(job: JobStatus, whole: float) -> Markup:
@@ -114,19 +114,19 @@ def stage_bar(job: JobStatus, whole: float) -> Markup:
 
 
 def validation(jobs: Sequence[JobStatus], manifests: Mapping[str, Manifest]) -> Content:
-    axis, placed = _positions(jobs)
+    axis, placed = positions(jobs)
     series: dict[str, list[Point]] = defaultdict(list)
     worst: dict[str, tuple[float, list[Content]]] = {}
-    for at, job in placed:
+    for at, job in sorted(placed, key=lambda pair: pair[0]):
         for name, result in manifests.get(job.id, Manifest()).formats.items():
             share = result.tolerance_used
             if share is None or result.file is None:
                 continue
             error = f"{result.max_abs_error or 0:.3g}"
             height = math.log10(max(share, _SMALLEST_SHARE))
-            series[name].append(Point(at, height, f"{name}, {_title(job)}: error {error}"))
+            series[name].append(Point(at, height, f"{name}, {title(job)}: error {error}"))
             if share >= worst.get(name, (0.0, []))[0]:
-                cells = [name, f"{share:.2%}", error, str(result.probes), result.route, _title(job)]
+                cells = [name, f"{share:.2%}", error, str(result.probes), result.route, title(job)]
                 cells.insert(3, closeness(result))
                 worst[name] = share, list(cells)
     if not series:
@@ -149,7 +149,7 @@ def validation(jobs: Sequence[JobStatus], manifests: Mapping[str, Manifest]) -> 
     return [
         tag("h2", "Validation"),
         tag("p", note, class_="quiet"),
-        _legend(series),
+        legend(series),
         line_chart(series, axis, limit=0),
         _table(headings, (cells for _, cells in worst.values())),
     ]
@@ -163,7 +163,7 @@ def closeness(entry: FormatEntry) -> str:
 
 def problems(jobs: Sequence[JobStatus]) -> Content:
     failures = [
-        [tag("h3", f"{_title(job)}: {job.error.code}, in {job.stage}"), tag("pre", str(job.error))]
+        [tag("h3", f"{title(job)}: {job.error.code}, in {job.stage}"), tag("pre", str(job.error))]
         for job in jobs
         if job.state is JobState.FAILED and job.error is not None
     ]
@@ -175,15 +175,6 @@ def problems(jobs: Sequence[JobStatus]) -> Content:
     ]
 
 
-def _title(job: Logged) -> str:
-    return f"job {job.id}" if job.step is None else f"step {job.step}"
-
-
-def _legend(names: Iterable[str]) -> Markup:
-    items = (tag("span", tag("i", class_=f"colour-{i}"), name) for i, name in enumerate(names))
-    return tag("p", items, class_="legend")
-
-
-def _table(headings: Iterable[str], rows: Iterable[Iterable[Content]]) -> Markup:
+def _table(headings: Iterable[Content], rows: Iterable[Iterable[Content]]) -> Markup:
     head = tag("tr", (tag("th", heading) for heading in headings))
     return tag("table", head, (tag("tr", (tag("td", cell) for cell in row)) for row in rows))

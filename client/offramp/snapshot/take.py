@@ -7,13 +7,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy
 import torch
 
 from offramp._version import __version__
 from offramp.snapshot import packages
 from offramp.snapshot.capture import Capturer
 from offramp.snapshot.capture.settings import ModelSettings
-from offramp.snapshot.format import samples, tree
+from offramp.snapshot.format import held_out, samples, tree
 from offramp.snapshot.format.description import (
     CODE,
     DESCRIPTION,
@@ -56,6 +57,8 @@ class Request:
     samples_are_stale: bool = False
     unrecorded: str = ""
     files: Mapping[str, bytes] = field(default_factory=dict)
+    held_out: bytes = b""
+    """The file of an evaluation's batches."""
 
     def for_other_ranks(self) -> Request:
         """Rank 0 describes the model, and the others send only what it cannot know."""
@@ -110,15 +113,20 @@ class Plan:
         self.size = _end(self.extents)
 
     def write(self, memory: memoryview) -> None:
-        """Copy all but the weights' values. No later change can reach those parts of `memory`."""
-        for name, blob in self.blobs.items():
-            self.extents[name].of(memory)[:] = blob
+        """Copy all but the weights' values and an evaluation. No later change can reach those."""
+        for name in self.blobs.keys() - {held_out.FILE}:
+            self.extents[name].of(memory)[:] = self.blobs[name]
         for name, file in self.tensor_files.items():
             self.extents[name].of(memory)[: len(file.header.encoded)] = file.header.encoded
         for name, file in self._others.items():
             for key, view in views(file.header, self.extents[name].of(memory)).items():
                 # Not under `no_grad`, which a Ctrl-C at the wrong moment would leave switched on.
                 view.copy_(file.tensors[key].detach())
+
+    def write_held_out(self, memory: memoryview) -> None:
+        """It cannot change, so any thread may do this later. NumPy lets go of the GIL for it."""
+        target = numpy.frombuffer(self.extents[held_out.FILE].of(memory), numpy.uint8)
+        target[:] = numpy.frombuffer(self.blobs[held_out.FILE], numpy.uint8)
 
 
 def _end_to_end(sizes: Mapping[str, int]) -> dict[str, Extent]:
@@ -201,6 +209,7 @@ def plan(
     ).encode()
     others = {EXTRAS: extras, **dict(samples.files(request.recorded))}
     withheld = capturer.withhold_secrets(blobs, inventory)
+    blobs |= {held_out.FILE: request.held_out} if request.held_out else {}
     return Plan(
         weights, others, blobs, source_files=source_files, withheld=withheld, lineage=lineage
     )

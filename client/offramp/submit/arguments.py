@@ -9,22 +9,26 @@ import operator
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, TypedDict
+from typing import TYPE_CHECKING, Any, TypedDict
 
 import msgspec
 import torch
 from torch import nn
 
 from offramp.config import names
+from offramp.config.promotion import Promotion
 from offramp.errors import UsageError
 from offramp.snapshot import prompts
 from offramp.snapshot.format.description import Captured, Factory, Transformers
 from offramp.snapshot.format.inputs import Call, Inputs
-from offramp.snapshot.options import AUTO, Axis, Options, needs_no_example
+from offramp.snapshot.options import AUTO, GENERATE, Axis, Options, needs_no_example
 from offramp.snapshot.signatures import signature_of
 from offramp.snapshot.take import Request
 from offramp.snapshot.weights.wrappers import inner_module, located
 from offramp.submit.watching import Samples
+
+if TYPE_CHECKING:
+    from offramp.submit.evaluation import Evaluation
 
 _LINE = re.compile(r".+:\d+")
 _FORMAT = re.compile(r"[a-z0-9][a-z0-9._-]{0,63}")
@@ -50,6 +54,8 @@ class ConversionOptions(TypedDict, total=False):
     parts: Mapping[str, Any] | None
     prepare: Callable[[Any], Any] | None
     accept_reduced: Callable[[Any, Any], Any] | None
+    evaluation: Evaluation | None
+    promote: Promotion | None
 
 
 class ExportOptions(ConversionOptions, total=False):
@@ -165,7 +171,23 @@ def parse_options(given: ExportOptions) -> Options:
         options = msgspec.convert(values, Options)
     except msgspec.ValidationError as error:
         raise UsageError(f"An option has the wrong type: {error}") from None
+    _check_promotion(given, options.formats)
     return msgspec.structs.replace(options, dynamic_axes=_dynamic_axes(given.get("dynamic_axes")))
+
+
+def _check_promotion(given: ExportOptions, formats: Sequence[str] | None) -> None:
+    if (rule := given.get("promote")) is None:
+        return
+    if not isinstance(rule, Promotion):
+        raise UsageError(f"`promote` must be an offramp.Promotion, not a {type(rule).__name__}.")
+    if given.get("evaluation") is None:
+        raise UsageError("`promote` goes by scores, and so needs an `evaluation`.")
+    made = ("onnx", "torchscript") if formats is None else formats
+    if GENERATE in made:  # The reduced formats are then variants of it.
+        variants = [re.sub("^onnx-(?=fp16|int[48])", f"{GENERATE}-", each) for each in made]
+        made = list(dict.fromkeys([*variants, *made])) if "onnx" in made else variants
+    if rule.format not in made:
+        raise UsageError(f"`promote` goes by {rule.format!r}, and the formats are {list(made)}.")
 
 
 def parse_step(step: Any) -> int | None:

@@ -10,6 +10,7 @@ import msgspec
 import torch
 from torch import Tensor
 
+from offramp.snapshot.format import held_out
 from offramp.snapshot.format.tensorfile import Header
 from offramp.snapshot.take import Plan, WeightFiles
 from offramp.snapshot.weights.copying import Copy
@@ -57,14 +58,16 @@ class BufferWriter:
             if not (buffer and copies) or buffer.capacity < plan.size:
                 buffer = handoff.reserve(reservation, submission)
                 copies = self._start(buffer, files, overlaps)
-            plan.write(buffer.take(plan.size))
+            plan.write(memory := buffer.take(plan.size))
             at_once, deferred = copies
-            if deferred is None:
+            if has_set := held_out.FILE in plan.blobs:
+                handoff.in_background(partial(plan.write_held_out, memory))
+            if deferred is None and not has_set:
                 handoff.offer(reservation, submission, at_once.verify)
             else:
                 at_once.wait()
                 at_once.verify()
-                handoff.offer_later(reservation, submission, deferred.verify)
+                handoff.offer_later(reservation, submission, (deferred or at_once).verify)
         except BaseException:
             handoff.give_back(reservation)
             raise

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from offramp.errors import ExportFailed
 from offramp.remote.status import JobState, JobStatus
+from offramp.snapshot.format import held_out
 from offramp.snapshot.format.description import EXTRAS, is_sample_file
 from offramp.snapshot.format.tensorfile import DTYPES
 
@@ -34,7 +35,8 @@ class CheckReport:
         status: The dry run's final status, with its warnings.
         source_files: The files whose whole text leaves the machine.
         tensors: The state dict by key; the tensors of recorded calls, as `sample N inputs M` and
-            `sample N outputs M`; and others (a written example, plain attributes) as `extra N`.
+            `sample N outputs M`; an evaluation's file as `sample evaluation`; and others (a
+            written example, plain attributes) as `extra N`.
         withheld: The variables whose values the model holds, and which stay behind as secrets.
     """
 
@@ -79,6 +81,8 @@ def report(status: JobStatus, plan: Plan | None) -> CheckReport:
         for name, file in plan.tensor_files.items()
         for key, entry in file.header.entries.items()
     }
+    if size := len(plan.blobs.get(held_out.FILE, b"")):
+        tensors["sample evaluation"] = TensorInfo("uint8", (size,), size)
     return CheckReport(status, plan.source_files, tensors, plan.withheld)
 
 

@@ -9,7 +9,7 @@ from offramp.snapshot import take
 from offramp.snapshot.format.description import Captured, Lineage
 from offramp.snapshot.in_place import InPlace
 from offramp.snapshot.weights.inventory import Inventory
-from offramp.submit import families, parts
+from offramp.submit import evaluation, families, parts
 from offramp.submit.arguments import ExportOptions
 from offramp.submit.evidence import Evidence
 from offramp.submit.files import Files
@@ -22,7 +22,7 @@ def snapshot(model: Any, args: Any, kwargs: Any, options: ExportOptions) -> InPl
     request, called = parts.parse(
         model := families.module_of(model), args, kwargs, options, watched
     )
-    request = Files().added(request, options)
+    request = evaluation.added(Files().added(request, options), options.get("evaluation"))
     state_dict, lineage = options.get("state_dict"), None
     inventory = None if model is None else Inventory.of(model)
     if inventory and state_dict is None and inventory.is_sharded:

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import Any
+
+from msgspec import structs
 
 from offramp.upload.spool.record import Chunk, Record
 from offramp.v1 import export_pb2 as pb
@@ -36,6 +39,10 @@ def create_job(record: Record) -> pb.CreateJobRequest:
         files=[pb.File(name=name, chunks=digests(file)) for name, file in record.chunks.items()],
     )
     request.spec.submit_time.FromNanoseconds(submission.submitted_ns)
+    if rule := submission.promotion:
+        mode = pb.MODE_MAX if rule.direction == "max" else pb.MODE_MIN
+        fields: dict[str, Any] = structs.asdict(rule) | {"mode": mode}
+        request.spec.promotion.CopyFrom(pb.Promotion(**fields))
     if part := submission.part:
         reason = record.outcome.message if record.outcome and not record.chunks else ""
         request.shard.CopyFrom(

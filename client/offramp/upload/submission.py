@@ -15,6 +15,7 @@ from msgspec import Struct, structs
 
 from offramp.config import direction
 from offramp.config.direction import Mode
+from offramp.config.promotion import Promotion
 from offramp.remote.status import JobError, JobState, JobStatus
 from offramp.snapshot.format.description import Extent
 from offramp.transport.protocol import PROTOCOL
@@ -80,6 +81,7 @@ class Submission(Struct, frozen=True):
     """What its server must speak."""
     diverged: bool = False
     """Whether its weights hold NaN, which the uploader finds out."""
+    promotion: Promotion | None = None
 
     def age(self) -> float:
         """The seconds since it was taken, even if the node's clock has been set meanwhile."""

@@ -84,8 +84,45 @@ class Launch(_message.Message):
     first_step: int
     def __init__(self, id: _Optional[str] = ..., first_step: _Optional[int] = ...) -> None: ...
 
+class Promotion(_message.Message):
+    __slots__ = ("alias", "metric", "format", "max_drop", "mode")
+    ALIAS_FIELD_NUMBER: _ClassVar[int]
+    METRIC_FIELD_NUMBER: _ClassVar[int]
+    FORMAT_FIELD_NUMBER: _ClassVar[int]
+    MAX_DROP_FIELD_NUMBER: _ClassVar[int]
+    MODE_FIELD_NUMBER: _ClassVar[int]
+    alias: str
+    metric: str
+    format: str
+    max_drop: float
+    mode: Mode
+    def __init__(self, alias: _Optional[str] = ..., metric: _Optional[str] = ..., format: _Optional[str] = ..., max_drop: _Optional[float] = ..., mode: _Optional[_Union[Mode, str]] = ...) -> None: ...
+
+class Decision(_message.Message):
+    __slots__ = ("alias", "moved", "reason")
+    ALIAS_FIELD_NUMBER: _ClassVar[int]
+    MOVED_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    alias: str
+    moved: bool
+    reason: str
+    def __init__(self, alias: _Optional[str] = ..., moved: bool = ..., reason: _Optional[str] = ...) -> None: ...
+
+class Scores(_message.Message):
+    __slots__ = ("values",)
+    class ValuesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+    VALUES_FIELD_NUMBER: _ClassVar[int]
+    values: _containers.ScalarMap[str, float]
+    def __init__(self, values: _Optional[_Mapping[str, float]] = ...) -> None: ...
+
 class JobSpec(_message.Message):
-    __slots__ = ("run", "name", "step", "metrics", "policy", "submit_time", "dry_run", "launch", "pushed")
+    __slots__ = ("run", "name", "step", "metrics", "policy", "submit_time", "dry_run", "launch", "pushed", "promotion")
     class MetricsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -102,6 +139,7 @@ class JobSpec(_message.Message):
     DRY_RUN_FIELD_NUMBER: _ClassVar[int]
     LAUNCH_FIELD_NUMBER: _ClassVar[int]
     PUSHED_FIELD_NUMBER: _ClassVar[int]
+    PROMOTION_FIELD_NUMBER: _ClassVar[int]
     run: str
     name: str
     step: int
@@ -111,7 +149,8 @@ class JobSpec(_message.Message):
     dry_run: bool
     launch: Launch
     pushed: bool
-    def __init__(self, run: _Optional[str] = ..., name: _Optional[str] = ..., step: _Optional[int] = ..., metrics: _Optional[_Mapping[str, float]] = ..., policy: _Optional[_Union[Policy, _Mapping]] = ..., submit_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., dry_run: bool = ..., launch: _Optional[_Union[Launch, _Mapping]] = ..., pushed: bool = ...) -> None: ...
+    promotion: Promotion
+    def __init__(self, run: _Optional[str] = ..., name: _Optional[str] = ..., step: _Optional[int] = ..., metrics: _Optional[_Mapping[str, float]] = ..., policy: _Optional[_Union[Policy, _Mapping]] = ..., submit_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., dry_run: bool = ..., launch: _Optional[_Union[Launch, _Mapping]] = ..., pushed: bool = ..., promotion: _Optional[_Union[Promotion, _Mapping]] = ...) -> None: ...
 
 class Shard(_message.Message):
     __slots__ = ("rank", "world_size", "nonce", "skip_reason")
@@ -144,7 +183,7 @@ class Artifact(_message.Message):
     def __init__(self, name: _Optional[str] = ..., digest: _Optional[_Union[Digest, _Mapping]] = ...) -> None: ...
 
 class Job(_message.Message):
-    __slots__ = ("id", "spec", "state", "stage", "error", "warnings", "artifacts", "timings", "graph_reused", "uploaded_bytes", "attempts", "create_time", "start_time", "finish_time", "pinned", "aliases", "location", "proof", "order_time", "removed", "diverged", "previous_aliases", "kept_until")
+    __slots__ = ("id", "spec", "state", "stage", "error", "warnings", "artifacts", "timings", "graph_reused", "uploaded_bytes", "attempts", "create_time", "start_time", "finish_time", "pinned", "aliases", "location", "proof", "order_time", "removed", "diverged", "previous_aliases", "kept_until", "scores", "evaluation", "decision")
     class TimingsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -152,6 +191,13 @@ class Job(_message.Message):
         key: str
         value: float
         def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+    class ScoresEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Scores
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Scores, _Mapping]] = ...) -> None: ...
     ID_FIELD_NUMBER: _ClassVar[int]
     SPEC_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
@@ -175,6 +221,9 @@ class Job(_message.Message):
     DIVERGED_FIELD_NUMBER: _ClassVar[int]
     PREVIOUS_ALIASES_FIELD_NUMBER: _ClassVar[int]
     KEPT_UNTIL_FIELD_NUMBER: _ClassVar[int]
+    SCORES_FIELD_NUMBER: _ClassVar[int]
+    EVALUATION_FIELD_NUMBER: _ClassVar[int]
+    DECISION_FIELD_NUMBER: _ClassVar[int]
     id: str
     spec: JobSpec
     state: JobState
@@ -198,7 +247,10 @@ class Job(_message.Message):
     diverged: bool
     previous_aliases: _containers.RepeatedScalarFieldContainer[str]
     kept_until: _timestamp_pb2.Timestamp
-    def __init__(self, id: _Optional[str] = ..., spec: _Optional[_Union[JobSpec, _Mapping]] = ..., state: _Optional[_Union[JobState, str]] = ..., stage: _Optional[str] = ..., error: _Optional[_Union[JobError, _Mapping]] = ..., warnings: _Optional[_Iterable[str]] = ..., artifacts: _Optional[_Iterable[_Union[Artifact, _Mapping]]] = ..., timings: _Optional[_Mapping[str, float]] = ..., graph_reused: bool = ..., uploaded_bytes: _Optional[int] = ..., attempts: _Optional[int] = ..., create_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., start_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., finish_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., pinned: bool = ..., aliases: _Optional[_Iterable[str]] = ..., location: _Optional[str] = ..., proof: _Optional[_Union[Proof, str]] = ..., order_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., removed: bool = ..., diverged: bool = ..., previous_aliases: _Optional[_Iterable[str]] = ..., kept_until: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ...) -> None: ...
+    scores: _containers.MessageMap[str, Scores]
+    evaluation: str
+    decision: Decision
+    def __init__(self, id: _Optional[str] = ..., spec: _Optional[_Union[JobSpec, _Mapping]] = ..., state: _Optional[_Union[JobState, str]] = ..., stage: _Optional[str] = ..., error: _Optional[_Union[JobError, _Mapping]] = ..., warnings: _Optional[_Iterable[str]] = ..., artifacts: _Optional[_Iterable[_Union[Artifact, _Mapping]]] = ..., timings: _Optional[_Mapping[str, float]] = ..., graph_reused: bool = ..., uploaded_bytes: _Optional[int] = ..., attempts: _Optional[int] = ..., create_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., start_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., finish_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., pinned: bool = ..., aliases: _Optional[_Iterable[str]] = ..., location: _Optional[str] = ..., proof: _Optional[_Union[Proof, str]] = ..., order_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., removed: bool = ..., diverged: bool = ..., previous_aliases: _Optional[_Iterable[str]] = ..., kept_until: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., scores: _Optional[_Mapping[str, Scores]] = ..., evaluation: _Optional[str] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ...) -> None: ...
 
 class Limits(_message.Message):
     __slots__ = ("max_chunk_bytes", "max_message_bytes", "max_chunks", "max_snapshot_bytes", "max_metrics", "max_world_size", "max_page_size")
@@ -420,18 +472,68 @@ class PinJobResponse(_message.Message):
     def __init__(self, job: _Optional[_Union[Job, _Mapping]] = ...) -> None: ...
 
 class SetAliasRequest(_message.Message):
-    __slots__ = ("job", "alias")
+    __slots__ = ("job", "alias", "reason")
     JOB_FIELD_NUMBER: _ClassVar[int]
     ALIAS_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
     job: str
     alias: str
-    def __init__(self, job: _Optional[str] = ..., alias: _Optional[str] = ...) -> None: ...
+    reason: str
+    def __init__(self, job: _Optional[str] = ..., alias: _Optional[str] = ..., reason: _Optional[str] = ...) -> None: ...
 
 class SetAliasResponse(_message.Message):
     __slots__ = ("job",)
     JOB_FIELD_NUMBER: _ClassVar[int]
     job: Job
     def __init__(self, job: _Optional[_Union[Job, _Mapping]] = ...) -> None: ...
+
+class RollBackAliasRequest(_message.Message):
+    __slots__ = ("run", "alias", "job_id", "reason")
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    ALIAS_FIELD_NUMBER: _ClassVar[int]
+    JOB_ID_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    run: str
+    alias: str
+    job_id: str
+    reason: str
+    def __init__(self, run: _Optional[str] = ..., alias: _Optional[str] = ..., job_id: _Optional[str] = ..., reason: _Optional[str] = ...) -> None: ...
+
+class RollBackAliasResponse(_message.Message):
+    __slots__ = ("job",)
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    job: Job
+    def __init__(self, job: _Optional[_Union[Job, _Mapping]] = ...) -> None: ...
+
+class AliasMove(_message.Message):
+    __slots__ = ("job_id", "step", "time", "kind", "by", "reason")
+    JOB_ID_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    TIME_FIELD_NUMBER: _ClassVar[int]
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    BY_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    job_id: str
+    step: int
+    time: _timestamp_pb2.Timestamp
+    kind: str
+    by: str
+    reason: str
+    def __init__(self, job_id: _Optional[str] = ..., step: _Optional[int] = ..., time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., kind: _Optional[str] = ..., by: _Optional[str] = ..., reason: _Optional[str] = ...) -> None: ...
+
+class ListAliasMovesRequest(_message.Message):
+    __slots__ = ("run", "alias")
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    ALIAS_FIELD_NUMBER: _ClassVar[int]
+    run: str
+    alias: str
+    def __init__(self, run: _Optional[str] = ..., alias: _Optional[str] = ...) -> None: ...
+
+class ListAliasMovesResponse(_message.Message):
+    __slots__ = ("moves",)
+    MOVES_FIELD_NUMBER: _ClassVar[int]
+    moves: _containers.RepeatedCompositeFieldContainer[AliasMove]
+    def __init__(self, moves: _Optional[_Iterable[_Union[AliasMove, _Mapping]]] = ...) -> None: ...
 
 class DeleteAliasRequest(_message.Message):
     __slots__ = ("run", "alias")
@@ -566,7 +668,7 @@ class ListWorkersResponse(_message.Message):
     def __init__(self, workers: _Optional[_Iterable[_Union[Worker, _Mapping]]] = ..., pools: _Optional[_Iterable[_Union[Pool, _Mapping]]] = ...) -> None: ...
 
 class Event(_message.Message):
-    __slots__ = ("cursor", "type", "time", "run", "job", "alias", "previous_job_id", "sequence")
+    __slots__ = ("cursor", "type", "time", "run", "job", "alias", "previous_job_id", "sequence", "reason")
     CURSOR_FIELD_NUMBER: _ClassVar[int]
     TYPE_FIELD_NUMBER: _ClassVar[int]
     TIME_FIELD_NUMBER: _ClassVar[int]
@@ -575,6 +677,7 @@ class Event(_message.Message):
     ALIAS_FIELD_NUMBER: _ClassVar[int]
     PREVIOUS_JOB_ID_FIELD_NUMBER: _ClassVar[int]
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
     cursor: str
     type: str
     time: _timestamp_pb2.Timestamp
@@ -583,7 +686,8 @@ class Event(_message.Message):
     alias: str
     previous_job_id: str
     sequence: int
-    def __init__(self, cursor: _Optional[str] = ..., type: _Optional[str] = ..., time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., run: _Optional[str] = ..., job: _Optional[_Union[Job, _Mapping]] = ..., alias: _Optional[str] = ..., previous_job_id: _Optional[str] = ..., sequence: _Optional[int] = ...) -> None: ...
+    reason: str
+    def __init__(self, cursor: _Optional[str] = ..., type: _Optional[str] = ..., time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., run: _Optional[str] = ..., job: _Optional[_Union[Job, _Mapping]] = ..., alias: _Optional[str] = ..., previous_job_id: _Optional[str] = ..., sequence: _Optional[int] = ..., reason: _Optional[str] = ...) -> None: ...
 
 class WatchEventsRequest(_message.Message):
     __slots__ = ("run", "cursor")

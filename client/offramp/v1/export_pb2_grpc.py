@@ -117,6 +117,16 @@ class ExportServiceStub(object):
                 request_serializer=offramp_dot_v1_dot_export__pb2.SetAliasRequest.SerializeToString,
                 response_deserializer=offramp_dot_v1_dot_export__pb2.SetAliasResponse.FromString,
                 )
+        self.RollBackAlias = channel.unary_unary(
+                '/offramp.v1.ExportService/RollBackAlias',
+                request_serializer=offramp_dot_v1_dot_export__pb2.RollBackAliasRequest.SerializeToString,
+                response_deserializer=offramp_dot_v1_dot_export__pb2.RollBackAliasResponse.FromString,
+                )
+        self.ListAliasMoves = channel.unary_unary(
+                '/offramp.v1.ExportService/ListAliasMoves',
+                request_serializer=offramp_dot_v1_dot_export__pb2.ListAliasMovesRequest.SerializeToString,
+                response_deserializer=offramp_dot_v1_dot_export__pb2.ListAliasMovesResponse.FromString,
+                )
         self.DeleteAlias = channel.unary_unary(
                 '/offramp.v1.ExportService/DeleteAlias',
                 request_serializer=offramp_dot_v1_dot_export__pb2.DeleteAliasRequest.SerializeToString,
@@ -304,8 +314,29 @@ class ExportServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def RollBackAlias(self, request, context):
+        """Gives an alias back to the job that had it before. Calling again goes
+        further back.
+
+        * NOT_FOUND: the run has no such alias.
+        * FAILED_PRECONDITION: no job had it before, that job is gone, or the alias
+        has moved from `job_id` to another job.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListAliasMoves(self, request, context):
+        """Lists the last 100 moves of an alias, oldest first.
+
+        * NOT_FOUND: the run has no such alias.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def DeleteAlias(self, request, context):
-        """Removes an alias. Retention leaves its jobs for a week.
+        """Removes an alias with its history. Retention leaves its jobs for a week.
 
         * NOT_FOUND: the run has no such alias.
         """
@@ -422,6 +453,16 @@ def add_ExportServiceServicer_to_server(servicer, server):
                     servicer.SetAlias,
                     request_deserializer=offramp_dot_v1_dot_export__pb2.SetAliasRequest.FromString,
                     response_serializer=offramp_dot_v1_dot_export__pb2.SetAliasResponse.SerializeToString,
+            ),
+            'RollBackAlias': grpc.unary_unary_rpc_method_handler(
+                    servicer.RollBackAlias,
+                    request_deserializer=offramp_dot_v1_dot_export__pb2.RollBackAliasRequest.FromString,
+                    response_serializer=offramp_dot_v1_dot_export__pb2.RollBackAliasResponse.SerializeToString,
+            ),
+            'ListAliasMoves': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListAliasMoves,
+                    request_deserializer=offramp_dot_v1_dot_export__pb2.ListAliasMovesRequest.FromString,
+                    response_serializer=offramp_dot_v1_dot_export__pb2.ListAliasMovesResponse.SerializeToString,
             ),
             'DeleteAlias': grpc.unary_unary_rpc_method_handler(
                     servicer.DeleteAlias,
@@ -726,6 +767,40 @@ class ExportService(object):
         return grpc.experimental.unary_unary(request, target, '/offramp.v1.ExportService/SetAlias',
             offramp_dot_v1_dot_export__pb2.SetAliasRequest.SerializeToString,
             offramp_dot_v1_dot_export__pb2.SetAliasResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def RollBackAlias(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/offramp.v1.ExportService/RollBackAlias',
+            offramp_dot_v1_dot_export__pb2.RollBackAliasRequest.SerializeToString,
+            offramp_dot_v1_dot_export__pb2.RollBackAliasResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def ListAliasMoves(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/offramp.v1.ExportService/ListAliasMoves',
+            offramp_dot_v1_dot_export__pb2.ListAliasMovesRequest.SerializeToString,
+            offramp_dot_v1_dot_export__pb2.ListAliasMovesResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from offramp.errors import SnapshotError
-from offramp.snapshot.format import samples
+from offramp.snapshot.format import held_out, samples
 from offramp.snapshot.format.description import (
     FILES,
     WEIGHTS,
@@ -63,4 +63,5 @@ def load(workspace: Workspace, description: Description, config: JobConfig) -> R
         {name: folder / FILES / name for name in description.files},
         warnings,
         folder / WEIGHTS,
+        folder / held_out.FILE if inputs.score else None,
     )

@@ -20,7 +20,7 @@ from offramp_service.db import records
 from offramp_service.db.database import Transaction
 from offramp_service.db.model import Job
 from offramp_service.jobs import lifecycle, pools, receipts, submission, workers
-from offramp_service.runs import listing, marks, removal
+from offramp_service.runs import aliases, listing, marks, removal
 
 
 class Handlers:
@@ -127,15 +127,29 @@ class Handlers:
             job = _find(tx, request.job)
             return pb.PinJobResponse(job=self._show(marks.pin(tx, job, request.pinned)))
 
-    def set_alias(self, request: pb.SetAliasRequest, _: Caller) -> Message:
-        alias = requests.alias(request.alias)
+    def set_alias(self, request: pb.SetAliasRequest, caller: Caller) -> Message:
+        alias, reason = requests.alias(request.alias), requests.reason(request.reason)
         with self._curating() as tx:
-            job = _find(tx, request.job)
-            return pb.SetAliasResponse(job=self._show(marks.set_alias(tx, job, alias)))
+            job = aliases.give(tx, _find(tx, request.job), alias, caller.label, reason)
+            return pb.SetAliasResponse(job=self._show(job))
+
+    def roll_back_alias(self, request: pb.RollBackAliasRequest, caller: Caller) -> Message:
+        run, alias = requests.name(request.run), requests.alias(request.alias)
+        seen, reason = request.job_id, requests.reason(request.reason)
+        with self._curating() as tx:
+            job = aliases.roll_back(tx, run, alias, seen, caller.label, reason)
+            return pb.RollBackAliasResponse(job=self._show(job))
+
+    def list_alias_moves(self, request: pb.ListAliasMovesRequest, _: Caller) -> Message:
+        run, alias = requests.name(request.run), requests.alias(request.alias)
+        with self._database.read() as tx:
+            _find(tx, f"{run}@{alias}")
+            moves = aliases.history(tx, run, alias)
+        return pb.ListAliasMovesResponse(moves=map(responses.move, moves))
 
     def delete_alias(self, request: pb.DeleteAliasRequest, _: Caller) -> Message:
         with self._curating() as tx:
-            marks.delete_alias(tx, requests.name(request.run), requests.alias(request.alias))
+            aliases.delete(tx, requests.name(request.run), requests.alias(request.alias))
         return pb.DeleteAliasResponse()
 
     def prune_run(self, request: pb.PruneRunRequest, _: Caller) -> Message:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import math
 import re
+import sys
 from collections.abc import Sequence
 
 import msgspec
@@ -13,7 +14,7 @@ from offramp.snapshot.format.description import is_snapshot_file
 from offramp.v1 import export_pb2 as pb
 from offramp_service.api.responses import STATES
 from offramp_service.base.errors import Invalid
-from offramp_service.db.model import BEST, LATEST, Digest, Launch, Part, Policy, Spec, State
+from offramp_service.db.model import BEST, LATEST, Digest, Launch, Part, Policy, Rule, Spec, State
 
 LIMITS = pb.Limits(
     max_chunk_bytes=32 * 2**20,
@@ -104,7 +105,20 @@ def spec(message: pb.JobSpec) -> Spec:
         ),
         pushed=message.pushed,
         skip_superseded=message.policy.skip_superseded,
+        promotion=_rule(message.promotion) if message.HasField("promotion") else None,
     )
+
+
+def _rule(message: pb.Promotion) -> Rule:
+    if message.mode not in (pb.MODE_MIN, pb.MODE_MAX):
+        raise Invalid("A promotion needs a `mode`.")
+    _within(message.max_drop, 0, sys.float_info.max, "max_drop")
+    metric, format = _label(message.metric, "The metric"), _label(message.format, "The format")
+    return Rule(alias(message.alias), metric, format, message.max_drop, message.mode == pb.MODE_MAX)
+
+
+def reason(text: str) -> str:
+    return _label(text, "The reason")
 
 
 def policy(message: pb.Policy) -> Policy:

@@ -13,7 +13,7 @@ from offramp.transport import paths
 from offramp.v1 import export_pb2 as pb
 from offramp_service.db import records
 from offramp_service.db.events import StoredEvent
-from offramp_service.db.model import Digest, Job, Policy, State
+from offramp_service.db.model import Digest, Job, Move, Policy, Rule, State
 from offramp_service.jobs.pools import Pool
 from offramp_service.jobs.workers import Heartbeat
 from offramp_service.runs.listing import Run
@@ -62,7 +62,16 @@ def job(value: Job, storage: Storage) -> pb.Job:
         order_time=_from_micros(value.submit_micros),
         removed=value.removal is not None,
         kept_until=time(value.kept_until),
+        scores={
+            format: pb.Scores(values={name: float(score) for name, score in own.items()})
+            for format, own in value.scores.items()
+        },
+        decision=value.decision and _message(pb.Decision, value.decision),
     )
+
+
+def move(value: Move) -> pb.AliasMove:
+    return _message(pb.AliasMove, value, time=time(value.time))
 
 
 def event(value: StoredEvent, storage: Storage) -> pb.Event:
@@ -100,6 +109,8 @@ def _spec(of: Job) -> pb.JobSpec:
         policy=_policy(spec.policy, skip_superseded=spec.skip_superseded),
         submit_time=_from_micros(spec.submit_micros or of.submit_micros),
         launch=_message(pb.Launch, spec.launch),
+        promotion=spec.promotion
+        and _message(pb.Promotion, spec.promotion, mode=_mode(spec.promotion)),
     )
 
 
@@ -112,8 +123,11 @@ def _proof(value: Job) -> pb.Proof:
 
 
 def _policy(value: Policy, *, skip_superseded: bool = False) -> pb.Policy:
-    mode = pb.MODE_MAX if value.maximize else pb.MODE_MIN
-    return _message(pb.Policy, value, mode=mode, skip_superseded=skip_superseded)
+    return _message(pb.Policy, value, mode=_mode(value), skip_superseded=skip_superseded)
+
+
+def _mode(value: Policy | Rule) -> pb.Mode:
+    return pb.MODE_MAX if value.maximize else pb.MODE_MIN
 
 
 def time(seconds: float | None) -> Timestamp | None:

@@ -78,7 +78,8 @@ async def _serve(
             if settings.webhook:
                 stack.enter_context(delivering(settings, backend))
             if settings.web_listen:
-                url = stack.enter_context(showing(settings, backend, tokens))
+                port = int(address.rpartition(":")[2])
+                url = stack.enter_context(showing(settings, backend, tokens, port))
                 log.info("serving the web page", url=url)
         if settings.workers:
             # The API outlasts the worker, so that those who wait hear how the last jobs ended.

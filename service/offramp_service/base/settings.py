@@ -211,6 +211,8 @@ class ServeSettings(Settings):
     """HOST:PORT of the gRPC API. Port 0 takes a free one."""
     web_listen: Annotated[HostPort | None, NoDecode, BeforeValidator(_address)] = None
     """HOST:PORT of the web page, which has the API's tokens and certificate."""
+    public_address: str = ""
+    """The API's address as the page shows it to users. The default is the page's own host."""
     webhook: Annotated[tuple[SecretStr, ...], NoDecode, BeforeValidator(_urls)] = ()
     """A URL to post every event to. Repeat the flag for more, or put commas between them."""
     webhook_secret: SecretStr | None = None

@@ -40,6 +40,7 @@ class Change(Struct, frozen=True, omit_defaults=True):
     job: Job | None
     alias: str = ""
     previous_job_id: str = ""
+    reason: str = ""
 
 
 class StoredEvent(NamedTuple):

@@ -10,7 +10,7 @@ from typing import ClassVar, Literal
 from msgspec import Struct
 
 from offramp.snapshot.format.description import CODE, WEIGHTS
-from offramp_export.manifest import Failure, Proof
+from offramp_export.manifest import Failure, Proof, Scores
 
 LATEST = "latest"
 BEST = "best"
@@ -61,6 +61,37 @@ class Launch(Struct, frozen=True, omit_defaults=True):
     first_step: int | None = None
 
 
+class Rule(Struct, frozen=True):
+    """See `runs.promotion`."""
+
+    alias: str
+    metric: str
+    format: str
+    max_drop: float
+    maximize: bool
+
+
+class Decision(Struct, frozen=True):
+    alias: str
+    moved: bool
+    reason: str
+
+
+class Move(Struct, frozen=True, omit_defaults=True):
+    """An entry in an alias's history."""
+
+    job_id: str
+    step: int | None = None
+    time: float | None = None
+    kind: str = "set"
+    by: str = ""
+    reason: str = ""
+
+    def overrules(self, job: Job) -> bool:
+        """Whether a person has decided since the job was submitted."""
+        return self.kind != "promotion" and (self.time or 0) * 1e6 > job.submit_micros
+
+
 class Spec(Struct, frozen=True, omit_defaults=True):
     run: str
     name: str = ""
@@ -73,6 +104,7 @@ class Spec(Struct, frozen=True, omit_defaults=True):
     launch: Launch = Launch()
     pushed: bool = False
     skip_superseded: bool = False
+    promotion: Rule | None = None
 
 
 def stored_as(artifacts: Mapping[str, Digest], name: str) -> str:
@@ -119,6 +151,9 @@ class Job(Struct, frozen=True, omit_defaults=True, kw_only=True):
     proved_by: str | None = None
     """The job in which the worker's model matched the trainer's. Even a failed job may have one."""
     diverged: bool = False
+    scores: Scores = {}
+    evaluation: str = ""
+    decision: Decision | None = None
     uploaded_bytes: int = 0
     queue_time: float | None = None
     start_time: float | None = None
@@ -193,7 +228,16 @@ class Job(Struct, frozen=True, omit_defaults=True, kw_only=True):
 class Result(Struct, frozen=True):
     """How an attempt ended."""
 
-    KEPT: ClassVar = ("warnings", "timings", "graph_reused", "proof", "proved_by", "diverged")
+    KEPT: ClassVar = (
+        "warnings",
+        "timings",
+        "graph_reused",
+        "proof",
+        "proved_by",
+        "diverged",
+        "scores",
+        "evaluation",
+    )
     """What a job and its manifest hold too, under the same names."""
 
     failure: Failure | None = None
@@ -204,5 +248,7 @@ class Result(Struct, frozen=True):
     proof: Proof | None = None
     proved_by: str | None = None
     diverged: bool = False
+    scores: Scores = {}
+    evaluation: str = ""
     artifacts: dict[str, Digest] = {}
     log: str = ""

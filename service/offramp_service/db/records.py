@@ -9,9 +9,10 @@ from typing import Any
 import msgspec
 import sqlalchemy as sa
 
+from offramp_export.manifest import Scores
 from offramp_service.base.errors import NotFound
 from offramp_service.db.database import Transaction
-from offramp_service.db.model import BEST, LATEST, Job, State
+from offramp_service.db.model import BEST, LATEST, Job, Launch, State
 from offramp_service.db.schema import job_logs, jobs, pointers, tombstones
 
 _decode = msgspec.msgpack.Decoder(Job).decode
@@ -162,17 +163,43 @@ def page(
     return found[:size]
 
 
+def unfinished(tx: Transaction, among: RunFilter) -> list[str]:
+    states = jobs.c.state.in_([state.value for state in State if not state.is_final])
+    query = sa.select(jobs.c.id).where(states, jobs.c.dry_run == sa.false(), among(jobs.c.run))
+    return list(tx.execute(query.order_by(*OLDEST_FIRST)).scalars())
+
+
 class _LoggedSpec(msgspec.Struct, gc=False):
+    name: str = ""
     step: int | None = None
     metrics: dict[str, float] = {}
+    launch: Launch = Launch()
 
 
 class Logged(msgspec.Struct, gc=False):
-    """The part of a job's record that a curve needs, which is far quicker to read."""
+    """The part of a job's record that a curve or a search needs, which is far quicker to read."""
 
     id: str
     submit_micros: int
     spec: _LoggedSpec
+    state: State = State.PENDING
+    diverged: bool = False
+    scores: Scores = {}
+    removed: str | None = msgspec.field(default=None, name="removal")
+
+    @property
+    def name(self) -> str:
+        return self.spec.name
+
+    @property
+    def launch(self) -> str:
+        return self.spec.launch.id
+
+    @property
+    def values(self) -> dict[str, float]:
+        """Its metrics, and its scores as `FORMAT/NAME`."""
+        scores = self.scores.items()
+        return {f"{f}/{n}": float(v) for f, own in scores for n, v in own.items()} | self.metrics
 
     @property
     def step(self) -> int | None:

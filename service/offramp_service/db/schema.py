@@ -20,7 +20,7 @@ from sqlalchemy import (
     false,
 )
 
-REVISION = "0007"
+REVISION = "0008"
 
 metadata = MetaData()
 
@@ -140,6 +140,7 @@ pointers = Table(
     Column("name", _Name, primary_key=True),
     Column("job_id", _Name),  # Null until the pointer's object is removed too.
     Column("stale", Boolean, nullable=False),
+    Column("history", LargeBinary),  # An alias's moves, as JSON.
     Index("pointers_by_stale", "stale"),
 )
 

@@ -135,7 +135,7 @@ class Janitor:
         for pointer, job in stale:
             key = layout.pointer(pointer.run, pointer.name)
             if job:
-                self.storage.put(key, pointer_objects.encode(job))
+                self.storage.put(key, pointer_objects.encode(job, pointer.history))
             elif pointer.job_id is None:
                 self.storage.delete(key)
             with self.database.write() as tx:

@@ -19,7 +19,7 @@ from offramp_service.db.model import Job, Result, State
 from offramp_service.db.schema import jobs
 from offramp_service.jobs import scheduling
 from offramp_service.jobs.pools import AWAITED_SECONDS, Route
-from offramp_service.runs import marks, pointers, ranking, removal
+from offramp_service.runs import aliases, marks, pointers, promotion, ranking, removal
 from offramp_service.runs.pointers import Pointer
 from offramp_service.storage import layout
 
@@ -188,18 +188,22 @@ class Lifecycle:
             if job.pinned:  # It had other files, or none, when its pin was stored.
                 pointers.rewrite(tx, Pointer(job.run, marks.pin_name(job.id), job.id))
         kept = {name: getattr(result, name) for name in Result.KEPT}
+        rule = None if result.failure or job.spec.dry_run else job.spec.promotion
         job = self.end(
             tx,
             job,
             State.FAILED if result.failure else State.SUCCEEDED,
             result.failure,
             stage=result.stage if result.failure else "",
+            decision=rule and promotion.decide(tx, replace(job, **kept), rule),
             **kept | {"timings": job.timings | result.timings},
         )
         if job.state is State.SUCCEEDED and not job.spec.dry_run:
             for earlier in _successes_with_snapshots(tx, job):
                 snapshots.give_up(tx, earlier)
             ranking.rank(tx, job)
+            if job.decision:
+                aliases.apply(tx, job, job.decision)
             removal.apply_retention(tx, job)
             self.skip_superseded(tx, job)
 

@@ -62,7 +62,8 @@ def superseded(tx: Transaction, job: Job) -> list[Job]:
     return [
         each
         for each in queued
-        if each.spec.skip_superseded and retention.is_superseded(each, successes)
+        if each.spec.skip_superseded and not each.spec.promotion  # An alias would protect it.
+        if retention.is_superseded(each, successes)
     ]
 
 

@@ -22,6 +22,14 @@ class Run:
     aliases: dict[str, str] = field(default_factory=dict)
 
 
+def names(tx: Transaction, text: str, among: RunFilter, *, by_name: bool) -> list[str]:
+    """Those with the text in them, by name or else with the latest submission first."""
+    last = sa.select(sa.func.max(jobs.c.submit_micros)).where(jobs.c.run == runs.c.name)
+    order = [] if by_name else [last.scalar_subquery().desc().nulls_last()]
+    query = sa.select(runs.c.name).where(runs.c.name.icontains(text, autoescape=True))
+    return list(tx.execute(query.where(among(runs.c.name)).order_by(*order, runs.c.name)).scalars())
+
+
 def page(tx: Transaction, after: str, size: int, among: RunFilter) -> list[Run]:
     query = (
         runs.select()

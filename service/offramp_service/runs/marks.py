@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from typing import Any
 
-from offramp_service.base.errors import NotFound, WrongState
 from offramp_service.db import records
 from offramp_service.db.database import Transaction
 from offramp_service.db.model import Job, State
@@ -23,9 +22,13 @@ def pin_name(job_id: str) -> str:
     return _PINS + job_id
 
 
+def previous_name(alias: str) -> str:
+    return _PREVIOUS + alias
+
+
 def pointer_names(job: Job) -> list[str]:
     """Of all that may name the job, but for `latest` and `best`."""
-    previous = (_PREVIOUS + alias for alias in job.previous_aliases)
+    previous = map(previous_name, job.previous_aliases)
     return [*job.aliases, *previous, pin_name(job.id), _RELEASED + job.id]
 
 
@@ -36,24 +39,7 @@ def pin(tx: Transaction, job: Job, pinned: bool) -> Job:
     return _change(tx, job, pinned=pinned)
 
 
-def set_alias(tx: Transaction, job: Job, alias: str) -> Job:
-    if job.state is not State.SUCCEEDED or job.spec.dry_run:
-        what = "a dry run" if job.spec.dry_run else job.state.name
-        raise WrongState(f"Job {job.id} is {what}. Only a successful export can have an alias.")
-    if (holder := pointers.target(tx, job.run, alias)) not in (None, job.id):
-        _move(tx, job.run, _PREVIOUS + alias, holder)
-    _move(tx, job.run, alias, job.id)
-    return records.resolve(tx, job.id)
-
-
-def delete_alias(tx: Transaction, run: str, alias: str) -> None:
-    if pointers.target(tx, run, alias) is None:
-        raise NotFound(f"The run {run!r} has no alias {alias!r}.")
-    for name in (alias, _PREVIOUS + alias):
-        _move(tx, run, name, None)
-
-
-def restore(tx: Transaction, job: Job, name: str) -> None:
+def restore(tx: Transaction, job: Job, name: str, history: bytes | None) -> None:
     """Give a job what one of the storage's pointers says of it. A week of grace begins anew."""
     if name.startswith(_PINS):
         pin(tx, job, pinned=True)
@@ -61,7 +47,9 @@ def restore(tx: Transaction, job: Job, name: str) -> None:
         if not job.is_protected:
             _begin_grace(tx, job)
     elif job.state is State.SUCCEEDED:
-        _move(tx, job.run, name, job.id)
+        move(tx, job.run, name, job.id)
+        if history:
+            pointers.keep_history(tx, job.run, name, history)
 
 
 def lapsed(tx: Transaction, limit: int) -> list[Job]:
@@ -78,7 +66,7 @@ def _begin_grace(tx: Transaction, job: Job) -> Job:
     return records.update(tx, job, kept_until=tx.now + GRACE_SECONDS)
 
 
-def _move(tx: Transaction, run: str, name: str, job_id: str | None) -> None:
+def move(tx: Transaction, run: str, name: str, job_id: str | None, reason: str = "") -> None:
     """Take an alias, or the place behind one, from its holder."""
     field = "previous_aliases" if name.startswith(_PREVIOUS) else "aliases"
     alias, before = name.removeprefix(_PREVIOUS), pointers.target(tx, run, name)
@@ -88,7 +76,7 @@ def _move(tx: Transaction, run: str, name: str, job_id: str | None) -> None:
             _change(
                 tx, job, **{field: tuple(sorted(others | {alias} if each == job_id else others))}
             )
-    pointers.point(tx, run, name, job_id)
+    pointers.point(tx, run, name, job_id, reason)
 
 
 def _change(tx: Transaction, job: Job, **changes: Any) -> Job:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import msgspec
 
-from offramp_service.db.model import Job
+from offramp_service.db.model import Job, Move
 
 _FORMAT = 1
 
@@ -12,14 +12,20 @@ _FORMAT = 1
 class Target(msgspec.Struct, frozen=True):
     job_id: str
     folder: str | None = None
+    history: list[Move] = []
+
+    @property
+    def stored_history(self) -> bytes | None:
+        return msgspec.json.encode(self.history) if self.history else None
 
 
-def target(job: Job) -> Target:
+def target(job: Job, history: bytes | None = None) -> Target:
+    moves = msgspec.json.decode(history or b"[]", type=list[Move])
     # Beside the pointer, so that a copy of the run's folder works wherever it is put.
-    return Target(job.id, job.prefix.split("/")[-2] if job.prefix else None)
+    return Target(job.id, job.prefix.split("/")[-2] if job.prefix else None, moves)
 
 
-def encode(job: Job) -> bytes:
+def encode(job: Job, history: bytes | None) -> bytes:
     contents = {
         "format": _FORMAT,
         "job_id": job.id,
@@ -27,6 +33,7 @@ def encode(job: Job) -> bytes:
         "step": job.spec.step,
         "folder": target(job).folder,
         "files": {name: msgspec.structs.asdict(each) for name, each in job.artifacts.items()},
+        **({"history": msgspec.Raw(history)} if history else {}),
     }
     return msgspec.json.format(msgspec.json.encode(contents)) + b"\n"
 

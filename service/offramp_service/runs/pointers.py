@@ -17,6 +17,8 @@ class Pointer(NamedTuple):
     run: str
     name: str
     job_id: str | None
+    history: bytes | None = None
+    """See `aliases`."""
 
     @property
     def is_public(self) -> bool:
@@ -29,13 +31,23 @@ def target(tx: Transaction, run: str, name: str) -> str | None:
     return tx.execute(query).scalar()
 
 
-def point(tx: Transaction, run: str, name: str, job_id: str | None) -> None:
-    if (before := target(tx, run, name)) == job_id:
+def history(tx: Transaction, run: str, name: str) -> bytes | None:
+    return _find(tx, run, name).history
+
+
+def point(tx: Transaction, run: str, name: str, job_id: str | None, reason: str = "") -> None:
+    if (before := _find(tx, run, name)).job_id == job_id:
         return
-    _store(tx, pointer := Pointer(run, name, job_id), stale=True)
+    _store(
+        tx, pointer := Pointer(run, name, job_id, before.history if job_id else None), stale=True
+    )
     if pointer.is_public:
         job = records.find(tx, job_id or "")
-        events.record(tx, run, events.Change("alias.moved", job, name, before or ""))
+        events.record(tx, run, events.Change("alias.moved", job, name, before.job_id or "", reason))
+
+
+def keep_history(tx: Transaction, run: str, name: str, history: bytes) -> None:
+    _store(tx, _find(tx, run, name)._replace(history=history), stale=True)
 
 
 def rewrite(tx: Transaction, pointer: Pointer) -> None:
@@ -53,12 +65,17 @@ def stale(tx: Transaction) -> list[Pointer]:
 
 def note_written(tx: Transaction, written: Pointer) -> None:
     """Note what the storage has, which is stale unless it is what the database says by now."""
-    run, name, _ = written
-    wanted = Pointer(run, name, target(tx, run, name))
+    run, name = written.run, written.name
+    wanted = _find(tx, run, name)
     if wanted == written and wanted.job_id is None:
         tx.execute(pointers.delete().where(pointers.c.run == run, pointers.c.name == name))
     else:
         _store(tx, wanted, stale=wanted != written)
+
+
+def _find(tx: Transaction, run: str, name: str) -> Pointer:
+    found = _select(tx, (pointers.c.run == run) & (pointers.c.name == name))
+    return found[0] if found else Pointer(run, name, None)
 
 
 def _store(tx: Transaction, pointer: Pointer, *, stale: bool) -> None:

@@ -2,68 +2,107 @@
 
 from __future__ import annotations
 
+from datetime import UTC, datetime, timedelta
 from urllib.parse import quote
 
-from flask import Blueprint, Response, abort, g, redirect, render_template, request, url_for
+from flask import Blueprint, Response, g, redirect, render_template, request, url_for
 from flask.typing import ResponseReturnValue
 
 from offramp.remote import wire
+from offramp.remote.status import JobStatus
+from offramp.report import sections
 from offramp.v1 import export_pb2 as pb
+from offramp_export.manifest import Manifest
 from offramp_service.api.tokens import Role
+from offramp_service.base.errors import Invalid, Outage, WrongState
+from offramp_service.db.model import BEST, LATEST, State
+from offramp_service.runs.marks import GRACE_SECONDS
+from offramp_service.web import browsing
+from offramp_service.web.browsing import Paged
+from offramp_service.web.changes import Change
 from offramp_service.web.loading import loading_lines
 from offramp_service.web.page_api import PageApi
 
 pages = Blueprint("pages", __name__)
-
-_ROWS = 50
-_UNFINISHED = (pb.JOB_STATE_PENDING, pb.JOB_STATE_QUEUED, pb.JOB_STATE_RUNNING)
 
 
 def _api() -> PageApi:
     return g.api  # type: ignore[no-any-return]
 
 
-def _jobs(wanted: pb.ListJobsRequest) -> dict[str, object]:
-    wanted.page_size, wanted.page_token = _ROWS, request.args.get("page", "")
-    page = _api().ask(wanted)
-    return {"jobs": list(map(wire.job_status, page.jobs)), "more": page.next_page_token}
+def _asked(name: str) -> str:
+    return "".join(filter(str.isprintable, request.args.get(name, ""))).strip()
+
+
+def _paged(rows: list[str]) -> Paged[str]:
+    return Paged.of(rows, request.args.get("page", 1, type=int))
 
 
 @pages.get("/")
 def runs() -> str:
-    page = _api().ask(pb.ListRunsRequest(page_token=request.args.get("page", "")))
-    found = list(map(wire.run_status, page.runs))
-    return render_template("runs.html", runs=found, more=page.next_page_token)
+    page = _paged(_api().run_names(_asked("q"), by_name=_asked("sort") == "name"))
+    return render_template("runs.html", runs=_api().runs(page.rows), page=page)
 
 
 @pages.get("/runs/<name>")
 def run(name: str) -> str:
-    status, logged = _api().run(name)
-    only_failed = "failed" in request.args
-    states = [pb.JOB_STATE_FAILED] * only_failed
-    jobs = _jobs(pb.ListJobsRequest(run=name, states=states, newest_first=True))
-    return render_template("run.html", run=status, logged=logged, only_failed=only_failed, **jobs)
+    api = _api()
+    status, logged = api.run(name)
+    only_failed, column = "failed" in request.args, _asked("sort")
+    listed = [job for job in logged[::-1] if job.state is State.FAILED or not only_failed]
+    # A search also finds the jobs that retention has removed.
+    found, remark = browsing.matching(listed, _asked("q"))
+    found = [job for job in found if _asked("q") or not job.removed]
+    if column:
+        is_falling = sections.is_better_high(status, column) != ("reverse" in request.args)
+        found = browsing.by_value(found, column, highest_first=is_falling)
+    page = _paged([job.id for job in found])
+    return render_template(
+        "run.html",
+        run=status,
+        logged=logged,
+        jobs=api.jobs(page.rows),
+        page=page,
+        remark=remark,
+        only_failed=only_failed,
+        column=column or status.monitor or "",
+        columns=sorted({name for job in logged[-browsing.ROWS :] for name in job.values}),
+        histories={
+            alias: api.history(name, alias)
+            for alias in status.aliases
+            if alias not in (BEST, LATEST)
+        },
+    )
 
 
 @pages.get("/workers")
 def workers() -> str:
     found = list(map(wire.worker_status, _api().ask(pb.ListWorkersRequest()).workers))
-    queue = _jobs(pb.ListJobsRequest(states=_UNFINISHED))
-    return render_template("workers.html", workers=found, **queue)
+    page = _paged(_api().unfinished())
+    return render_template("workers.html", workers=found, jobs=_api().jobs(page.rows), page=page)
 
 
 @pages.get("/jobs/<reference>")
 def job(reference: str) -> str:
-    api = _api()
-    status = api.job(reference)
-    manifest = api.manifest(status)
+    return _job_page(_api().job(reference))
+
+
+def _job_page(status: JobStatus, refusal: str = "") -> str:
+    api, outage = _api(), ""
+    try:
+        manifest = api.manifest(status)
+    except Outage as error:
+        manifest, outage = Manifest(), str(error)
     return render_template(
         "job.html",
         job=status,
+        names=[name for name in (BEST, LATEST) if api.holder_id(status.run, name) == status.id],
         manifest=manifest,
-        log=api.ask(pb.GetJobLogsRequest(job=status.id)).text,
-        loading=loading_lines(status, manifest),
-        may_change=api.caller.role >= Role.NAMED,
+        outage=outage,
+        refusal=refusal,
+        log="" if status.removed else api.ask(pb.GetJobLogsRequest(job=status.id)).text,
+        loading=loading_lines(status, manifest, g.address),
+        may_retry=api.may_retry(status),
     )
 
 
@@ -78,19 +117,20 @@ def download(reference: str, name: str) -> Response:
 
 @pages.post("/jobs/<reference>")
 def change(reference: str) -> ResponseReturnValue:
-    api, alias = _api(), request.form.get("alias", "").strip()
-    status = api.job(reference)
-    changes = {
-        "pin": pb.PinJobRequest(job=status.id, pinned=True),
-        "unpin": pb.PinJobRequest(job=status.id, pinned=False),
-        "retry": pb.RetryJobRequest(job=status.id),
-        "cancel": pb.CancelJobRequest(job=status.id),
-        "alias": pb.SetAliasRequest(job=status.id, alias=alias),
-        "unalias": pb.DeleteAliasRequest(run=status.run, alias=alias),
-    }
-    if (action := request.form.get("action")) not in changes:
-        abort(400, "There is no such action.")
-    if action == "unalias" and alias not in status.aliases:
-        abort(409, "That alias has moved to another job since the page was shown.")
-    api.ask(changes[action])
+    status = _api().job(reference)
+    _api().caller.require(Role.NAMED)
+    fields = (request.form.get(name, "").strip() for name in ("action", "alias", "reason"))
+    asked = Change(_api(), status, *fields)
+    try:
+        wanted, is_rollback = asked.request(), asked.action == "rollback"
+        if wanted and "confirmed" not in request.form and (is_rollback or asked.exposed()):
+            until = datetime.now(UTC) + timedelta(seconds=GRACE_SECONDS)
+            return render_template("confirm.html", change=asked, until=until)
+        if wanted:
+            _api().ask(wanted)
+    except (Invalid, WrongState) as error:
+        if asked.action != "retry" or _api().job(status.id).state == status.state:
+            return _job_page(status, str(error)), 400 if isinstance(error, Invalid) else 409
+    if asked.action == "rollback":
+        return redirect(url_for(".run", name=status.run), 303)
     return redirect(url_for(".job", reference=status.id), 303)

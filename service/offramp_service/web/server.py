@@ -8,18 +8,19 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from urllib.parse import urlsplit
 
 from cheroot import wsgi
 from cheroot.ssl.builtin import BuiltinSSLAdapter
-from flask import Flask, Response, g, render_template, url_for
+from flask import Flask, Response, g, render_template, request, url_for
 from jinja2 import StrictUndefined
 from rich import filesize
 from werkzeug.exceptions import HTTPException
 
 from offramp.remote.status import STAGES
-from offramp.report import markup, sections
+from offramp.report import chart, curves, markup, sections
 from offramp_service.api.handlers import Handlers
-from offramp_service.api.tokens import Tokens
+from offramp_service.api.tokens import Role, Tokens
 from offramp_service.backend import Backend
 from offramp_service.base import errors
 from offramp_service.base.logs import log
@@ -48,13 +49,18 @@ _STATUSES = {
 }
 
 
-def application(settings: ServeSettings, backend: Backend, tokens: Tokens) -> Flask:
+def application(settings: ServeSettings, backend: Backend, tokens: Tokens, port: int) -> Flask:
+    """`port` is the API's."""
     app, handlers = Flask(__package__ or ""), Handlers(settings, backend)
     app.config["MAX_CONTENT_LENGTH"] = 2**16
     app.jinja_env.undefined = StrictUndefined
     app.jinja_env.filters.update(html=markup.render, size=filesize.decimal)
     app.jinja_env.globals.update(
-        sections=sections, stages=STAGES, link=lambda job: url_for("pages.job", reference=job.id)
+        sections=sections,
+        curves=curves.curves,
+        spell=chart.spell,
+        stages=STAGES,
+        link=lambda job: url_for("pages.job", reference=job.id),
     )
     sessions.protect(app, tokens, backend.database, has_tls=settings.tls_cert is not None)
     app.register_blueprint(pages)
@@ -62,6 +68,11 @@ def application(settings: ServeSettings, backend: Backend, tokens: Tokens) -> Fl
     @app.before_request
     def open_desk() -> None:
         g.api = g.caller and PageApi(handlers, backend, g.caller)
+        g.address = settings.public_address or _address_beside(request.host, settings, port)
+
+    @app.context_processor
+    def rights() -> dict[str, bool]:
+        return {"may_change": bool(g.get("caller")) and g.caller.role >= Role.NAMED}
 
     @app.get("/report.css")
     def stylesheet() -> Response:
@@ -84,6 +95,12 @@ def application(settings: ServeSettings, backend: Backend, tokens: Tokens) -> Fl
     return app
 
 
+def _address_beside(page: str, settings: ServeSettings, port: int) -> str:
+    """The API's, for whoever has reached the page at this host."""
+    host = HostPort(urlsplit(f"//{page}").hostname or "localhost", port)
+    return f"grpcs://{host}" if settings.tls_cert else str(host)
+
+
 class _Server(wsgi.Server):
     def error_log(self, msg: str = "", level: int = logging.INFO, traceback: bool = False) -> None:
         if isinstance(error := sys.exception(), errors.ServiceError):
@@ -93,11 +110,11 @@ class _Server(wsgi.Server):
 
 
 @contextmanager
-def showing(settings: ServeSettings, backend: Backend, tokens: Tokens) -> Iterator[str]:
+def showing(settings: ServeSettings, backend: Backend, tokens: Tokens, port: int) -> Iterator[str]:
     """Yields the page's URL."""
     address = settings.web_listen
     assert address is not None
-    app = application(settings, backend, tokens)
+    app = application(settings, backend, tokens, port)
     server = _Server((address.host, address.port), app, _THREADS, shutdown_timeout=2)
     server.max_request_header_size = 2**16
     if settings.tls_cert:

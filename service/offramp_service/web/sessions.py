@@ -20,7 +20,7 @@ from offramp_service.db.database import Database
 
 _LIFETIME = timedelta(days=30)
 _OPEN = ("sign_in", "static", "stylesheet")
-_OWN_PATH = re.compile(r"/(?!/)[\w./@=+%-]*", re.ASCII)
+_OWN_PATH = re.compile(r"/(?!/)[\w./@=+%-]*(\?[!-~]*)?", re.ASCII)
 
 
 def protect(app: Flask, tokens: Tokens, database: Database, *, has_tls: bool) -> None:
@@ -42,21 +42,28 @@ def protect(app: Flask, tokens: Tokens, database: Database, *, has_tls: bool) ->
         caller = tokens.of_session(session.get("token", ""))
         g.caller = caller if caller and _is_open(database) else None
         if g.caller is None and request.endpoint not in _OPEN:
-            then = request.path if request.method == "GET" else None
+            then = request.full_path.rstrip("?") if request.method == "GET" else None
             return redirect(url_for("sign_in", then=then), 303)
         return None
 
-    CSRFProtect(app)
+    csrf = CSRFProtect(app)
 
     @app.route("/sign-in", methods=["GET", "POST"])
+    @csrf.exempt  # type: ignore[untyped-decorator]
     def sign_in() -> ResponseReturnValue:
+        then = request.args.get("then", "")
+        onwards = redirect(then if _OWN_PATH.fullmatch(then) else "/", 303)
         if request.method != "POST":
-            return render_template("sign_in.html")
+            return onwards if g.caller and then else render_template("sign_in.html")
+        if not _is_from_own_page():  # Another tab's sign-in has voided this form's own token.
+            csrf.protect()
         try:
             caller = tokens.authenticate(f"Bearer {request.form.get('token', '')}")
         except Unauthenticated:
             log.warning("sign-in refused", peer=request.remote_addr)
             return render_template("sign_in.html", refused=True), 401
+        if g.caller and g.caller.session == caller.session:
+            return onwards
         _close(database)
         session.update(token=caller.session, id=secrets.token_hex(16))
         session.permanent = True
@@ -64,13 +71,19 @@ def protect(app: Flask, tokens: Tokens, database: Database, *, has_tls: bool) ->
             due = tx.now + _LIFETIME.total_seconds()
             tx.execute(schema.sessions.insert().values(id=session["id"], due=due))
         log.info("signed in", by=caller.label, peer=request.remote_addr)
-        then = request.args.get("then", "")
-        return redirect(then if _OWN_PATH.fullmatch(then) else "/", 303)
+        return onwards
 
     @app.post("/sign-out")
     def sign_out() -> ResponseReturnValue:
         _close(database)
         return redirect(url_for("sign_in"), 303)
+
+
+def _is_from_own_page() -> bool:
+    """By the browser's word. Over plain HTTP it sends only the origin."""
+    if site := request.headers.get("Sec-Fetch-Site"):
+        return site == "same-origin"
+    return (request.origin or "").partition("://")[2] == request.host
 
 
 def _is_open(database: Database) -> bool:

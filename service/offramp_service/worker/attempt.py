@@ -144,6 +144,8 @@ class Attempt:
             graph_reused=report.graph_reused,
             proof=report.proof,
             proved_by=report.manifest.proved_by,
+            scores=report.manifest.scores,
+            evaluation=report.manifest.evaluation,
             artifacts={name: digest.result() for name, digest in self._digests.items()},
             timings={
                 **report.timings,

@@ -83,3 +83,8 @@ def test_mlflow_loads_the_best_export(run_name, tmp_path):
     assert (found["versions"], found["best_step"]) == (3, "8")
     assert found["error"] < 1e-5
     assert found["tags"]["offramp/state"] == "SUCCEEDED"
+    assert (
+        found["scores"]["offramp/onnx/rows _all_"] == found["scores"]["offramp/pytorch/rows _all_"]
+    )
+    assert found["signature"] == ["x"]
+    assert {"train_loss", "offramp/succeeded", "offramp/job"} <= set(found["trainers_own"])

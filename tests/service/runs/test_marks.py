@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from offramp_service.db import records
-from offramp_service.runs import marks
+from offramp_service.runs import aliases
 from tests.service.inprocess import RUN
 
 WEEK = 7 * 24 * 3600
@@ -97,11 +97,11 @@ def test_however_aliases_move_their_last_two_holders_stay_and_no_other_goes_at_o
         with pytest.raises(_Undo), service.backend.database.write() as tx:  # noqa: PT012
             for alias, index in moves:
                 if index is not None:
-                    marks.set_alias(tx, records.find(tx, ids[index]), alias)
+                    aliases.give(tx, records.find(tx, ids[index]), alias, "", "")
                     holders[alias] += [] if holders[alias][-1:] == [index] else [index]
                     ever.add(index)
                 elif holders[alias]:
-                    marks.delete_alias(tx, RUN, alias)
+                    aliases.delete(tx, RUN, alias)
                     holders[alias] = []
             for index, job in enumerate(records.find(tx, each) for each in ids):
                 assert job.is_marked == any(index in each[-2:] for each in holders.values())

@@ -19,7 +19,7 @@ from tests.support.protocol import snapshot
 @pytest.fixture
 def paths(site, backend):
     """Every route of the pages, with the names of the run `blue`."""
-    rules = application(ServeSettings(), backend, Tokens("token", None)).url_map.iter_rules()
+    rules = application(ServeSettings(), backend, Tokens("token", None), 0).url_map.iter_rules()
     values = {"<name>": "blue", "<reference>": site.good.id, "<path:name>": "model.onnx"}
     return [
         (
@@ -128,3 +128,24 @@ def test_a_damaged_file_is_not_delivered(site, visit, connect, run_name, size, e
     else:
         response = page.get(path)
         assert (response.status_code, "damaged" in response.text) == (500, True)
+
+
+def test_another_site_cannot_sign_a_visitor_in(site, visit):
+    for headers in ({"Sec-Fetch-Site": "cross-site"}, {"Origin": "http://a.example"}, {}):
+        form = {"token": "reader-secret"}
+        assert visit(site.url, headers=headers).post("/sign-in", data=form).status_code == 400
+
+
+def test_retry_is_offered_only_where_it_can_work_and_a_second_click_is_no_failure(
+    site, visit, connect
+):
+    api, page = connect(site.server), visit(site.url, site.server.token)
+    broken = api.wait(api.submit("clicks", {"snapshot.json": b"{"}).id)
+    offers = ['value="retry"' in page.get(f"/jobs/{job.id}").text for job in (broken, site.failed)]
+    assert offers == [False, True]
+
+    api.SetAlias(job=(good := api.export("clicks")).id, alias="live")
+    for job, fields in ((site.failed, {"action": "retry"}), (good, {"action": "unalias"})):
+        answers = [page.submit(f"/jobs/{job.id}", alias="live", **fields) for _ in range(2)]
+        assert [each.status_code for each in answers] == [303, 303]
+    site.failed.wait()

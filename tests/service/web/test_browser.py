@@ -19,7 +19,7 @@ def browser():
 @pytest.fixture
 def tab(browser, site):
     """Signed in, and at the run `blue`."""
-    tab, requested, faults = browser.new_page(), [], []
+    tab, requested, faults = browser.new_context().new_page(), [], []
     tab.on("request", lambda request: requested.append(request.url))
     tab.on("pageerror", lambda error: faults.append(error))
     tab.goto(f"{site.url}runs/blue")
@@ -27,7 +27,7 @@ def tab(browser, site):
     tab.get_by_role("button", name="Sign in").click()
     expect(tab.locator("h1")).to_have_text("blue")
     yield tab
-    tab.close()
+    tab.context.close()
     assert not faults
     assert all(url.startswith(site.url) and site.server.token not in url for url in requested)
 
@@ -42,20 +42,21 @@ def test_a_failed_job_leads_with_its_cause_and_users_text_stays_text(tab, site):
     assert tab.locator("main script, main img").count() == 0
 
 
-def test_a_jobs_page_has_its_files_and_lines_that_load_them(tab, site, monkeypatch, tmp_path):
-    tab.get_by_role("link", name="best").click()
+def test_a_jobs_page_has_its_files_and_lines_that_load_them(
+    tab, site, monkeypatch, tmp_path, capsys
+):
+    tab.get_by_role("link", name="best", exact=True).click()
+    expect(tab.locator("#outcome small").first).to_have_text("best")
     for text in ("trainer: the files match", "float32", "[2, 4]", " ms"):
         expect(tab.locator("#details")).to_contain_text(text)
     with tab.expect_download() as download:
         tab.get_by_role("link", name="model.onnx").click()
     assert download.value.path().read_bytes() == site.good.read("model.onnx")
 
-    for name, value in site.server.client_env.items():
-        monkeypatch.setenv(name, value)
+    monkeypatch.setenv("OFFRAMP_TOKEN", site.server.token)
     monkeypatch.chdir(tmp_path)
-    lines, found = tab.locator("#loading").inner_text(), {}
-    exec(lines.replace("...", "[[1.0] * 4] * 2"), found)
-    assert found["outputs"][0].shape == (2, 2)
+    exec(tab.locator(".loading[open] pre").inner_text(), {})
+    assert "[array([[" in capsys.readouterr().out
 
 
 def test_pin_alias_retry_and_cancel(tab, site, connect):
@@ -73,6 +74,7 @@ def test_pin_alias_retry_and_cancel(tab, site, connect):
     tab.get_by_label("Alias").fill("best")
     press("Set alias")
     expect(tab.get_by_role("alert")).to_contain_text("Choose another alias")
+    expect(tab.get_by_label("Alias")).to_have_value("best")
 
     tab.goto(f"{site.url}jobs/{site.failed.id}")
     press("Retry")
@@ -90,14 +92,122 @@ def test_a_run_updates_by_itself(tab, site, connect):
     api, options = connect(site.server), {"metrics": {"loss": 1}, "policy": {"monitor": "loss"}}
     api.export("live", step=1, **options)
     tab.goto(f"{site.url}runs/live")
+    (latest := tab.locator("#jobs a").first).focus()
+    focused = latest.inner_text()
     job = api.export("live", step=2, **options)
 
     expect(tab.get_by_role("link", name=job.id)).to_be_visible()
     expect(tab.locator("#curves circle:not(.marked)")).to_have_count(2)
+    expect(tab.get_by_role("link", name=focused)).to_be_focused()
 
 
-def test_every_page_fits_a_phone(tab, site):
-    tab.set_viewport_size({"width": 360, "height": 700})
-    for path in ("", "workers", "runs/blue", f"jobs/{site.good.id}", f"jobs/{site.failed.id}"):
+# The words of which a part lies on another line, and that would have fitted on one.
+SPLIT_WORDS = """() => {
+  const found = [], walker = document.createTreeWalker(document.body, NodeFilter.SHOW_TEXT);
+  while (walker.nextNode()) {
+    for (const word of walker.currentNode.data.matchAll(/(?<=^|\\s)\\w{2,24}(?=\\s|$)/g)) {
+      const range = new Range();
+      range.setStart(walker.currentNode, word.index);
+      range.setEnd(walker.currentNode, word.index + word[0].length);
+      if (new Set([...range.getClientRects()].map((box) => box.top)).size > 1) found.push(word[0]);
+    }
+  }
+  return found;
+}"""
+
+
+@pytest.mark.parametrize("width", [360, 700])
+def test_every_page_fits_a_narrow_screen_and_splits_no_word(tab, site, connect, width):
+    api, run = connect(site.server), f"{'x' * 100}{width}"
+    job = api.export(run, step=10**6, metrics={"m" * 60: 1}, policy={"monitor": "m" * 60})
+    api.SetAlias(job=job.id, alias="y" * 100)
+    tab.set_viewport_size({"width": width, "height": 700})
+    jobs = (f"jobs/{each.id}" for each in (site.good, site.failed, job))
+    for path in ("", "workers", "runs/blue", f"runs/{run}", *jobs):
         tab.goto(site.url + path)
-        assert tab.evaluate("document.documentElement.scrollWidth") <= 360, path
+        assert tab.evaluate("document.documentElement.scrollWidth") <= width, path
+        assert tab.evaluate(SPLIT_WORDS) == [], path
+
+
+def test_a_step_is_found_and_jobs_are_sorted_and_paged(tab, site, connect):
+    api, policy = connect(site.server), {"monitor": "accuracy", "mode": "MODE_MAX"}
+    for step in range(60):
+        metrics = {"accuracy": 0.99995 if step == 7 else step / 100}
+        last = api.submit("long", step=20 * step, metrics=metrics, policy=policy)
+    api.wait(last.id)
+    steps = tab.locator("#jobs tr td:first-child")
+
+    def search(text, order="Newest first"):
+        tab.get_by_label("Step, name or id").fill(text)
+        tab.get_by_label("Order").select_option(label=order)
+        tab.get_by_role("button", name="Search").click()
+
+    tab.get_by_role("link", name="Runs").click()
+    expect(tab.locator("#runs td a").first).to_have_text("long")
+    tab.get_by_label("Part of a name").fill("LON")
+    tab.keyboard.press("Enter")
+    expect(tab.locator("#runs tr")).to_have_count(2)
+    tab.get_by_role("link", name="long").click()
+    tab.get_by_role("link", name="Next").click()
+    expect(steps.first).to_have_text("180")
+    tab.get_by_role("link", name="Previous").click()
+    expect(steps.first).to_have_text("1180")
+    search("1,000")
+    expect(steps).to_have_text(["1000"])
+    search("step 1001")
+    expect(tab.locator("#jobs")).to_contain_text("These are the nearest")
+    search("", "By accuracy")
+    expect(tab.locator("#jobs tr").nth(1)).to_contain_text("0.99995")
+    tab.locator("#curves a").nth(30).click()
+    expect(tab.locator("h1")).to_contain_text("step 600")
+
+
+def test_losing_protection_is_told_first_and_an_alias_is_rolled_back(tab, site, connect):
+    api, jobs = connect(site.server), []
+    for step in range(3):
+        jobs.append(api.export("kept", step=step, policy={"keep_last": 1}))
+        tab.goto(f"{site.url}jobs/{jobs[-1].id}")
+        tab.get_by_label("Alias").fill("live")
+        with tab.expect_navigation():
+            tab.get_by_role("button", name="Set alias").click()
+    expect(tab.locator(".warning")).to_contain_text("step 0 loses its protection. It stays until")
+    assert api.job("kept@live").id == jobs[1].id
+    with tab.expect_navigation():
+        tab.get_by_role("button", name="Set live").click()
+
+    tab.goto(f"{site.url}runs/kept")
+    expect(tab.locator("#summary")).to_contain_text("the newest stay")
+    tab.get_by_role("button", name="Roll back live").click()
+    tab.get_by_label("Reason").fill(site.hostile)
+    tab.get_by_role("button", name="Roll back live").dblclick()
+    expect(tab.locator(".history li").first).to_contain_text(site.hostile)
+    assert api.job("kept@live").id == jobs[1].id
+
+
+def test_an_open_page_follows_its_alias_and_tells_of_a_removal(tab, site, connect):
+    api, policy = connect(site.server), {"keep_last": 2}
+    first, second = (api.export("open", step=step, policy=policy) for step in range(2))
+    tab.goto(f"{site.url}jobs/open@latest")
+    other = tab.context.new_page()
+    other.goto(f"{site.url}jobs/{first.id}")
+    third = api.export("open", step=2, policy=policy)
+
+    expect(other.locator("#outcome .removed")).to_be_visible()
+    expect(other.locator("#actions button")).to_have_count(0)
+    expect(tab.locator("h1")).to_contain_text("step 2")
+    with tab.expect_navigation():
+        tab.get_by_role("button", name="Pin").click()
+    assert [api.job(each.id).pinned for each in (second, third)] == [False, True]
+
+
+def test_two_tabs_sign_in_and_each_keeps_its_query(browser, site):
+    context = browser.new_context()
+    tabs = {query: context.new_page() for query in ("q=2&sort=", "failed=on")}
+    for query, tab in tabs.items():
+        tab.goto(f"{site.url}runs/blue?{query}")
+    for query, tab in tabs.items():
+        tab.get_by_label("Token").fill(site.server.token)
+        tab.get_by_role("button", name="Sign in").click()
+        expect(tab).to_have_url(f"{site.url}runs/blue?{query}")
+    expect(tab.locator("#jobs tr").nth(1)).to_contain_text("forward_failed")
+    context.close()

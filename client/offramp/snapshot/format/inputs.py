@@ -30,12 +30,14 @@ class Inputs:
     """Applied to the worker's copy of the model. It may return another."""
     accept_reduced: Callable[..., Any] | None = None
     """Judges a reduced file by its outputs and those in float32."""
+    score: Callable[..., Any] | None = None
+    """That of an evaluation, whose batches have a file of their own."""
     parts: dict[str, Inputs] = field(default_factory=dict)
     """What the user wrote for each. Their recorded calls are among those above."""
 
     def to_fields(self) -> dict[str, Any]:
         """Without the fields that are unused and that an older worker does not know."""
-        newer = ("recorded", "prepare", "accept_reduced", "parts")
+        newer = ("recorded", "prepare", "accept_reduced", "score", "parts")
         fields = vars(self) | {"parts": {n: each.to_fields() for n, each in self.parts.items()}}
         return {key: value for key, value in fields.items() if key not in newer or value}
 
@@ -58,7 +60,7 @@ def read_inputs(folder: Path, description: Description) -> Inputs:
     extras = load_tensors(folder / EXTRAS) if (folder / EXTRAS).exists() else {}
     given = tree.decode(description.inputs, extras.__getitem__)
     try:
-        return replace(Inputs.of_fields(given), prepare=None, accept_reduced=None)
+        return replace(Inputs.of_fields(given), prepare=None, accept_reduced=None, score=None)
     except (TypeError, ValueError, AttributeError) as error:
         raise SnapshotError(
             "The snapshot's `inputs` must be an object with `args` (a list) or `kwargs` (an "

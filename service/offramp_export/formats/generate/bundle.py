@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
 from functools import cache, cached_property, partial
 from pathlib import Path
@@ -15,6 +16,7 @@ from torch import nn
 
 from offramp.snapshot import prompts
 from offramp.snapshot.options import GENERATE
+from offramp_export.formats import checks
 from offramp_export.formats.base import Format, Route
 from offramp_export.formats.generate import genai, pictures, trials
 from offramp_export.formats.generate.convert import Converted, convert
@@ -31,10 +33,21 @@ from offramp_export.model.tensors import is_held_narrow
 from offramp_export.reference.artifact import Findings
 from offramp_export.reference.verdict import judge
 from offramp_export.refusal import NotApplicable, Refusal, some
-from offramp_export.runtimes.decoding import CALL_INPUTS, Decoding, Graphs, logits_of_call
+from offramp_export.runtimes.decoding import (
+    BATCH,
+    CALL_INPUTS,
+    IMAGES,
+    PAST,
+    PAST_SOURCE,
+    Decoding,
+    Graphs,
+    logits_of_call,
+)
 from offramp_export.runtimes.onnxruntime import open_session
 
 _TIMED_TOKENS, _TIMED_PAST = 8, 256
+_PROMPT = defaultdict(lambda: 7, {BATCH: 1, IMAGES: 1, PAST: 0, PAST_SOURCE: 0})
+"""The sizes of a made-up call."""
 _FUSED, _PLAIN = "fused", "dynamo"
 
 
@@ -83,14 +96,22 @@ class Folder(Format):
         return lambda: list(map(Decoding(run, 1, source, past).feed, ids.split(1, 1)))
 
     def describe(self, entry: FormatEntry, run: Any) -> FormatEntry:
-        graphs = {
-            self.graph_files(step)[0].relative_to(self.conversion.folder).as_posix(): Ports(
-                [spec.describe() for spec in step.inputs],
-                [spec.describe() for spec in step.outputs],
+        graphs, made = {}, []
+        for step, runner in zip(self.steps, run.runners, strict=True):
+            file = self.graph_files(step)[0].relative_to(self.conversion.folder).as_posix()
+            sides = step.inputs, step.outputs
+            graphs[file] = Ports(*([spec.describe() for spec in side] for side in sides))
+            first, answer = [step.outputs[0].name], partial(self._in_pytorch, step)
+            made += checks.checks_of(
+                checks.Subject(file, step.inputs, first, [_PROMPT], answer, runner)
             )
-            for step in self.steps
-        }
-        return super().describe(replace(entry, graphs=graphs, file=list(graphs)[-1]), run)
+        entry = replace(entry, graphs=graphs, file=list(graphs)[-1], checks=made)
+        return super().describe(entry, run)
+
+    def _in_pytorch(self, step: Step, inputs: Tensors) -> Tensors:
+        flat = self.conversion.flat
+        with State(flat.model), OnWorker(upcast=flat.upcast):
+            return step.forward(*inputs)
 
 
 class Generate(Folder, Reusable):

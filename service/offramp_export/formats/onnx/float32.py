@@ -10,6 +10,7 @@ import onnx_ir as ir
 from msgspec.structs import replace
 
 from offramp.snapshot.format.description import WEIGHTS
+from offramp_export.formats import checks
 from offramp_export.formats.base import Route
 from offramp_export.formats.onnx import convert
 from offramp_export.formats.onnx.finish import finish
@@ -17,12 +18,14 @@ from offramp_export.formats.onnx.graph import Beside, Graph
 from offramp_export.formats.onnx.guards import Rejects
 from offramp_export.formats.onnx.oldest import oldest_runtime
 from offramp_export.formats.reusable import REUSE, Reusable, Skeleton
-from offramp_export.manifest import FormatEntry
+from offramp_export.made_up import Check
+from offramp_export.manifest import FormatEntry, Ports
 from offramp_export.model.tensors import is_held_narrow
 from offramp_export.reference.artifact import Runner
 from offramp_export.reference.extremes import extremes_of, with_infinity
+from offramp_export.reference.reference import Probe
 from offramp_export.reference.verdict import judge
-from offramp_export.refusal import some
+from offramp_export.refusal import Refusal, some
 from offramp_export.runtimes.onnxruntime import open_session
 from offramp_export.trace.conversion import Conversion
 
@@ -85,6 +88,10 @@ class Onnx(Reusable):
         return [*super().files(), *alias]
 
     @property
+    def ports(self) -> Ports:
+        return self._graph.ports
+
+    @property
     def _is_lean(self) -> bool:
         return self._is_proved_packed or is_held_narrow(self.model)
 
@@ -103,4 +110,16 @@ class Onnx(Reusable):
         entry = replace(entry, opset=self._graph.opset, checked_packed=not self._is_lean)
         entry = replace(entry, oldest_onnxruntime=oldest_runtime([self._graph.model]))
         entry = replace(entry, rejects_nan=self._without_nan or None)
+        entry = replace(entry, graphs={self.file: self.ports}, checks=self._checks(run))
         return super().describe(entry, run)
+
+    def _checks(self, run: Runner) -> list[Check]:
+        """One that the file misses is a probe like any other."""
+        reference, found = self.conversion.reference, checks.of_one_graph(self, run)
+        made = checks.checks_of(found)
+        for inputs in (checks.inputs_of(each) for each in made if not checks.is_exact(each)):
+            sizes = self.signature.sizes_of(inputs)
+            probe = Probe("a made-up input", inputs, reference.run(inputs), sizes, in_range=False)
+            if problem := judge(run, reference, probe, reference.tolerance).problem:
+                raise Refusal("mismatch", f"{self.file} is wrong on {probe.name}: {problem}.")
+        return made

@@ -19,6 +19,7 @@ from offramp_export.formats.onnx import protobuf
 from offramp_export.formats.onnx.sparse import parts_of
 from offramp_export.formats.onnx.stored import StoredWeights
 from offramp_export.internals.widened import as_held
+from offramp_export.manifest import Port, Ports
 from offramp_export.model.tensors import PROTOBUF_LIMIT
 from offramp_export.refusal import Refusal
 from offramp_export.workspace import stand_in
@@ -68,6 +69,12 @@ class Graph:
     def opset(self) -> int:
         return int(next(entry.version for entry in self.model.opset_import if not entry.domain))
 
+    @property
+    def ports(self) -> Ports:
+        return Ports(
+            *(list(map(_port, side)) for side in (self.model.graph.input, self.model.graph.output))
+        )
+
     def write(
         self, path: Path, beside: Beside, tensors: Mapping[str, Tensor], labels: Mapping[str, str]
     ) -> None:
@@ -106,6 +113,14 @@ class Graph:
         with path.open("wb") as file:
             file.write(shell.SerializeToString())
             file.writelines(protobuf.field(onnx.ModelProto.GRAPH_FIELD_NUMBER, parts))
+
+
+def _port(value: onnx.ValueInfoProto) -> Port:
+    kind = value.type.tensor_type
+    shape = [
+        d.dim_value if d.HasField("dim_value") else d.dim_param or None for d in kind.shape.dim
+    ]
+    return Port(value.name, onnx.helper.tensor_dtype_to_np_dtype(kind.elem_type).name, shape)
 
 
 class _Place(NamedTuple):

@@ -17,8 +17,10 @@ from torch import Tensor
 from offramp.snapshot import prompts
 from offramp_export.cache import store
 from offramp_export.cache.store import CachedGraph, History
+from offramp_export.formats import checks
 from offramp_export.formats.base import Format, Route
 from offramp_export.formats.onnx import reducing
+from offramp_export.formats.onnx.float32 import Onnx
 from offramp_export.formats.onnx.oldest import oldest_runtime
 from offramp_export.formats.onnx.reducing import Original, Reduction
 from offramp_export.formats.timing import latencies_ms
@@ -160,6 +162,12 @@ class _OneGraph(Reduced):
 
     def load(self, path: Path) -> Runner:
         return open_session(path)
+
+    def describe(self, entry: FormatEntry, run: Runner) -> FormatEntry:
+        assert isinstance(self.made_from, Onnx)
+        made = checks.checks_of(checks.of_one_graph(self, run))
+        entry = replace(entry, graphs={self.file: self.made_from.ports}, checks=made)
+        return super().describe(entry, run)
 
 
 class OnnxFloat16(_OneGraph):

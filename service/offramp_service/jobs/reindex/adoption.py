@@ -52,7 +52,7 @@ class Adoption:
             if not self.is_behind and pointers.target(tx, job.run, pointer.name):
                 continue
             if pointer.name != BEST:
-                marks.restore(tx, job, pointer.name)
+                marks.restore(tx, job, pointer.name, pointer.history)
             elif job.state is State.SUCCEEDED:
                 pointers.point(tx, job.run, BEST, job.id)
 
@@ -73,22 +73,19 @@ class Adoption:
         for pointer in pointers.of_runs(tx, [run]):
             stored = self.survey.pointers.get((run, pointer.name))
             job = records.find(tx, pointer.job_id or "")
-            if job and stored != pointer_objects.target(job):
+            if job and stored != pointer_objects.target(job, pointer.history):
                 pointers.rewrite(tx, pointer)
 
     @cached_property
     def _names(self) -> dict[str, list[Pointer]]:
         names = defaultdict(list)
         for (run, name), target in self.survey.pointers.items():
-            names[target.job_id].append(Pointer(run, name, target.job_id))
+            names[target.job_id].append(Pointer(run, name, target.job_id, target.stored_history))
         return names
 
     def _merit(self, attempt: Job) -> tuple[bool, bool, int]:
-        own = pointer_objects.target(attempt)
-        is_named = any(
-            self.survey.pointers[run, name] == own
-            for run, name, _ in self._names.get(attempt.id, ())
-        )
+        named = (self.survey.pointers[p.run, p.name] for p in self._names.get(attempt.id, ()))
+        is_named = pointer_objects.target(attempt).folder in {each.folder for each in named}
         return attempt.state is State.SUCCEEDED, is_named, attempt.attempts
 
     def _improves(self, known: Job, found: Job) -> bool:
