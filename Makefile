@@ -22,9 +22,9 @@ quick: $(VENV)/.dev
 # The tests of whole systems: trainers, clusters, language models, browsers and new environments.
 SYSTEMS := tests/chaos \
 	$(addprefix tests/client/,integrations stacks upload checkpoints/test_flux.py cli/test_push.py submit/test_witness.py \
-		test_defaults.py test_large.py test_local.py test_runs.py) \
+		test_defaults.py test_large.py test_local.py test_runs.py test_serving.py) \
 	$(addprefix tests/export/,generate/test_generate.py test_transformers.py) \
-	$(addprefix tests/project/test_,chart.py install.py limits.py stored.py) \
+	$(addprefix tests/project/test_,chart.py install.py limits.py manual.py stored.py) \
 	$(addprefix tests/service/,app blobs web api/test_events.py sandbox/test_models.py) \
 	$(addprefix tests/service/worker/test_,conversion.py packages.py plugins.py)
 
@@ -54,7 +54,7 @@ test-operators: $(VENV)/.dev
 
 # Every architecture of Transformers, timm and torchvision. It takes hours, and resumes.
 test-architectures: $(TOOLS)/timm/.installed
-	$(BIN)/python -m tests.architectures $(or $(ARGS),--page docs/supported.md)
+	$(BIN)/python -m tests.architectures $(or $(ARGS),--page docs/reference/supported.md)
 
 # torchvision's operators load only beside the torch that they were built for, so the detectors,
 # PyG and fastai get an environment of their own (6 GB). Its torch is the newest that a worker may
@@ -72,7 +72,7 @@ test-trainers: $(VENV)/.dev tools $(addsuffix /.installed,.venv-oldest .venv-new
 # Pretrained models' folders, in the programs that people serve them with. It needs Node.js
 # and a C++ compiler.
 test-serving: $(addprefix $(TOOLS)/,$(addsuffix /.installed,optimum families gguf node))
-	PYTHONPATH=$(TOOLS)/families/site-packages:$(TOOLS)/gguf/site-packages $(BIN)/pytest -m serving tests/serving
+	PYTHONPATH=$(TOOLS)/families/site-packages:$(TOOLS)/gguf/site-packages $(BIN)/pytest -m serving tests/serving tests/project/test_manual.py
 
 # They skip where there is no GPU. With DEVICE=cpu, most of them run all the same.
 test-gpu: $(VENV)/.dev

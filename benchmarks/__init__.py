@@ -1,1 +1,1 @@
-"""Offramp beside its peers, as ratios within one run. See docs/performance.md."""
+"""Offramp beside its peers, as ratios within one run. See docs/reference/performance.md."""

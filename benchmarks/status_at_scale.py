@@ -3,7 +3,7 @@
     python benchmarks/status_at_scale.py
 
 Each measurement starts its own `offramp serve` on loopback, with SQLite and a folder. The figures
-are in docs/operations.md.
+are in docs/reference/operations.md.
 """
 
 from __future__ import annotations

@@ -1,7 +1,7 @@
 # deploy/generate-secrets
 # docker compose -f deploy/compose.yaml up --build --wait --scale worker=2
 #
-# Settings go in deploy/.env. docs/deployment.md lists them.
+# Settings go in deploy/.env. docs/reference/deployment.md lists them.
 name: offramp
 
 x-offramp: &offramp

@@ -1,4 +1,4 @@
-# docs/kubernetes.md has the steps.
+# docs/reference/kubernetes.md has the steps.
 
 # Built from deploy/Dockerfile. A pool may have another.
 image: ""
@@ -19,7 +19,7 @@ serviceAccount:
   # Such as eks.amazonaws.com/role-arn.
   annotations: {}
 
-# Variables for every process. docs/configuration.md lists them.
+# Variables for every process. docs/reference/configuration.md lists them.
 env: {}
 
 api:

@@ -26,7 +26,7 @@ class NotApplicable(Exception):
 
 
 class Refusal(Exception):
-    """Why a model, or one route for it, gives no artifact. docs/validation.md lists the codes."""
+    """Why a model, or a route for it, gives no file. docs/reference/validation.md has the codes."""
 
     def __init__(
         self,

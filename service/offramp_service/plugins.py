@@ -1,4 +1,4 @@
-"""All that another package needs to add a format. docs/formats.md shows how.
+"""All that another package needs to add a format. docs/reference/formats.md shows how.
 
 Import it only from the module that the entry point names: that runs in a job's process, with torch.
 """

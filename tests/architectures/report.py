@@ -61,7 +61,7 @@ def totals(records):
 
 
 def page(records):
-    """All of docs/supported.md."""
+    """All of docs/reference/supported.md."""
     libraries = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers"))
     parts = [
         "# Supported architectures",

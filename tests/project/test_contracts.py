@@ -116,11 +116,13 @@ def test_the_layout_has_a_small_top_level_and_no_name_twice():
 
 
 def test_every_public_name_and_command_is_documented():
-    api = "".join((ROOT / "docs" / page).read_text() for page in ("python-api.md", "results.md"))
+    api = "".join(
+        (ROOT / "docs" / "reference" / page).read_text() for page in ("python-api.md", "results.md")
+    )
     for name in set(offramp.__all__) - {"__version__"}:
         value = getattr(offramp, name)
         members = vars(value) if name in ("Exporter", "Client", "Job") else ()
         for word in (name, *(member for member in members if not member.startswith("_"))):
             assert word in api, f"{name}: {word}"
-    commands = (ROOT / "docs" / "command-line.md").read_text()
+    commands = (ROOT / "docs" / "reference" / "command-line.md").read_text()
     assert not [name for name in cli.main.list_commands(None) if f"`{name}" not in commands]

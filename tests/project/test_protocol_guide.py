@@ -1,4 +1,4 @@
-"""docs/protocol.md, run as it is written: a shell, grpcurl, and no code of Offramp's."""
+"""docs/reference/protocol.md, run as it is written: a shell, grpcurl, and no code of Offramp's."""
 
 import json
 import os
@@ -12,7 +12,7 @@ from safetensors.numpy import save_file
 
 from tests.support import program
 
-GUIDE = Path(__file__).parents[2] / "docs" / "protocol.md"
+GUIDE = Path(__file__).parents[2] / "docs" / "reference" / "protocol.md"
 
 
 def test_the_guide_exports_a_safetensors_file(server, tmp_path):

@@ -83,7 +83,9 @@ def test_four_bits_are_calibrated_on_the_recorded_calls(tmp_path):
     tokenizer = transformers.AutoTokenizer.from_pretrained(NAME)
     tokenizer.save_pretrained(files := tmp_path / "tokenizer")
     texts = [
-        tokenizer((Path(__file__).parents[2] / "docs" / page).read_text()).input_ids[:256]
+        tokenizer((Path(__file__).parents[2] / "docs" / "reference" / page).read_text()).input_ids[
+            :256
+        ]
         for page in ("architecture.md", "storage.md")
     ]
     seen, unseen = ({"input_ids": torch.tensor([each])} for each in texts)

@@ -53,5 +53,5 @@ class Closeness:
         return ""
 
 
-# docs/language-models.md has the measurements behind them.
+# docs/reference/language-models.md has the measurements behind them.
 EIGHT_BITS, FOUR_BITS = Closeness(0.05, 0.8), Closeness(0.5, 0.55)

@@ -1,8 +1,6 @@
 """A real nginx in front of the server, and an HTTP proxy in front of the client."""
 
 import os
-import socket
-from contextlib import suppress
 from unittest import mock
 
 import pytest
@@ -10,35 +8,9 @@ import torch
 
 from offramp import Client, Exporter, JobState, ServerUnavailable
 from offramp.remote.connection import Address
-from tests.support import eventually, free_port, program
+from tests.support import eventually, free_port
 from tests.support.http import tunnel
-from tests.support.processes import Daemon
-
-# Its `user` counts only for root, whose default is a group that some systems lack.
-CONFIG = """
-user root root; daemon off; master_process off; pid nginx.pid; error_log stderr; events {{}}
-http {{
-    access_log off;
-    client_body_temp_path .; proxy_temp_path .; fastcgi_temp_path .; uwsgi_temp_path .;
-    scgi_temp_path .;
-    server {{ listen 127.0.0.1:{port}; http2 on; location / {{ {rules} }} }}
-}}
-"""
-
-
-class Nginx(Daemon):
-    def __init__(self, folder):
-        super().__init__(folder)
-        self.port, self.rules = free_port(), "return 404;"
-        self.address = f"127.0.0.1:{self.port}"
-
-    def spawn(self):
-        (self.folder / "nginx.conf").write_text(CONFIG.format(port=self.port, rules=self.rules))
-        return self.popen([program("nginx"), "-e", "stderr", "-p", self.folder, "-c", "nginx.conf"])
-
-    def is_ready(self):
-        with suppress(OSError), socket.create_connection(("127.0.0.1", self.port)):
-            return True
+from tests.support.nginx import Nginx
 
 
 @pytest.mark.parametrize(

@@ -99,7 +99,7 @@ def test_a_refusal_names_the_source_and_not_its_token(role):
 
 def test_the_documented_policy_for_a_prefix_is_enough(minio, setenv, tmp_path):
     name, secret = f"team-{secrets.token_hex(4)}", secrets.token_hex(12)
-    policy = (ROOT / "docs/clouds.md").read_text().split("```json")[1].split("```")[0]
+    policy = (ROOT / "docs/reference/clouds.md").read_text().split("```json")[1].split("```")[0]
     admin = MinioAdmin(
         endpoint=minio.address,
         credentials=StaticProvider(minio.access_key, minio.secret_key),

@@ -1,9 +1,11 @@
 """The page in Chromium."""
 
 import pytest
+import trustme
 from playwright.sync_api import expect, sync_playwright
 
-from tests.support import program
+from tests.support import free_port, program
+from tests.support.nginx import Nginx
 from tests.support.protocol import shard
 
 expect.set_options(timeout=30_000)
@@ -211,3 +213,43 @@ def test_two_tabs_sign_in_and_each_keeps_its_query(browser, site):
         expect(tab).to_have_url(f"{site.url}runs/blue?{query}")
     expect(tab.locator("#jobs tr").nth(1)).to_contain_text("forward_failed")
     context.close()
+
+
+def test_behind_nginx_with_two_replicas_and_a_storage_that_fails(
+    browser, start_server, cluster_env, minio, connect, tmp_path
+):
+    ports, env = [free_port(), free_port()], cluster_env | {"OFFRAMP_PUBLIC_ADDRESS": "grpcs://a:1"}
+    servers = [
+        start_server("--web-listen", f"127.0.0.1:{port}", env=env, token="shared-token")
+        for port in ports
+    ]
+    api = connect(servers[0])
+    jobs = [api.export("replicated", step=step) for step in range(2)]
+    certificate, nginx = tmp_path / "certificate.pem", Nginx(tmp_path / "nginx")
+    trustme.CA().issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(certificate)
+    nginx.tls = f"ssl; ssl_certificate {certificate}; ssl_certificate_key {certificate}"
+    nginx.upstreams = f"upstream pages {{ {''.join(f'server 127.0.0.1:{p};' for p in ports)} }}"
+    nginx.rules = "proxy_pass http://pages;"
+    url = f"https://{nginx.address}/jobs"
+
+    def set_alias():
+        tab.get_by_label("Alias").fill("live")
+        tab.get_by_role("button", name="Set alias").click()
+        expect(tab.get_by_role("button", name="Remove live")).to_be_visible(timeout=120_000)
+
+    with nginx, browser.new_context(ignore_https_errors=True) as context:
+        (tab := context.new_page()).goto(f"{url}/{jobs[0].id}")
+        tab.get_by_label("Token").fill("shared-token")
+        tab.get_by_role("button", name="Sign in").click()
+        expect(tab.locator(".loading")).to_contain_text("Client('grpcs://a:1')")
+        set_alias()
+        servers[1].stop()
+        minio.stop()
+        try:
+            tab.goto(f"{url}/{jobs[1].id}")
+            expect(tab.locator("#outcome .warning")).to_contain_text("cannot be shown now")
+            set_alias()
+        finally:
+            minio.start()
+        expect(tab.locator("#outcome .warning")).to_have_count(0)
+    assert api.job("replicated@live").id == jobs[1].id

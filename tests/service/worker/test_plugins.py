@@ -1,4 +1,4 @@
-"""Formats from other packages. One is the example of docs/formats.md, as it stands there."""
+"""Formats from other packages. One is the example of docs/reference/formats.md, as written."""
 
 import json
 import re
@@ -13,7 +13,7 @@ from tests.client.models import succeeded, tiny
 from tests.support.wheels import wheel
 
 X = torch.linspace(-1, 1, 8).view(2, 4)
-GUIDE = (Path(__file__).parents[3] / "docs/formats.md").read_text()
+GUIDE = (Path(__file__).parents[3] / "docs/reference/formats.md").read_text()
 WRONG = """
 
 class Doubled(Ort):
