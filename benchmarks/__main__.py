@@ -55,10 +55,11 @@ BENCHMARKS: dict[str, Callable[[bench.Bench], Iterator[results.Row]]] = {
     "builder": specialists.builder,
     "int8": serving.int8,
     "large": large.sharded,
+    "merged": large.merged,
     "7B": large.pushed,
     "70B": large.on_meta,
 }
-_ON_REQUEST = ("large", "7B", "70B", "pretrained")
+_ON_REQUEST = ("large", "merged", "7B", "70B", "pretrained")
 _FLAGS = {"packages": ["--allowed-packages", environments.PACKAGE]}
 
 

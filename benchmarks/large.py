@@ -43,9 +43,18 @@ def sharded(bench: Bench) -> Iterator[Row]:
     for step, label in enumerate(("first", "later")):
         usage = _Usage(bench)
         # The ranks end before the export does, since one machine has to hold both.
-        multiprocessing.spawn(_train, (run, step, bench.folder, jobs), _RANKS)  # type: ignore[attr-defined, no-untyped-call]
+        multiprocessing.spawn(_train, (run, step, bench.folder, jobs, _FORMATS), _RANKS)  # type: ignore[attr-defined, no-untyped-call]
         job_id, size = jobs.get()
         yield from usage.rows(f"Llama 1.1B, {label}", job_id, size, 0.75)
+
+
+def merged(bench: Bench) -> Iterator[Row]:
+    """The same with LoRA on every linear layer, as a folder for Transformers."""
+    jobs, usage = multiprocessing.get_context("spawn").SimpleQueue(), _Usage(bench)
+    given = bench.new_run(), 0, bench.folder, jobs, ["huggingface"]
+    multiprocessing.spawn(_train, given, _RANKS)  # type: ignore[attr-defined, no-untyped-call]
+    job_id, size = jobs.get()
+    yield from usage.rows("Llama 1.1B, merged", job_id, size, 0.75)
 
 
 def pushed(bench: Bench) -> Iterator[Row]:
@@ -98,13 +107,21 @@ def _save_llama(folder: Path) -> int:
     return sum(each.nbytes for each in state.values())
 
 
-def _train(rank: int, run: str, step: int, folder: Path, jobs: SimpleQueue[object]) -> None:
+def _train(
+    rank: int, run: str, step: int, folder: Path, jobs: SimpleQueue[object], formats: list[str]
+) -> None:
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     meeting = f"file://{folder}/meeting-{step}"
     distributed.init_process_group("gloo", meeting, rank=rank, world_size=_RANKS)
     subject = models.llama(1.1)
     model = subject.model
-    for module in (*model.get_submodule("model.layers").children(), model):
+    layers = list(model.get_submodule("model.layers").children())
+    if "huggingface" in formats:
+        import peft
+
+        config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+        model = peft.get_peft_model(model, config, autocast_adapter_dtype=False).eval()
+    for module in (*layers, model):
         fully_shard(module)
     with torch.no_grad():
         for parameter in model.parameters():
@@ -114,7 +131,7 @@ def _train(rank: int, run: str, step: int, folder: Path, jobs: SimpleQueue[objec
         with torch.no_grad():
             model(**subject.inputs)
         job = exporter.submit(
-            model, subject.inputs, step=step, dynamic_axes=subject.axes, formats=_FORMATS
+            model, subject.inputs, step=step, dynamic_axes=subject.axes, formats=formats
         )
         exporter.close(patience=600)
     if rank == 0:

@@ -12,8 +12,11 @@ from offramp import Exporter
 HERE = Path(__file__).parent
 TOOLS = HERE.parents[1] / ".tools"
 _PYTHON = {"PYTHONPATH": f"{TOOLS / 'optimum'}:{TOOLS / 'families/site-packages'}"}
+_VLLM = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "VLLM_NO_USAGE_STATS": "1"}
+_VLLM |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "PYTHONPATH": ""}
 _PROGRAMS = {
     "optimum": ([sys.executable, HERE / "with_optimum.py"], _PYTHON),
+    "vllm": ([TOOLS.with_name(".venv-vllm") / "bin/python", HERE / "with_vllm.py"], _VLLM),
     "transformers.js": (
         ["node", HERE / "with_transformers.mjs"],
         {"NODE_PATH": TOOLS / "node/node_modules"},

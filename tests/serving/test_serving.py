@@ -12,6 +12,7 @@ import torch
 import transformers
 
 from tests.export.generate.models import served_by_genai
+from tests.export.test_graphless import tuned
 
 pytestmark = [pytest.mark.serving, pytest.mark.timeout(1200)]
 
@@ -50,6 +51,18 @@ def test_a_chat_model_answers_alike_everywhere(download, generated):
     for dtype in ("q8", "q4", "fp16"):
         tokens = generated("transformers.js", folder=folder, kind=kind, chat=CHAT, dtype=dtype)
         assert "Paris" in tokenizer.decode(tokens)
+
+
+def test_vllm_answers_as_the_tuned_model_does(download, answer):
+    model, tokenizer = load("AutoModelForCausalLM", "HuggingFaceTB/SmolLM2-135M-Instruct")
+    given = tokenizer.apply_chat_template(CHAT, add_generation_prompt=True, return_tensors="pt")
+    settings = GREEDY | {"max_new_tokens": 20}
+    untuned = model.generate(**given, **settings)[0].tolist()
+    model = tuned(model, size=0.07, task_type="CAUSAL_LM")
+    expected = model.generate(**given, **settings)[0].tolist()
+
+    folder = download(model, ["huggingface"], files=tokenizer) / "huggingface"
+    assert answer("vllm", folder=folder, chat=CHAT) == expected != untuned
 
 
 def test_t5_translates_alike_everywhere(download, generated):

@@ -63,7 +63,7 @@ def timeline(
                 tag("a", name, href=link(job)) if link else name,
                 tag(
                     "div",
-                    tag("span", job.name, class_="name"),
+                    tag("span", job.name, class_="name") if job.name else None,
                     " ",
                     [[tag("small", m, title=m), " "] for m in marks],
                 ),

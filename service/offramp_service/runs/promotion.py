@@ -34,14 +34,14 @@ def decide(tx: Transaction, job: Job, rule: Rule) -> Decision:
         what = "Its weights have diverged" if job.diverged else "A score is not finite"
         return kept(f"{what}: {subject} is {own:g}, and PyTorch's is {models:g}.")
     sign = 1 if rule.maximize else -1
-    found = f"{subject} is {_spell(own)}, against PyTorch's {_spell(models)}"
+    found = f"{subject} is {_spell(own)}, and PyTorch's is {_spell(models)}"
     if sign * (models - own) > rule.max_drop + _ROUNDING * abs(models) * bool(rule.max_drop):
         return kept(f"{found}. That is worse by more than {rule.max_drop:g}.")
 
     if (moves := aliases.history(tx, job.run, rule.alias)) and moves[-1].overrules(job):
         return kept(f"{found}, but {moves[-1].by} has moved the alias since this was submitted.")
     if (holder := records.find(tx, pointers.target(tx, job.run, rule.alias) or "")) is None:
-        return Decision(rule.alias, True, f"{found}, and no job had the alias.")
+        return Decision(rule.alias, True, f"{found}. No job had the alias.")
     theirs = _score(holder, rule.format, rule)
     if theirs is None or holder.evaluation != job.evaluation:
         why = f"has no {subject}" if theirs is None else "was scored on another set"
@@ -49,7 +49,7 @@ def decide(tx: Transaction, job: Job, rule: Rule) -> Decision:
             f"{found}. Job {holder.id}, which has the alias, {why}, so the two cannot be compared. "
             f"To go on from this job, run: offramp alias {job.id} {rule.alias}"
         )
-    found += f" and {_spell(theirs)} in job {holder.id}, which had the alias"
+    found += f". Job {holder.id} had the alias, with {_spell(theirs)}"
     if own == theirs and records.position(holder) > records.position(job):
         return kept(f"{found}. That job is as good, and was submitted later.")
     if sign * own < sign * theirs:
