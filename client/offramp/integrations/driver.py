@@ -34,7 +34,7 @@ from offramp.job import Job
 from offramp.remote.status import JobState, JobStatus
 from offramp.snapshot.weights import wrappers
 from offramp.snapshot.weights.inventory import Inventory
-from offramp.submit import arguments, families, parts
+from offramp.submit import arguments, evaluation, families, parts
 from offramp.submit.overlap import innermost
 
 log = logging.getLogger("offramp")
@@ -119,6 +119,7 @@ class Driver:
         self._options = cast(arguments.ExportOptions, options)
         arguments.parse_options(self._options)
         parts.checked(options.get("parts"))
+        evaluation.checked(options.get("evaluation"))
         self._name = NameTemplate(name)
         self._submodule = submodule
         self._steps = names.check_count("every_n_train_steps", every_n_train_steps, least=1)

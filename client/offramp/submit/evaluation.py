@@ -65,13 +65,15 @@ class Evaluation:
         return file
 
 
+def checked(given: Any) -> Evaluation | None:
+    if given is None or isinstance(given, Evaluation):
+        return given
+    raise UsageError(f"`evaluation` must be an offramp.Evaluation, not a {type(given).__name__}.")
+
+
 def added(request: Request, given: Any) -> Request:
-    if given is None:
+    if (given := checked(given)) is None:
         return request
-    if not isinstance(given, Evaluation):
-        raise UsageError(
-            f"`evaluation` must be an offramp.Evaluation, not a {type(given).__name__}."
-        )
     if request.architecture is None:
         raise UsageError("`evaluation` scores the model's files, and formats=() has none.")
     if not isinstance(request.architecture, Captured):
