@@ -62,7 +62,7 @@ def metrics(count):
 
 
 def test_these_are_the_limits_that_the_docs_and_the_server_state(api):
-    page = (Path(__file__).parents[2] / "docs" / "configuration.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/reference/configuration.md").read_text()
     for row in (
         f"A chunk | {CHUNK // MIB} MiB",
         f"A gRPC message | {MESSAGE // MIB} MiB",

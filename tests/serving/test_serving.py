@@ -58,7 +58,7 @@ def test_vllm_answers_as_the_tuned_model_does(download, answer):
     given = tokenizer.apply_chat_template(CHAT, add_generation_prompt=True, return_tensors="pt")
     settings = GREEDY | {"max_new_tokens": 20}
     untuned = model.generate(**given, **settings)[0].tolist()
-    model = tuned(model, size=0.07, task_type="CAUSAL_LM")
+    model = tuned(model, size=0.1, task_type="CAUSAL_LM")
     expected = model.generate(**given, **settings)[0].tolist()
 
     folder = download(model, ["huggingface"], files=tokenizer) / "huggingface"

@@ -95,10 +95,9 @@ def try_route(format: Format, route: str, earlier: Sequence[RouteAttempt]) -> li
             refusal.code, refusal.message, refusal.lines, refusal.inputs, refusal.wrong_at
         )
         return [*earlier, RouteAttempt(route, copy)]
-    attempts = [*earlier, RouteAttempt(route, passed=passed)]
-    if any(each.passed for each in earlier) or next_route(format, attempts):
+    if route in format.rivals:
         return _race(format, route, passed, earlier)
-    return attempts
+    return [*earlier, RouteAttempt(route, passed=passed)]
 
 
 def _write_and_load(format: Format, route: str) -> Runner:

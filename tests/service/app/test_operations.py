@@ -56,7 +56,7 @@ def test_a_flag_beats_its_variable_and_an_empty_variable_is_unset(monkeypatch):
 
 
 def test_the_manual_lists_every_setting():
-    manual = (Path(__file__).parents[3] / "docs" / "configuration.md").read_text()
+    manual = (Path(__file__).parents[3] / "docs/reference/configuration.md").read_text()
     words = set(re.findall(r"`([\w-]+)", manual))
     assert not [n for n in ServeSettings.model_fields if not {flag(n), variable(n)} & words]
 

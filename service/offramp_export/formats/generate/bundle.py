@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -48,7 +48,7 @@ from offramp_export.runtimes.onnxruntime import open_session
 _TIMED_TOKENS, _TIMED_PAST = 8, 256
 _PROMPT = defaultdict(lambda: 7, {BATCH: 1, IMAGES: 1, PAST: 0, PAST_SOURCE: 0})
 """The sizes of a made-up call."""
-_FUSED, _PLAIN = "fused", "dynamo"
+_FUSED, _PLAIN, _BY_TOKEN = "fused", "dynamo", "by token"
 
 
 class Folder(Format):
@@ -115,7 +115,7 @@ class Folder(Format):
 
 
 class Generate(Folder, Reusable):
-    _converted: list[Converted]
+    _converted: Sequence[Converted] = ()
 
     @cached_property
     def steps(self) -> list[Step]:  # type: ignore[override]
@@ -163,7 +163,7 @@ class Generate(Folder, Reusable):
 
     @property
     def rivals(self) -> Collection[str]:
-        return _FUSED, _PLAIN
+        return (_FUSED, _PLAIN) if any(each.fused for each in self._converted) else ()
 
     def conversions(self) -> Mapping[str, Route]:
         opset, upcast = self.conversion.options.opset, self.conversion.flat.upcast
@@ -176,13 +176,13 @@ class Generate(Folder, Reusable):
                 return error
 
         def route(name: str, path: Path) -> None:
-            graphs = converted(name not in self.rivals)
+            graphs = converted(name == _BY_TOKEN)
             if isinstance(graphs, Exception):
                 raise NotApplicable if name == _FUSED else graphs
             self._converted = graphs
             self._write(name)
 
-        names = [_FUSED, _PLAIN, "by token"] if isinstance(self.steps[-1], Decoder) else [_PLAIN]
+        names = [_FUSED, _PLAIN, _BY_TOKEN] if isinstance(self.steps[-1], Decoder) else [_PLAIN]
         return {name: partial(route, name) for name in names}
 
     def skeleton(self) -> Skeleton:
