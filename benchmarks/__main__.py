@@ -39,6 +39,7 @@ BENCHMARKS: dict[str, Callable[[bench.Bench], Iterator[results.Row]]] = {
     "topology": stalls.by_topology,
     "overlap": stalls.lost_per_step,
     "samples": stalls.with_samples,
+    "evaluation": stalls.with_evaluation,
     "cuda": stalls.on_cuda,
     "tiny": exports.tiny_model,
     "steps": uploads.disturbance,

@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from itertools import groupby
 from multiprocessing.queues import SimpleQueue
@@ -54,7 +55,9 @@ def merged(bench: Bench) -> Iterator[Row]:
     given = bench.new_run(), 0, bench.folder, jobs, ["huggingface"]
     multiprocessing.spawn(_train, given, _RANKS)  # type: ignore[attr-defined, no-untyped-call]
     job_id, size = jobs.get()
-    yield from usage.rows("Llama 1.1B, merged", job_id, size, 0.75)
+    memory, *others = usage.rows("Llama 1.1B, merged", job_id, size, 0.75)
+    # The targets for bytes are for graphs, which point at the weights. A folder is a second copy.
+    yield from (memory, *(replace(each, target=None) for each in others))
 
 
 def pushed(bench: Bench) -> Iterator[Row]:

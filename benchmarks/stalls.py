@@ -18,7 +18,7 @@ from torch.distributed.checkpoint.state_dict_saver import async_save
 from benchmarks import models
 from benchmarks.bench import Bench, nudge, settle
 from benchmarks.results import Row, seconds
-from offramp import Exporter
+from offramp import Evaluation, Exporter
 from offramp.snapshot.weights.topology import Topology
 
 _ON_CUDA = "Llama 7B on CUDA"
@@ -188,3 +188,16 @@ def with_samples(bench: Bench) -> Iterator[Row]:
         )
         written, recorded = _turns(bench, *submits)
     yield Row("BERT-base: submit() with samples", recorded, "without", written, 1.1)
+
+
+def with_evaluation(bench: Bench) -> Iterator[Row]:
+    subject = models.build("BERT-base")
+    batches = [({"input_ids": torch.randint(1, 30_000, (512, 512))}, 0) for _ in range(128)]
+    held_out = Evaluation(batches, lambda outputs, targets: {"rows": len(targets)})
+    with _exporter(bench) as plain, _exporter(bench) as scoring:
+        without, scored = _turns(
+            bench,
+            _submit(plain, subject.model, **subject.options),
+            _submit(scoring, subject.model, **subject.options, evaluation=held_out),
+        )
+    yield Row("BERT-base: submit() with a set of 256 MiB", scored, "without", without, 1.1)

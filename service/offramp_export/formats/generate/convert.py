@@ -25,7 +25,8 @@ from offramp_export.model.flat import FlatModel
 from offramp_export.model.signature import BoundCall, Signature, Sizes, parameters_of
 from offramp_export.model.state import State
 from offramp_export.model.tensors import named_tensors
-from offramp_export.refusal import Refusal
+from offramp_export.progress import log
+from offramp_export.refusal import Refusal, short_traceback
 from offramp_export.runtimes.decoding import IMAGES, LENGTH, PAST, TOTAL
 from offramp_export.trace.exported import NeedsValue, export
 
@@ -77,14 +78,19 @@ def convert(step: Step, opset: int | None, *, upcast: bool, by_token: bool) -> C
     model = without_weights(model, named_tensors(step))
     if by_token and isinstance(step, Decoder):
         looped(model, step.inputs, len(step.leading))
-    fused = fusing.fused(model, sum(spec.name.startswith("past_key_values") for spec in specs))
-    fusing.unmark(model)
 
     def finished(model: ir.Model) -> Graph:
         # The axes get no checks in the graph: each would copy the cache at every step.
         return finish(model, Signature(tuple(step.inputs), {}), step.outputs, opset)
 
-    return Converted(finished(model), None if fused is None else finished(fused), turns)
+    fused, cached = None, sum(spec.name.startswith("past_key_values") for spec in specs)
+    try:
+        if (faster := fusing.fused(model, cached)) is not None:
+            fused = finished(faster)
+    except Exception as error:  # The plain graph does not depend on it.
+        log(f"{GENERATE}: the attention could not be fused.\n{short_traceback(error)}")
+    fusing.unmark(model)
+    return Converted(finished(model), fused, turns)
 
 
 def _turns(
