@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from offramp.report.markup import Markup, tag
 
@@ -13,11 +13,11 @@ _LEFT, _RIGHT, _TOP, _BOTTOM = 100, 30, 26, 42
 _MOST_POINTS, _COLOURS = 300, 7
 
 
-@dataclass(frozen=True)
-class Point:
+class Point(NamedTuple):
     x: float
     y: float
-    tooltip: str
+    name: str
+    """For its tooltip."""
     label: str = ""
     """Makes it stand out."""
     link: str = ""
@@ -76,7 +76,12 @@ def line_chart(
             if point.label:
                 marks.append(tag("circle", r=8, class_="marked", **at))
                 marks.append(_text(point.label, at["cx"], at["cy"] - 14, _inwards(at["cx"])))
-            dot = tag("circle", tag("title", point.tooltip), **look, **at)
+            dot = tag(
+                "circle",
+                tag("title", f"{point.name}: {spell(point.y if limit is None else 10**point.y)}"),
+                **look,
+                **at,
+            )
             marks.append(tag("a", dot, href=point.link, tabindex=-1) if point.link else dot)
         parts.append(tag("g", marks, class_=f"series {_colour(index)}"))
     return tag(

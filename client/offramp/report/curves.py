@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Protocol, TypeVar
 
 from offramp.remote.status import RunStatus
@@ -48,17 +48,17 @@ def title(job: Logged) -> str:
     return f"job {job.id}" if job.step is None else f"step {job.step}"
 
 
-def curves(
-    run: RunStatus, jobs: Sequence[L], link: Callable[[L], str] = lambda _: ""
-) -> Iterator[Content]:
+def curves(run: RunStatus, jobs: Sequence[L], pages: str = "") -> Iterator[Content]:
+    """A job's id after `pages` is the address of its page, if it has one."""
     axis, placed = positions(jobs)
     launches = _launches(placed)
 
     def point(at: int, job: L, value: float | str, *, is_monitored: bool = False) -> Point:
         fault = "failed" if job.state.lower() == "failed" else "diverged" * job.diverged
         is_best = is_monitored and job.id == run.aliases.get("best")
-        tooltip = f"{title(job)}: {spell(value := float(value))} {fault}".strip()
-        return Point(at, value, tooltip, f"best: {spell(value)}" * is_best, link(job), bool(fault))
+        name = f"{title(job)} ({fault})" if fault else title(job)
+        label = f"best: {spell(float(value))}" if is_best else ""
+        return Point(at, float(value), name, label, pages and pages + job.id, bool(fault))
 
     logged = dict.fromkeys(name for job in jobs for name in job.metrics)
     for name in [run.monitor] if run.monitor else list(logged)[:_MOST_CHARTS]:

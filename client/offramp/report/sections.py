@@ -124,7 +124,7 @@ def validation(jobs: Sequence[JobStatus], manifests: Mapping[str, Manifest]) -> 
                 continue
             error = f"{result.max_abs_error or 0:.3g}"
             height = math.log10(max(share, _SMALLEST_SHARE))
-            series[name].append(Point(at, height, f"{name}, {title(job)}: error {error}"))
+            series[name].append(Point(at, height, f"{name}, {title(job)}, error {error}"))
             if share >= worst.get(name, (0.0, []))[0]:
                 cells = [name, f"{share:.2%}", error, str(result.probes), result.route, title(job)]
                 cells.insert(3, closeness(result))

@@ -31,6 +31,8 @@ class Paged(Generic[T]):
 
 def matching(jobs: Sequence[Logged], text: str) -> tuple[Sequence[Logged], str]:
     """The jobs of a step, or with the text in their name or id, and a remark on that."""
+    if not text:
+        return jobs, ""
     if not (number := re.fullmatch(r"(?:step\s*)?(-?\d[\d,_\s]{0,24})", text, re.IGNORECASE)):
         return [job for job in jobs if text.casefold() in f"{job.id} {job.name}".casefold()], ""
     step = int(re.sub(r"[,_\s]", "", number[1]))
