@@ -75,6 +75,9 @@ def test_the_folder_follows_the_promotions_and_a_rollback(client, run_name, tmp_
     assert max(each.size for each in statuses[0].artifacts.values()) < X.nbytes / 50
     assert len(list((tmp_path / ".served.versions").iterdir())) == 2
     assert next(e for e in events if e.type == "promotion.declined").job.id == statuses[2].id
+    for status in (statuses[0], statuses[0], statuses[1]):  # As a follower that starts again.
+        triton.keep_newest(tmp_path / "models", ["model.int8.onnx"], client.job(status.id))
+    assert sorted(each.name for each in tmp_path.glob("models/*/[0-9]")) == ["1", "2"]
     assert "onnx-int8 accuracy=" in command("list", run_name)
     assert "That job is better" in command("status", statuses[2].id)
     assert "slow" in command("history", f"{run_name}@production").splitlines()[-1]

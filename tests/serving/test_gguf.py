@@ -7,7 +7,9 @@ import pytest
 import torch
 import transformers
 
+from offramp_export.manifest import decode
 from offramp_export.reference.language import Closeness
+from offramp_service.web.loading import loading_lines
 from tests.export.generate.models import tiny
 from tests.export.harness import export, recorded_calls
 from tests.export.test_graphless import tuned
@@ -100,3 +102,15 @@ def test_four_bits_are_calibrated_on_the_recorded_calls(tmp_path):
         divergences.append(Closeness.of([(expected, found)]).kl_divergence)
     print(divergences)
     assert divergences[1] < 0.9 * divergences[0]
+
+
+def test_the_pages_lines_load_it(exporter, server, tmp_path, monkeypatch, capsys):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(NAME)
+    status = (
+        job := exporter.submit(llama(vocab_size=len(tokenizer)), formats=["gguf"], files=tokenizer)
+    ).wait()
+    lines = loading_lines(status, decode(job.read("manifest.json"), job.id), server.address)
+    monkeypatch.setenv("OFFRAMP_TOKEN", server.token)
+    monkeypatch.chdir(tmp_path)
+    exec(lines["gguf"], {})
+    assert capsys.readouterr().out.strip()
