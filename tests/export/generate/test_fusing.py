@@ -1,5 +1,6 @@
 """The fused graph, wherever onnxruntime's attention is not the model's by itself."""
 
+import functools
 import json
 
 import numpy
@@ -8,6 +9,7 @@ import onnxruntime_genai as genai
 import pytest
 import torch
 import transformers
+from transformers.models.llama import modeling_llama
 
 from offramp_export.formats import attempts
 from tests.export.generate.models import DECODER, WINDOW, Served, exported, greedy, run, tiny
@@ -94,3 +96,15 @@ def test_the_plain_graph_is_published_if_it_is_faster_and_the_run_keeps_it(tmp_p
         assert (
             b"GroupQueryAttention" not in (each.workspace.output / "onnx/model.onnx").read_bytes()
         )
+
+
+def test_attention_of_the_users_own_is_kept_as_it_is(tmp_path, monkeypatch):
+    standard = modeling_llama.eager_attention_forward
+
+    @functools.wraps(standard)
+    def clamped(module, query, *others, **settings):
+        return standard(module, query.clamp(-1000, 1000), *others, **settings)
+
+    monkeypatch.setattr(modeling_llama, "eager_attention_forward", clamped)
+    (model := tiny("Llama", num_hidden_layers=1)).set_attn_implementation("eager")
+    assert exported(tmp_path, model).entry("onnx-generate")["route"] == "dynamo"

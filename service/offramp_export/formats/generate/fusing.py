@@ -12,6 +12,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -35,12 +36,17 @@ Values = Sequence[Any]
 
 @contextmanager
 def marking_attention() -> Iterator[None]:
+    """Only the library's own. Anybody else's may differ from the kernel where no trial looks."""
+    import transformers
     from transformers import AttentionInterface
 
-    choose = AttentionInterface.get_interface
+    choose, library = AttentionInterface.get_interface, Path(transformers.__file__).parent
 
     def marked(*choice: Any) -> Callable[..., Any]:
-        return functools.partial(_attend, choose(*choice))
+        function = choose(*choice)
+        code = getattr(function, "__code__", None)
+        is_own = code is not None and Path(code.co_filename).is_relative_to(library)
+        return functools.partial(_attend, function) if is_own else function
 
     with mock.patch.object(AttentionInterface, "get_interface", marked):
         yield
