@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
@@ -13,12 +12,18 @@ from offramp_export.formats.base import Format
 from offramp_export.made_up import Answer, Check, Recipe
 from offramp_export.model.signature import Sizes, Tensors, TensorSpec, nearest
 from offramp_export.reference.artifact import Runner
+from offramp_export.refusal import Refusal
 
+MADE_UP = "a made-up input"
 _LENGTHS = 8, 32, 224
 _OF_A_PROVIDER = 5e-3
 """A GPU multiplies float32 in ten bits of mantissa, unless it is told otherwise."""
 _MEANINGLESS = 0.5
 _FEW_ELEMENTS, _MOST_ELEMENTS = 2**16, 2**26
+
+
+class _Contradiction(Exception):
+    pass
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,8 @@ class Subject:
     """To try in turn."""
     pytorch: Callable[[Tensors], Tensors]
     run: Runner
+    objection: Callable[[Tensors], str] = lambda inputs: ""
+    """What is wrong with the file's answer to these inputs, if it has to be exact."""
 
 
 def of_one_graph(format: Format, run: Runner) -> Subject:
@@ -45,17 +52,18 @@ def of_one_graph(format: Format, run: Runner) -> Subject:
 def checks_of(subject: Subject) -> list[Check]:
     """Two, or one if it is large. None if the model takes no such input."""
     for count, recipes in _candidates(subject):
-        with suppress(Exception):
+        try:
             seeds = range(2 if count <= _FEW_ELEMENTS else 1)
             return [_answered(subject, Check(subject.file, seed, recipes, {})) for seed in seeds]
+        except _Contradiction as error:
+            message = f"{subject.file} is wrong on {MADE_UP}: {error}."
+            raise Refusal("mismatch", message) from None
+        except Exception:  # The model or the file rejects this input.
+            continue
     return []
 
 
-def is_exact(check: Check) -> bool:
-    return check.allowed < 2 * _OF_A_PROVIDER
-
-
-def inputs_of(check: Check) -> Tensors:
+def _inputs_of(check: Check) -> Tensors:
     return tuple(map(torch.from_numpy, check.feed().values()))
 
 
@@ -77,11 +85,13 @@ def _recipe(spec: TensorSpec, sizes: Sizes, real: str, whole: int) -> Recipe:
 
 def _answered(subject: Subject, check: Check) -> Check:
     def outputs(function: Callable[[Tensors], Tensors]) -> Mapping[str, torch.Tensor]:
-        return dict(zip(subject.outputs, function(inputs_of(check)), strict=False))
+        return dict(zip(subject.outputs, function(_inputs_of(check)), strict=False))
 
     wanted = outputs(subject.pytorch)
     check = replace(check, outputs={name: Answer.of(t.numpy()) for name, t in wanted.items()})
     error = check.error({name: each.numpy() for name, each in outputs(subject.run).items()})
+    if error > _OF_A_PROVIDER and (problem := subject.objection(_inputs_of(check))):
+        raise _Contradiction(problem)
     if error > _MEANINGLESS:  # As past the range of a calibration, or where PyTorch gives NaN.
         raise ValueError("such a check could not tell a wrong answer")
     return replace(check, allowed=_OF_A_PROVIDER + 2 * error)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from pathlib import Path
@@ -20,12 +21,13 @@ from offramp_export.formats.onnx.oldest import oldest_runtime
 from offramp_export.formats.reusable import REUSE, Reusable, Skeleton
 from offramp_export.made_up import Check
 from offramp_export.manifest import FormatEntry, Ports
+from offramp_export.model.signature import Tensors
 from offramp_export.model.tensors import is_held_narrow
 from offramp_export.reference.artifact import Runner
 from offramp_export.reference.extremes import extremes_of, with_infinity
 from offramp_export.reference.reference import Probe
 from offramp_export.reference.verdict import judge
-from offramp_export.refusal import Refusal, some
+from offramp_export.refusal import some
 from offramp_export.runtimes.onnxruntime import open_session
 from offramp_export.trace.conversion import Conversion
 
@@ -115,11 +117,12 @@ class Onnx(Reusable):
 
     def _checks(self, run: Runner) -> list[Check]:
         """One that the file misses is a probe like any other."""
-        reference, found = self.conversion.reference, checks.of_one_graph(self, run)
-        made = checks.checks_of(found)
-        for inputs in (checks.inputs_of(each) for each in made if not checks.is_exact(each)):
+        reference = self.conversion.reference
+
+        def objection(inputs: Tensors) -> str:
             sizes = self.signature.sizes_of(inputs)
-            probe = Probe("a made-up input", inputs, reference.run(inputs), sizes, in_range=False)
-            if problem := judge(run, reference, probe, reference.tolerance).problem:
-                raise Refusal("mismatch", f"{self.file} is wrong on {probe.name}: {problem}.")
-        return made
+            probe = Probe(checks.MADE_UP, inputs, reference.run(inputs), sizes, in_range=False)
+            return judge(run, reference, probe, reference.tolerance).problem
+
+        subject = checks.of_one_graph(self, run)
+        return checks.checks_of(dataclasses.replace(subject, objection=objection))
